@@ -1,0 +1,33 @@
+"""How busy were my GPUs, what energy did they use, and why were they idle?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from itwin_profile.decorator import measure_gpu_utilization
+    from itwin_profile.monitor import GPUMonitor
+    from itwin_profile.phases import phase, step
+    from itwin_profile.sampler.body import profile_gpu_utilization
+
+__version__ = "0.1.0"
+__all__ = ["GPUMonitor", "measure_gpu_utilization", "phase", "profile_gpu_utilization", "step"]
+
+# Loaded on first use: the trainer and the sampler each need only their own half of the package.
+_HOMES = {
+    "GPUMonitor": "monitor",
+    "measure_gpu_utilization": "decorator",
+    "phase": "phases",
+    "profile_gpu_utilization": "sampler.body",
+    "step": "phases",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
