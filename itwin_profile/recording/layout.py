@@ -1,0 +1,48 @@
+"""Where a recording's files lie."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+FORMAT_VERSION = 1
+EVENTS_SUFFIX = ".events.jsonl"
+
+
+def new_id() -> str:
+    """Unique across machines, and sorts by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def rank_folder(job_folder: Path, global_rank: int) -> Path:
+    return job_folder / f"rank-{global_rank:05d}"
+
+
+@dataclass(frozen=True)
+class StreamFiles:
+    """The files that one writer appends to. A trainer's log has only `events` and `artifacts`."""
+
+    folder: Path
+    stream_id: str
+
+    @property
+    def events(self) -> Path:
+        return self.folder / f"{self.stream_id}{EVENTS_SUFFIX}"
+
+    @property
+    def samples(self) -> Path:
+        return self.folder / f"{self.stream_id}.samples.bin"
+
+    @property
+    def profile(self) -> Path:
+        return self.folder / f"{self.stream_id}.profile.jsonl"
+
+    @property
+    def artifacts(self) -> Path:
+        return self.folder / f"{self.stream_id}.artifacts"
+
+
+def find_streams(job_folder: Path, global_rank: int | None = None) -> list[StreamFiles]:
+    ranks = "rank-*" if global_rank is None else rank_folder(job_folder, global_rank).name
+    found = sorted(job_folder.glob(f"{ranks}/*{EVENTS_SUFFIX}"))
+    return [StreamFiles(path.parent, path.name.removesuffix(EVENTS_SUFFIX)) for path in found]
