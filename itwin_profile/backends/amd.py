@@ -1,0 +1,228 @@
+"""AMD GPUs, through amdsmi."""
+
+import io
+import os
+import re
+import socket
+from collections.abc import Mapping
+from contextlib import redirect_stdout, suppress
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from itwin_profile.backends.base import Device, GPUBackend, Reading, Status, Throttle, parse_pci, probe
+from itwin_profile.backends.visibility import rocm_visible
+from itwin_profile.errors import NoGPUError
+from itwin_profile.units import BYTES_PER_MIB
+
+_NO_READING = (0xFFFF, 0xFFFFFFFF, 0xFFFFFFFFFFFFFFFF)
+_TWO_DIE_CARD = re.compile(r"MI2[05]0|Aldebaran", re.IGNORECASE)
+# From the MI300 on, the firmware counts the time that each limit held the clock down.
+_RESIDENCY_COUNTERS = {
+    "ppt_residency_acc": Throttle.POWER,
+    "socket_thm_residency_acc": Throttle.HEAT,
+    "hbm_thm_residency_acc": Throttle.HEAT,
+    "vr_thm_residency_acc": Throttle.HEAT,
+    "prochot_residency_acc": Throttle.HEAT,
+}
+
+
+class _Handles(NamedTuple):
+    own: Any
+    sensor: Any  # the die or partition that reports the power
+
+
+@cache
+def _import_amdsmi() -> Any:
+    """Without a matching ROCm, the import prints to stdout and raises KeyError, OSError or AttributeError."""
+    try:
+        with redirect_stdout(io.StringIO()):
+            import amdsmi
+    except ModuleNotFoundError as error:
+        raise NoGPUError("amdsmi is not installed; it comes with the extra itwin-profile[amd]") from error
+    except Exception as error:
+        raise NoGPUError("amdsmi cannot load a ROCm library that matches it") from error
+    return amdsmi
+
+
+def _number(answer: Mapping[str, Any], *keys: str) -> float:
+    """The first of `keys` that holds a reading. Releases differ in their keys, and in how they say "none"."""
+    for key in keys:
+        if isinstance(value := answer.get(key), int | float) and value not in _NO_READING:
+            return float(value)
+    raise LookupError("not reported by this GPU")
+
+
+class AMDBackend(GPUBackend):
+    def __init__(self) -> None:
+        amdsmi = self.man_lib
+        try:
+            amdsmi.amdsmi_init()
+        except Exception as error:
+            raise NoGPUError(" ".join(str(error).split())) from error
+        self._residencies: dict[str, dict[str, float]] = {}
+
+    @property
+    def man_lib(self) -> Any:
+        return _import_amdsmi()
+
+    @property
+    def man_type(self) -> str:
+        return "amd"
+
+    def get_visible_gpu_ids(self) -> list[int]:
+        return [device.index for device in self.visible_devices()]
+
+    def get_handle_by_id(self, gpu_id: int) -> Any:
+        return self.man_lib.amdsmi_get_processor_handles()[gpu_id]
+
+    def get_handle_by_uuid(self, gpu_uuid: str) -> Any:
+        for device in self._devices:
+            if gpu_uuid in (device.uuid, device.instance_uuid):
+                return device.handle.own
+        raise NoGPUError(f"no AMD GPU has the UUID {gpu_uuid}")
+
+    def get_gpu_utilization(self, handle: Any) -> float:
+        return _number(self.man_lib.amdsmi_get_gpu_activity(handle), "gfx_activity")
+
+    def get_gpu_power_usage(self, handle: Any) -> float:
+        return self._power_W(handle, "average_socket_power", "current_socket_power")
+
+    def all_devices(self) -> list[Device]:
+        return self._devices
+
+    def visible_devices(self) -> list[Device]:
+        ordered = self._in_hip_order or self._devices
+        uuids = [device.instance_uuid or "" for device in ordered]
+        return [ordered[position] for position in rocm_visible(os.environ, uuids)]
+
+    def order_doubt(self) -> str | None:
+        if self._in_hip_order or len(self._devices) < 2:
+            return None
+        return "amdsmi does not tell HIP's order of the GPUs (it does from ROCm 6.3)"
+
+    def driver_version(self) -> str | None:
+        return str(self.man_lib.amdsmi_get_gpu_driver_info(self.get_handle_by_id(0))["driver_version"])
+
+    def read(self, device: Device) -> Reading:
+        (own, sensor), reading = device.handle, Reading()
+        problems = reading.problems
+        reading.energy_J = probe(problems, "energy counter", self._energy_J, sensor)
+        reading.power_W = probe(
+            problems, "power", self._power_W, sensor, "current_socket_power", "average_socket_power"
+        )
+        reading.utilization_percent = probe(problems, "utilization", self.get_gpu_utilization, own)
+        return reading
+
+    def read_status(self, device: Device) -> Status:
+        (own, sensor), status = device.handle, Status()
+        problems = status.problems
+        status.average_power_W = probe({}, "power", self.get_gpu_power_usage, sensor)
+        status.memory_used_MiB = probe(problems, "memory", self._memory_used_MiB, own)
+        status.temperature_C = probe(problems, "temperature", self._temperature_C, own)
+        status.sm_clock_MHz = probe(problems, "clock", self._clock_MHz, own)
+        status.throttle = probe(problems, "throttling", self._throttle, device)
+        if self.settings.extra_metrics:
+            status.dram_activity_percent = probe(
+                problems, "DRAM activity", lambda: _number(self.man_lib.amdsmi_get_gpu_activity(own), "umc_activity")
+            )
+        return status
+
+    def processes(self, device: Device) -> dict[int, float | None]:
+        running = self.man_lib.amdsmi_get_gpu_process_list(device.handle.own)
+        memory_bytes = {each["pid"]: each["memory_usage"]["vram_mem"] for each in running}
+        # The list also has processes that only opened the driver, such as monitors.
+        return {pid: used / BYTES_PER_MIB for pid, used in memory_bytes.items() if used}
+
+    def close(self) -> None:
+        with suppress(self.man_lib.AmdSmiException):
+            self.man_lib.amdsmi_shut_down()
+
+    @cached_property
+    def _devices(self) -> list[Device]:
+        devices = [self._describe(*each) for each in enumerate(self.man_lib.amdsmi_get_processor_handles())]
+        for index, device in enumerate(devices):
+            if found := self._find_sensor(device, devices):
+                owner, reason = found
+                devices[owner.index] = replace(owner, shared=reason)
+                # Partitions may repeat their socket's UUID.
+                uuid = f"{device.uuid}/{index}" if device.uuid == owner.uuid else device.uuid
+                handles = _Handles(device.handle.own, owner.handle.own)
+                devices[index] = replace(device, uuid=uuid, handle=handles, sensor_uuid=owner.uuid, shared=reason)
+        return devices
+
+    def _find_sensor(self, device: Device, devices: list[Device]) -> tuple[Device, str] | None:
+        for other in devices[: device.index]:
+            if device.pci and other.pci == device.pci:
+                return other, "partitions of one socket share its power sensor"
+        is_second_die = device.index % 2 and _TWO_DIE_CARD.search(device.name)
+        if is_second_die and not probe({}, "power", self.get_gpu_power_usage, device.handle.own):
+            return devices[device.index - 1], "the two dies of this card share one power sensor"
+        return None
+
+    def _describe(self, index: int, handle: Any) -> Device:
+        pci = self._ask("amdsmi_get_gpu_device_bdf", handle)
+        asic = self._ask("amdsmi_get_gpu_asic_info", handle) or {}
+        serial = str(asic.get("asic_serial", "")).lower().removeprefix("0x")
+        limit = probe({}, "limit", _number, self._ask("amdsmi_get_power_cap_info", handle), "power_cap")
+        return Device(
+            self._ask("amdsmi_get_gpu_device_uuid", handle) or (f"{socket.gethostname()}-{pci}" if pci else ""),
+            asic.get("market_name", "AMD GPU"),
+            index,
+            _Handles(handle, handle),
+            parse_pci(pci) if pci else None,
+            instance_uuid=(self._ask("amdsmi_get_gpu_enumeration_info", handle) or {}).get("hip_uuid", f"GPU-{serial}"),
+            power_limit_W=limit / 1e6 if limit and limit > 1e4 else limit,  # microwatts from 6.1.2, watts before
+            memory_total_MiB=probe({}, "memory", _number, self._ask("amdsmi_get_gpu_vram_usage", handle), "vram_total"),
+        )
+
+    @cached_property
+    def _in_hip_order(self) -> list[Device]:
+        """Empty where the driver does not tell."""
+        for call, key in (("amdsmi_get_gpu_enumeration_info", "hip_id"), ("amdsmi_get_gpu_kfd_info", "node_id")):
+            places = [probe({}, key, _number, self._ask(call, device.handle.own), key) for device in self._devices]
+            if None not in places and len(set(places)) == len(places):
+                return sorted(self._devices, key=lambda device: places[device.index] or 0)
+        return []
+
+    def _ask(self, call: str, handle: Any) -> Any:
+        """None where this release lacks the call, or this GPU the answer."""
+        try:
+            return getattr(self.man_lib, call)(handle)
+        except (AttributeError, self.man_lib.AmdSmiException):
+            return None
+
+    def _power_W(self, handle: Any, *keys: str) -> float:
+        # A running GPU never draws nothing: zero is how the second die of a card says "none".
+        answer = {key: value for key, value in self.man_lib.amdsmi_get_power_info(handle).items() if value}
+        return _number(answer, *keys, "socket_power")
+
+    def _energy_J(self, handle: Any) -> float:
+        answer = self.man_lib.amdsmi_get_energy_count(handle)
+        return _number(answer, "energy_accumulator", "power") * _number(answer, "counter_resolution") / 1e6
+
+    def _memory_used_MiB(self, handle: Any) -> float:
+        return _number(self.man_lib.amdsmi_get_gpu_vram_usage(handle), "vram_used")
+
+    def _temperature_C(self, handle: Any) -> float:
+        amdsmi = self.man_lib
+        sensors, current = amdsmi.AmdSmiTemperatureType, amdsmi.AmdSmiTemperatureMetric.CURRENT
+        try:
+            celsius = amdsmi.amdsmi_get_temp_metric(handle, sensors.HOTSPOT, current)
+        except amdsmi.AmdSmiException:
+            celsius = amdsmi.amdsmi_get_temp_metric(handle, sensors.EDGE, current)
+        return _number({"celsius": celsius}, "celsius")
+
+    def _clock_MHz(self, handle: Any) -> float:
+        return _number(self.man_lib.amdsmi_get_clock_info(handle, self.man_lib.AmdSmiClkType.GFX), "clk", "cur_clk")
+
+    def _throttle(self, device: Device) -> int:
+        # amdsmi_get_violation_status gives the same, but sleeps for 100 ms to do it.
+        metrics = self.man_lib.amdsmi_get_gpu_metrics_info(device.handle.sensor)
+        now = {
+            key: value for key in _RESIDENCY_COUNTERS if (value := probe({}, key, _number, metrics, key)) is not None
+        }
+        if not now:
+            return Throttle.OTHER if _number(metrics, "throttle_status") else Throttle.NONE
+        before, self._residencies[device.uuid] = self._residencies.get(device.uuid, now), now
+        return sum({_RESIDENCY_COUNTERS[key] for key in now if now[key] > before.get(key, now[key])})

@@ -1,0 +1,161 @@
+"""The interface of a source of GPU readings."""
+
+import enum
+import math
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from itwin_profile.settings import Settings
+
+PciAddress = tuple[int, int, int]  # domain, bus, device
+
+
+class Throttle(enum.IntFlag):
+    NONE = 0
+    POWER = 1
+    HEAT = 2
+    OTHER = 4
+
+
+@dataclass(frozen=True)
+class Device:
+    uuid: str  # of the physical GPU, also for a MIG instance; empty while the GPU does not answer
+    name: str
+    index: int  # the driver's
+    handle: Any = field(default=None, compare=False)
+    pci: PciAddress | None = None
+    instance_uuid: str | None = None  # what CUDA or HIP calls the device: a MIG instance, or HIP's own UUID
+    sensor_uuid: str | None = None  # the GPU that reports this one's power, where that is another
+    shared: str | None = None  # why the power is not this device's alone
+    power_limit_W: float | None = None
+    memory_total_MiB: float | None = None
+
+    @classmethod
+    def unreadable(cls, index: int, reason: str) -> "Device":
+        """A GPU that does not answer keeps its place, or those after it would be taken for their neighbours."""
+        return cls("", f"GPU {index} ({reason})", index)
+
+
+@dataclass
+class Reading:
+    """The sensors that are read as fast as they update. None is a missing reading, explained in `problems`."""
+
+    energy_J: float | None = None  # a counter, from any origin
+    power_W: float | None = None  # as nearly instantaneous as the driver offers
+    utilization_percent: float | None = None
+    problems: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Status:
+    """The sensors that are read once per interval."""
+
+    average_power_W: float | None = None
+    memory_used_MiB: float | None = None
+    temperature_C: float | None = None
+    sm_clock_MHz: float | None = None
+    throttle: float | None = None  # Throttle bits
+    sm_activity_percent: float | None = None
+    tensor_activity_percent: float | None = None
+    dram_activity_percent: float | None = None
+    problems: dict[str, str] = field(default_factory=dict)
+
+
+class GPUBackend(ABC):
+    """A source of readings. Its constructor raises `NoGPUError` if the source is not there.
+
+    The abstract methods are itwinai's, and are enough for a plug-in. Override the others to offer more.
+    """
+
+    simulated = False  # True marks every run and summary as made up.
+    settings = Settings()
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "GPUBackend":
+        backend = cls()
+        backend.settings = settings
+        return backend
+
+    @property
+    @abstractmethod
+    def man_lib(self) -> Any:
+        """The vendor's module."""
+
+    @property
+    @abstractmethod
+    def man_type(self) -> str:
+        """The vendor's name, such as "nvidia"."""
+
+    @abstractmethod
+    def get_visible_gpu_ids(self) -> list[int]:
+        """The driver's indices of the GPUs that this process sees, in the order in which it sees them."""
+
+    @abstractmethod
+    def get_handle_by_id(self, gpu_id: int) -> Any: ...
+
+    @abstractmethod
+    def get_handle_by_uuid(self, gpu_uuid: str) -> Any: ...
+
+    @abstractmethod
+    def get_gpu_utilization(self, handle: Any) -> float:
+        """In percent. Raises if there is no reading."""
+
+    @abstractmethod
+    def get_gpu_power_usage(self, handle: Any) -> float:
+        """In watts. Raises if there is no reading."""
+
+    def visible_devices(self) -> list[Device]:
+        host = socket.gethostname()
+        return [
+            Device(f"{self.man_type}-{host}-{index}", f"{self.man_type} GPU", index, self.get_handle_by_id(index))
+            for index in self.get_visible_gpu_ids()
+        ]
+
+    def all_devices(self) -> list[Device]:
+        """Visible or not: where the order of GPUs is uncertain, the trainer's may be any of them."""
+        return self.visible_devices()
+
+    def order_doubt(self) -> str | None:
+        """Why the order of `visible_devices` is only a guess, if it is."""
+        return None
+
+    def driver_version(self) -> str | None:
+        return None
+
+    def read(self, device: Device) -> Reading:
+        reading = Reading()
+        reading.power_W = probe(reading.problems, "power", self.get_gpu_power_usage, device.handle)
+        reading.utilization_percent = probe(reading.problems, "utilization", self.get_gpu_utilization, device.handle)
+        return reading
+
+    def read_status(self, device: Device) -> Status:
+        return Status()
+
+    def processes(self, device: Device) -> dict[int, float | None]:
+        """The processes that compute on the device: MiB of its memory by process id."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Release the driver."""
+
+
+def probe(problems: dict[str, str], sensor: str, read: Callable[..., Any], *arguments: Any) -> float | None:
+    """One sensor's value, or None with the reason in `problems`. One bad sensor must not cost the others."""
+    try:
+        value = float(read(*arguments))
+    except Exception as error:
+        problems[sensor] = " ".join(str(error).split()) or type(error).__name__
+        return None
+    if not 0 <= value < math.inf:
+        problems[sensor] = f"the driver gave {value}"
+        return None
+    return value
+
+
+def parse_pci(address: str) -> PciAddress:
+    """NVML writes 00000000:1A:00.0 where amdsmi writes 0000:1a:00.0."""
+    domain, bus, device = address.split(".")[0].split(":")
+    return int(domain, 16), int(bus, 16), int(device, 16)

@@ -1,0 +1,103 @@
+"""The trainer's use of its host: CPU, memory, and the processor packages' energy."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from itwin_profile.units import BYTES_PER_MIB
+
+POWERCAP = Path("/sys/class/powercap")
+_RESCAN_S = 2.0  # Listing children reads every process of the machine.
+
+
+class HostReading(NamedTuple):
+    cpu_utilization_percent: float | None  # 100 is one core
+    memory_used_MiB: float | None
+    cpu_energy_J: float | None  # since the source was made
+
+
+class RaplMeter:
+    """The energy of all CPU packages, which is the machine's and not only the trainer's."""
+
+    def __init__(self, root: Path = POWERCAP) -> None:
+        self._last_uJ: dict[Path, int] = {}
+        self._total_uJ = 0
+        self.problem = "this machine shows no RAPL counters"
+        for zone in sorted(root.glob("intel-rapl:*")):
+            try:
+                # Other zones are parts of a package, or contain it.
+                if (zone / "name").read_text().startswith("package"):
+                    self._last_uJ[zone] = int((zone / "energy_uj").read_text())
+            except (OSError, ValueError) as error:
+                self.problem = f"the RAPL counters cannot be read ({error})"
+
+    def read(self) -> float | None:
+        try:
+            for zone, last_uJ in self._last_uJ.items():
+                now_uJ = self._last_uJ[zone] = int((zone / "energy_uj").read_text())
+                wrapped_uJ = int((zone / "max_energy_range_uj").read_text()) if now_uJ < last_uJ else 0
+                self._total_uJ += now_uJ - last_uJ + wrapped_uJ
+        except (OSError, ValueError):
+            return None
+        return self._total_uJ / 1e6 if self._last_uJ else None
+
+
+class HostSource:
+    """Sums over the trainer and its children, less this process and any other rank that the trainer started."""
+
+    def __init__(self, trainer_pid: int, powercap: Path = POWERCAP) -> None:
+        self._trainer = psutil.Process(trainer_pid)
+        self._rapl = RaplMeter(powercap)
+        self._processes = [self._trainer]
+        self._cpu_s: dict[int, float] = {}
+        self._read_at = self._scanned_at = time.monotonic()
+        self._newest_pid = ""
+        self._read_processes()
+
+    @property
+    def pids(self) -> set[int]:
+        return {process.pid for process in self._processes}
+
+    def read(self) -> HostReading:
+        now = time.monotonic()
+        if now - self._scanned_at >= _RESCAN_S or not self._newest_pid:
+            self._scanned_at = now
+            with suppress(psutil.Error):
+                self._rescan()
+        used_s, resident_bytes = self._read_processes()
+        elapsed_s, self._read_at = now - self._read_at, now
+        if not resident_bytes:
+            return HostReading(None, None, self._rapl.read())
+        # The kernel counts CPU time in ticks of 10 ms, too coarse for a shorter look.
+        cpu_percent = 100 * used_s / elapsed_s if elapsed_s > 0.04 else None
+        return HostReading(cpu_percent, resident_bytes / BYTES_PER_MIB, self._rapl.read())
+
+    def _read_processes(self) -> tuple[float, int]:
+        before, self._cpu_s, resident_bytes = self._cpu_s, {}, 0
+        for process in self._processes:
+            with suppress(psutil.Error):
+                times = process.cpu_times()
+                resident_bytes += process.memory_info().rss
+                self._cpu_s[process.pid] = times.user + times.system
+        return sum(max(cpu_s - before.get(pid, cpu_s), 0) for pid, cpu_s in self._cpu_s.items()), resident_bytes
+
+    def _rescan(self) -> None:
+        try:
+            newest_pid = Path("/proc/loadavg").read_text().split()[-1]
+        except OSError:
+            newest_pid = str(time.monotonic())
+        if newest_pid == self._newest_pid:
+            return
+        self._newest_pid = newest_pid
+        own_rank = os.environ.get("LOCAL_RANK", "0")
+        family = {self._trainer.pid: self._trainer}
+        for child in self._trainer.children(recursive=True):  # Parents come before their children.
+            with suppress(psutil.Error):
+                is_other_rank = child.environ().get("LOCAL_RANK", own_rank) != own_rank
+                if child.ppid() in family and child.pid != os.getpid() and not is_other_rank:
+                    family[child.pid] = child
+        self._processes = list(family.values())

@@ -1,0 +1,220 @@
+"""NVIDIA GPUs, through NVML."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from itwin_profile.backends.base import Device, GPUBackend, Reading, Status, Throttle, parse_pci, probe
+from itwin_profile.backends.nvidia_gpm import ActivityMeter
+from itwin_profile.backends.visibility import cuda_visible, cuda_visible_mig
+from itwin_profile.errors import NoGPUError
+from itwin_profile.units import BYTES_PER_MIB
+
+_POWER_INSTANT_FIELD = 186
+_GPU_SCOPE, _MODULE_SCOPE = 0, 1
+# Idle, application clocks, sync boost and display are reasons too, but slow no work.
+_THROTTLE_REASONS = {Throttle.POWER: 0x4 | 0x80, Throttle.HEAT: 0x20 | 0x40, Throttle.OTHER: 0x8 | 0x200 | 0x400}
+
+
+class _Handles(NamedTuple):
+    board: Any
+    instance: Any = None  # of a MIG instance, which has its own memory and nothing else
+
+    @property
+    def own(self) -> Any:
+        return self.instance or self.board
+
+
+class NvidiaBackend(GPUBackend):
+    def __init__(self) -> None:
+        try:
+            self.man_lib.nvmlInit()
+        except Exception as error:
+            raise NoGPUError(str(error)) from error
+        self._activity: dict[str, ActivityMeter] = {}
+
+    @property
+    def man_lib(self) -> Any:
+        import pynvml
+
+        return pynvml
+
+    @property
+    def man_type(self) -> str:
+        return "nvidia"
+
+    def get_visible_gpu_ids(self) -> list[int]:
+        return [device.index for device in self.visible_devices()]
+
+    def get_handle_by_id(self, gpu_id: int) -> Any:
+        return self.man_lib.nvmlDeviceGetHandleByIndex(gpu_id)
+
+    def get_handle_by_uuid(self, gpu_uuid: str) -> Any:
+        return self.man_lib.nvmlDeviceGetHandleByUUID(gpu_uuid)
+
+    def get_gpu_utilization(self, handle: Any) -> float:
+        return float(self.man_lib.nvmlDeviceGetUtilizationRates(handle).gpu)
+
+    def get_gpu_power_usage(self, handle: Any) -> float:
+        return float(self.man_lib.nvmlDeviceGetPowerUsage(handle) / 1e3)
+
+    def all_devices(self) -> list[Device]:
+        boards = [board for board in self._boards if board.handle]
+        return boards + [instance for board in boards if board.shared for instance in self._instances(board)]
+
+    def visible_devices(self) -> list[Device]:
+        value = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if wanted := cuda_visible_mig(value):
+            matches = [device for device in self.all_devices() if self._is_instance(device, wanted)]
+            return matches if len(matches) == 1 else []
+        return [self._boards[position] for position in cuda_visible(value, [board.uuid for board in self._boards])]
+
+    def order_doubt(self) -> str | None:
+        by_name = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip().startswith(("GPU-", "MIG-"))
+        models = {board.name for board in self._boards if board.handle}
+        if by_name or len(models) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+            return None
+        return "this machine has mixed cards, which CUDA may order unlike the driver (set CUDA_DEVICE_ORDER=PCI_BUS_ID)"
+
+    def driver_version(self) -> str | None:
+        return str(self.man_lib.nvmlSystemGetDriverVersion())
+
+    def read(self, device: Device) -> Reading:
+        board, reading = self._handles(device).board, Reading()
+        problems = reading.problems
+        reading.energy_J = probe(problems, "energy counter", self._energy_J, board)
+        reading.power_W = probe(problems, "power", self._instant_power_W, board)
+        reading.utilization_percent = probe(problems, "utilization", self.get_gpu_utilization, board)
+        return reading
+
+    def read_status(self, device: Device) -> Status:
+        handles, status = self._handles(device), Status()
+        problems, board = status.problems, handles.board
+        status.average_power_W = probe({}, "power", self.get_gpu_power_usage, board)
+        status.memory_used_MiB = probe(problems, "memory", lambda: self._memory(handles.own).used / BYTES_PER_MIB)
+        status.temperature_C = probe(problems, "temperature", self._temperature_C, board)
+        status.sm_clock_MHz = probe(problems, "clock", self.man_lib.nvmlDeviceGetClockInfo, board, 1)
+        status.throttle = probe(problems, "throttling", self._throttle, board)
+        if self.settings.extra_metrics:
+            self._read_activity(device, status)
+        return status
+
+    def processes(self, device: Device) -> dict[int, float | None]:
+        running = self.man_lib.nvmlDeviceGetComputeRunningProcesses(self._handles(device).own)
+        return {each.pid: each.usedGpuMemory and each.usedGpuMemory / BYTES_PER_MIB for each in running}
+
+    def close(self) -> None:
+        with suppress(self.man_lib.NVMLError):
+            for meter in self._activity.values():
+                meter.close()
+            self.man_lib.nvmlShutdown()
+
+    @cached_property
+    def _boards(self) -> list[Device]:
+        nvml, boards = self.man_lib, []
+        for index in range(nvml.nvmlDeviceGetCount()):
+            try:
+                boards.append(self._describe(index))
+            except nvml.NVMLError_NoPermission:
+                continue  # Closed by a device cgroup, so CUDA does not count it either.
+            except nvml.NVMLError as error:
+                boards.append(Device.unreadable(index, str(error)))
+        return boards
+
+    def _describe(self, index: int) -> Device:
+        nvml, handle = self.man_lib, self.get_handle_by_id(index)
+        pci = None
+        with suppress(nvml.NVMLError):
+            pci = parse_pci(nvml.nvmlDeviceGetPciInfo(handle).busId)
+        is_partitioned = probe({}, "MIG", lambda: nvml.nvmlDeviceGetMigMode(handle)[0])
+        return Device(
+            nvml.nvmlDeviceGetUUID(handle),
+            nvml.nvmlDeviceGetName(handle),
+            index,
+            _Handles(handle),
+            pci,
+            shared="MIG: the power is that of the whole board" if is_partitioned else None,
+            power_limit_W=probe({}, "limit", lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(handle) / 1e3),
+            memory_total_MiB=probe({}, "memory", lambda: self._memory(handle).total / BYTES_PER_MIB),
+        )
+
+    def _instances(self, board: Device) -> Iterator[Device]:
+        nvml, parent = self.man_lib, board.handle.board
+        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+            with suppress(nvml.NVMLError):  # An empty slot, or another tenant's.
+                handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, slot)
+                total_MiB = probe({}, "memory", lambda own: self._memory(own).total / BYTES_PER_MIB, handle)
+                uuid = nvml.nvmlDeviceGetUUID(handle)
+                yield replace(board, handle=_Handles(parent, handle), instance_uuid=uuid, memory_total_MiB=total_MiB)
+
+    def _is_instance(self, device: Device, wanted: str) -> bool:
+        """`wanted` is MIG-<uuid>, or MIG-GPU-<uuid>/<GPU instance>/<compute instance>."""
+        if device.instance_uuid is None:
+            return False
+        if not wanted.startswith("MIG-GPU-"):
+            return device.instance_uuid.startswith(wanted)
+        board_uuid, *ids = wanted.removeprefix("MIG-").split("/")
+        nvml, handle = self.man_lib, device.handle.instance
+        own_ids = [str(nvml.nvmlDeviceGetGpuInstanceId(handle)), str(nvml.nvmlDeviceGetComputeInstanceId(handle))]
+        return device.uuid.startswith(board_uuid) and ids == own_ids
+
+    def _handles(self, device: Device) -> _Handles:
+        handles: _Handles = device.handle or _Handles(self.get_handle_by_id(device.index))
+        return handles
+
+    def _energy_J(self, board: Any) -> float:
+        return float(self.man_lib.nvmlDeviceGetTotalEnergyConsumption(board) / 1e3)
+
+    def _instant_power_W(self, board: Any) -> float:
+        def field(scope: int) -> float:
+            (answer,) = self.man_lib.nvmlDeviceGetFieldValues(board, [(_POWER_INSTANT_FIELD, scope)])
+            if answer.nvmlReturn:
+                raise self.man_lib.NVMLError(answer.nvmlReturn)
+            return float(answer.value.uiVal / 1e3)
+
+        # Grace Hopper may offer only the power of the whole module.
+        return float(
+            self._first_of(
+                lambda: field(_GPU_SCOPE), lambda: self.get_gpu_power_usage(board), lambda: field(_MODULE_SCOPE)
+            )
+        )
+
+    def _memory(self, handle: Any) -> Any:
+        read = self.man_lib.nvmlDeviceGetMemoryInfo  # Version 1 counts the driver's reservation as used.
+        return self._first_of(lambda: read(handle, version=self.man_lib.nvmlMemory_v2), lambda: read(handle))
+
+    def _temperature_C(self, board: Any) -> Any:
+        nvml = self.man_lib
+        return self._first_of(
+            lambda: nvml.nvmlDeviceGetTemperatureV(board, 0), lambda: nvml.nvmlDeviceGetTemperature(board, 0)
+        )
+
+    def _throttle(self, board: Any) -> int:
+        reasons = self._first_of(
+            lambda: self.man_lib.nvmlDeviceGetCurrentClocksEventReasons(board),
+            lambda: self.man_lib.nvmlDeviceGetCurrentClocksThrottleReasons(board),
+        )
+        return sum(kind for kind, bits in _THROTTLE_REASONS.items() if reasons & bits)
+
+    def _first_of(self, *calls: Callable[[], Any]) -> Any:
+        """Bindings and drivers of different ages offer different calls. The first failure is the one reported."""
+        try:
+            return calls[0]()
+        except (self.man_lib.NVMLError, AttributeError):
+            for call in calls[1:]:
+                with suppress(self.man_lib.NVMLError, AttributeError):
+                    return call()
+            raise
+
+    def _read_activity(self, device: Device, status: Status) -> None:
+        key = device.instance_uuid or device.uuid
+        try:
+            if key not in self._activity:
+                self._activity[key] = ActivityMeter(self.man_lib, *self._handles(device))
+            activity = self._activity[key].read()
+            status.sm_activity_percent, status.tensor_activity_percent, status.dram_activity_percent = activity
+        except (self.man_lib.NVMLError, AttributeError) as error:
+            status.problems["SM and tensor activity"] = f"{error} (GPM needs Hopper or later)"
