@@ -1,0 +1,69 @@
+"""Several loggers as one."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from itwin_profile.errors import ConfigError
+from itwin_profile.loggers.base import ALL_RANKS, Logger
+from itwin_profile.notices import say
+from itwin_profile.redaction import describe
+
+
+class LoggersCollection(Logger):
+    """Forwards each call to all of `loggers`. One that raises is reported once, and the others go on."""
+
+    def __init__(self, loggers: Iterable[Logger]) -> None:
+        super().__init__(log_freq="batch", log_on_workers=ALL_RANKS)
+        self.loggers = list(loggers)
+        self._reported: set[str] = set()
+        types = [type(logger) for logger in self.loggers]
+        for logger in self.loggers:
+            if not callable(getattr(logger, "log", None)):
+                raise ConfigError(f"loggers must hold loggers, not {logger!r}")
+            if types.count(type(logger)) > 1:
+                raise ConfigError(f"loggers holds more than one {type(logger).__name__}")
+
+    def create_logger_context(self, rank: int = 0, **kwargs: Any) -> None:
+        super().create_logger_context(rank)
+        self._for_each(lambda logger: logger.create_logger_context(rank=rank, **kwargs))
+
+    def destroy_logger_context(self) -> None:
+        self._for_each(lambda logger: logger.destroy_logger_context())
+        super().destroy_logger_context()
+
+    def mark_failed(self) -> None:
+        self._for_each(lambda logger: logger.mark_failed() if isinstance(logger, Logger) else None)
+
+    def save_hyperparameters(self, params: Mapping[str, Any]) -> None:
+        self._for_each(lambda logger: logger.save_hyperparameters(params))
+
+    def log(
+        self,
+        item: Any,
+        identifier: str,
+        kind: str = "metric",
+        step: int | None = None,
+        batch_idx: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if self._accepts(kind):
+            self._for_each(lambda each: each.log(item, identifier, kind=kind, step=step, batch_idx=batch_idx, **kwargs))
+
+    def _for_each(self, call: Callable[[Logger], object]) -> None:
+        for logger in self.loggers:
+            try:
+                call(logger)
+            except Exception as error:
+                if (name := type(logger).__name__) not in self._reported:
+                    self._reported.add(name)
+                    say(f"{name} failed ({describe(error)}); the other loggers go on")
+
+
+def members(logger: Any) -> Iterator[Any]:
+    """The single loggers in a logger, a list, or a collection, ours or itwinai's."""
+    inner = logger if isinstance(logger, list | tuple) else getattr(logger, "loggers", None)
+    if isinstance(inner, list | tuple):
+        for each in inner:
+            yield from members(each)
+    elif logger is not None:
+        yield logger

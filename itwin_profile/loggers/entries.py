@@ -1,0 +1,31 @@
+"""The things that are delivered to a destination."""
+
+from typing import NamedTuple
+
+
+class Metrics(NamedTuple):
+    """Values that share a step and an instant."""
+
+    values: dict[str, float]
+    step: int
+    timestamp_ms: int
+    axis: str = "step"  # what `step` counts: "time" for samples, "epoch", or the caller's own "step"
+    phase: str | None = None  # the phase in which most of a sample's interval was spent
+
+
+class Params(NamedTuple):
+    values: dict[str, str]
+
+
+class Tags(NamedTuple):
+    values: dict[str, str]
+    on_job_too: bool = False
+
+
+class Artifact(NamedTuple):
+    path: str  # a file or folder
+    folder: str | None = None  # where it goes among the run's artifacts
+
+
+Entry = Metrics | Params | Tags | Artifact
+ENTRY_TYPES: dict[str, type[Entry]] = {"Metrics": Metrics, "Params": Params, "Tags": Tags, "Artifact": Artifact}
