@@ -1,0 +1,1 @@
+"""The process that reads the sensors, records, and delivers."""

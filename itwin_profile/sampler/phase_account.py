@@ -1,0 +1,117 @@
+"""Sets the trainer's phases against the gauges. It keeps totals, so its size does not grow with the job."""
+
+from collections import deque
+from typing import Any
+
+from itwin_profile.loggers.entries import Metrics
+from itwin_profile.messages import Begin, PhasePath, Progress, Span
+from itwin_profile.recording.samples import NO_PHASE
+from itwin_profile.recording.usage import LEAST_COVERAGE, Usage
+from itwin_profile.sampler.diary import Diary
+from itwin_profile.sampler.gauge import Gauge
+
+EPOCH = "epoch"
+_UPDATES_PER_SPAN = 2.5  # A shorter span has no sensor update to itself.
+_Usages = dict[int, Usage]  # by device number
+
+
+class PhaseAccount:
+    """`profile` is the last that a dead sampler wrote."""
+
+    def __init__(self, begin: Begin, diary: Diary, profile: dict[str, Any]) -> None:
+        self._begin, self._diary = begin, diary
+        self.progress = Progress()
+        self._waiting: deque[Span] = deque()
+        self._recent: deque[Span] = deque(maxlen=2000)
+        self._at_start: dict[tuple[PhasePath, float], _Usages] = {}  # Spans can outlast a gauge's memory.
+        self._numbers: dict[PhasePath, int] = {tuple(path): n for n, path in enumerate(profile.get("numbered", []))}
+        self._measured: dict[PhasePath, _Usages] = {
+            tuple(phase["path"]): {int(number): Usage(*usage) for number, usage in phase["usage"].items()}
+            for phase in profile.get("phases", [])
+        }
+
+    def add(self, progress: Progress) -> None:
+        self.progress = progress
+        self._waiting.extend(progress.ended)
+        self._recent.extend(progress.ended)
+
+    def settle(self, gauges: list[Gauge], until: float) -> None:
+        """Account for what lies before `until`, up to which the gauges are complete."""
+        for span in self.progress.running:
+            if span.start <= until and (span.path, span.start) not in self._at_start:
+                self._at_start[span.path, span.start] = {gauge.number: gauge.usage_at(span.start) for gauge in gauges}
+        while self._waiting and self._waiting[0].end <= until:
+            span = self._waiting.popleft()
+            usages = self._usages(span, gauges)
+            self._at_start.pop((span.path, span.start), None)
+            _add(self._measured.setdefault(span.path, {}), usages)
+            if span.path[-1] == EPOCH:
+                self._record_epoch(span, usages)
+        wanted = {(span.path, span.start) for span in (*self.progress.running, *self._waiting)}
+        self._at_start = {key: usages for key, usages in self._at_start.items() if key in wanted}
+
+    def number_for(self, start: float, end: float) -> int:
+        """The innermost phase that takes up half of an interval or more."""
+        while self._recent and self._recent[0].end < start:
+            self._recent.popleft()
+        seconds: dict[PhasePath, float] = {}
+        for span in (*self._recent, *(span._replace(end=end) for span in self.progress.running)):
+            seconds[span.path] = seconds.get(span.path, 0.0) + max(min(span.end, end) - max(span.start, start), 0)
+        path = max((path for path in seconds if seconds[path] >= (end - start) / 2), key=len, default=None)
+        if path is None:
+            return NO_PHASE
+        if path not in self._numbers:
+            self._numbers[path] = len(self._numbers)
+            self._diary.event("phase", number=self._numbers[path], path="/".join(path))
+        return self._numbers[path]
+
+    def snapshot(self, gauges: list[Gauge]) -> dict[str, Any]:
+        """The totals so far, open phases included."""
+        progress, tallies = self.progress, dict(self.progress.tallies)
+        measured = {path: dict(usages) for path, usages in self._measured.items()}
+        for span in progress.running:
+            count, seconds = tallies.get(span.path, (0, 0.0))
+            tallies[span.path] = (count + 1, seconds + span.end - span.start)
+        for span in (*self._waiting, *progress.running):
+            _add(measured.setdefault(span.path, {}), self._usages(span, gauges))
+        return {
+            "steps": progress.steps,
+            "samples": progress.samples,
+            "tokens": progress.tokens,
+            "shortest_span_s": _UPDATES_PER_SPAN * max((gauge.update_period_s for gauge in gauges), default=0),
+            "numbered": list(self._numbers),
+            "phases": [
+                {"path": path, "count": count, "seconds": seconds, "usage": measured.get(path, {})}
+                for path, (count, seconds) in tallies.items()
+            ],
+        }
+
+    def _usages(self, span: Span, gauges: list[Gauge]) -> _Usages:
+        at_start = self._at_start.get((span.path, span.start), {})
+        return {
+            gauge.number: gauge.usage_at(span.end).plus(at_start.get(gauge.number) or gauge.usage_at(span.start), -1)
+            for gauge in gauges
+            if span.end - span.start >= _UPDATES_PER_SPAN * gauge.update_period_s
+        }
+
+    def _record_epoch(self, span: Span, usages: _Usages) -> None:
+        seconds = span.end - span.start
+        counts = {"step": span.steps, "sample": span.samples, "token": span.tokens}
+        self._diary.event(
+            "epoch", number=span.occurrence, start_s=span.start - self._begin.at, seconds=seconds, usage=usages,
+            **{f"{unit}s": count for unit, count in counts.items()},
+        )  # fmt: skip
+        values = {"epoch_duration_s": seconds}
+        values.update({f"epoch_{unit}s_per_s": count / seconds for unit, count in counts.items() if count})
+        if metered := [usage for usage in usages.values() if usage.energy_covered_s >= LEAST_COVERAGE * seconds]:
+            energy_J = values["epoch_gpu_energy_J"] = sum(usage.energy_J for usage in metered)
+            values.update({f"epoch_energy_per_{unit}_J": energy_J / count for unit, count in counts.items() if count})
+        if seen_s := sum(usage.busy_covered_s for usage in usages.values()):
+            values["epoch_gpu_utilization_percent"] = 100 * sum(usage.busy_s for usage in usages.values()) / seen_s
+        timestamp_ms = round((self._begin.unix_time + span.end - self._begin.at) * 1e3)
+        self._diary.log(Metrics(values, span.occurrence, timestamp_ms, EPOCH))
+
+
+def _add(totals: _Usages, usages: _Usages) -> None:
+    for number, usage in usages.items():
+        totals[number] = totals.get(number, Usage()).plus(usage)

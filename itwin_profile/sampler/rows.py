@@ -1,0 +1,115 @@
+"""Makes each interval's rows from the gauges."""
+
+import math
+from functools import reduce
+from operator import or_
+from statistics import fmean
+
+from itwin_profile.backends.base import Status
+from itwin_profile.backends.host import HostReading
+from itwin_profile.recording.samples import ABSENT, NO_DEVICE, Row, energy_method, or_absent, or_none
+from itwin_profile.sampler.energy import Totals
+from itwin_profile.sampler.gauge import Gauge
+
+_MEAN_COLUMNS = ("sm_clock_MHz", "sm_activity_percent", "tensor_activity_percent", "dram_activity_percent")
+_PEAK_COLUMNS = ("memory_used_MiB", "temperature_C")
+
+
+def resume_points(last_rows: list[Row], origin: float) -> dict[int, Totals]:
+    """Where a dead sampler left each device's account."""
+    return {
+        row.device: Totals(origin + row.elapsed_s - row.age_s, counter_J=or_none(row.counter_J))
+        for row in last_rows
+        if row.device != NO_DEVICE
+    }
+
+
+class _Account:
+    """One gauge's totals at the end of its last row."""
+
+    def __init__(self, gauge: Gauge, origin: float, energy_before_J: float) -> None:
+        self.gauge, self._origin = gauge, origin
+        self.energy_J = energy_before_J
+        self.covered_s = self.integrated_s = 0.0
+        self._totals: Totals | None = None
+        self._busy = (0.0, 0.0)
+        self._status: tuple[float, list[Status]] = (-math.inf, [])
+
+    def fill(self, row: Row) -> Row:
+        gauge, end = self.gauge, self._origin + row.elapsed_s
+        with gauge.lock:
+            if self._totals is None:
+                self._totals = gauge.energy.totals_at(self._origin)
+                self._busy = gauge.utilization.totals_at(max(self._origin, end - row.duration_s))
+            before, after = self._totals, gauge.energy.totals_at(end)
+            (busy_before, seen_before), self._busy = self._busy, gauge.utilization.totals_at(end)
+        if (seen_s := self._busy[1] - seen_before) > 1e-6:
+            row = row._replace(utilization_percent=100 * (self._busy[0] - busy_before) / seen_s)
+        if before is not None and after is not None:
+            self._totals, added_J = after, after.energy_J - before.energy_J
+            row = row._replace(counter_J=or_absent(after.counter_J), age_s=max(end - after.at, 0))
+            if (covered_s := after.covered_s - before.covered_s) > 1e-6:
+                integrated_s = after.integrated_s - before.integrated_s
+                self.energy_J = (or_none(self.energy_J) or 0.0) + added_J
+                self.covered_s += covered_s
+                self.integrated_s += integrated_s
+                row = row._replace(power_W=added_J / covered_s, covered_s=covered_s, integrated_s=integrated_s)
+        return row._replace(device=gauge.number, energy_J=self.energy_J, **self._status_columns(end))  # type: ignore[arg-type]
+
+    def _status_columns(self, end: float) -> dict[str, float]:
+        if statuses := self.gauge.take_statuses():
+            self._status = (end, statuses[-1:])
+        elif self.gauge.read_at >= end and end - self._status[0] < 1.5:
+            statuses = self._status[1]  # The interval was shorter than the time between two readings.
+
+        def known(sensor: str) -> list[float]:
+            return [value for status in statuses if (value := getattr(status, sensor)) is not None]
+
+        columns = {column: fmean(known(column) or [ABSENT]) for column in _MEAN_COLUMNS}
+        columns.update({column: max(known(column) or [ABSENT]) for column in _PEAK_COLUMNS})
+        columns["sensor_power_W"] = fmean(known("average_power_W") or [ABSENT])
+        columns["throttle"] = reduce(or_, map(int, known("throttle"))) if known("throttle") else ABSENT
+        return columns
+
+
+class RowMaker:
+    """`last_rows` are those of a dead sampler, whose cumulative columns go on."""
+
+    def __init__(self, origin: float, last_rows: list[Row]) -> None:
+        self._origin = origin
+        self._energy_before_J = {row.device: row.energy_J for row in last_rows}
+        self._cpu_energy_before_J = (or_none(last_rows[0].cpu_energy_J) if last_rows else None) or 0.0
+        self._accounts: dict[int, _Account] = {}
+        self.latest = last_rows
+
+    @property
+    def energy_J(self) -> float | None:
+        known = [row.energy_J for row in self.latest if not math.isnan(row.energy_J)]
+        return sum(known) if known else None
+
+    @property
+    def energy_method(self) -> str:
+        accounts = self._accounts.values()
+        return energy_method(sum(each.covered_s for each in accounts), sum(each.integrated_s for each in accounts))
+
+    def make(
+        self, gauges: list[Gauge], host: HostReading, start_s: float, end_s: float, phase: int, flags: int
+    ) -> list[Row]:
+        common = Row(
+            end_s,
+            duration_s=end_s - start_s,
+            cpu_energy_J=self._cpu_energy_before_J + or_absent(host.cpu_energy_J),
+            cpu_utilization_percent=or_absent(host.cpu_utilization_percent),
+            host_memory_used_MiB=or_absent(host.memory_used_MiB),
+            phase=phase,
+            flags=flags,
+        )
+        self._accounts = {gauge.number: self._account(gauge) for gauge in gauges}
+        self.latest = [account.fill(common) for account in self._accounts.values()] or [common]
+        return self.latest
+
+    def _account(self, gauge: Gauge) -> _Account:
+        account = self._accounts.get(gauge.number)
+        if account is None or account.gauge is not gauge:
+            account = _Account(gauge, self._origin, self._energy_before_J.get(gauge.number, ABSENT))
+        return account

@@ -1,0 +1,215 @@
+"""The quiet thread: starts the sampler, keeps it informed, and replaces it if it crashes or hangs.
+
+The training thread only ever waits for this one, and only for a bounded time.
+"""
+
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from itwin_profile.clock import next_tick
+from itwin_profile.jobs import JobIdentity
+from itwin_profile.loggers.entries import Entry
+from itwin_profile.messages import Assignment, Attach, Begin, Delivered, Done, Heartbeat, Notice, Ready, Relayed, Update
+from itwin_profile.notices import Notify
+from itwin_profile.phases import PhaseBook
+from itwin_profile.ranks import Rank
+from itwin_profile.recording.layout import new_id
+from itwin_profile.redaction import describe
+from itwin_profile.settings import Settings
+from itwin_profile.stop_flag import set_stop_flag
+from itwin_profile.supervision.handle import SamplerHandle
+from itwin_profile.supervision.stacks import StackSampler
+from itwin_profile.supervision.torch_devices import TorchDevices
+
+_FROZEN_AFTER_S = 8.0
+_DRIVER_HUNG_AFTER_S = 30.0
+_LONGEST_BACKOFF_S = 30.0
+_STOP_MARGIN_S = 1.2  # beyond flush_timeout, for closing the recording
+_BLOCKED_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE}
+
+
+class Supervisor:
+    def __init__(
+        self, settings: Settings, rank: Rank, strategy: str, identify: Callable[[], JobIdentity], notify: Notify
+    ) -> None:
+        self._settings, self._rank, self._strategy, self._identify = settings, rank, strategy, identify
+        self._notify = notify
+        self.assignment: Assignment | None = None
+        self.done: Done | None = None
+        self._book = PhaseBook()
+        self._torch_devices = TorchDevices()
+        self._attached: dict[str, Attach] = {}
+        self._relays: dict[str, Callable[[Entry], None]] = {}
+        self._sampler: SamplerHandle | None = None
+        self._sent: set[str] = set()
+        self._steps_sent = -1
+        self._is_ready, self._has_begun, self._is_ending = threading.Event(), threading.Event(), threading.Event()
+        self._is_abandoned = False
+        self._thread = threading.Thread(target=self._run, name="itwin-profile", daemon=True)
+
+    # On the training thread
+
+    def start(self) -> None:
+        self._book.open()
+        try:
+            self._thread.start()
+            self._is_ready.wait(self._settings.start_timeout)
+        finally:
+            self._begin = Begin(time.monotonic(), time.time())
+            self._stacks = StackSampler(threading.get_ident(), self._begin.at)
+            self._has_begun.set()
+
+    def attach(self, message: Attach, relay: Callable[[Entry], None] | None = None) -> None:
+        if relay is not None:
+            self._relays[message.name] = relay
+        self._attached[message.name] = message
+
+    def stop(self, outcome: str) -> None:
+        self._ended_at, self._outcome = time.monotonic(), outcome
+        self._book.close()
+        self._is_ending.set()
+        try:
+            if self._thread.is_alive():
+                self._thread.join(self._settings.flush_timeout + _STOP_MARGIN_S)
+        finally:
+            self._is_abandoned = True
+            if (sampler := self._sampler) is not None:
+                sampler.process.end()
+
+    # On the quiet thread
+
+    def _run(self) -> None:
+        # The sampler inherits this mask, so no signal can hit it while it starts.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
+        try:
+            self.assignment = Assignment(
+                self._settings, self._rank, self._identify(), new_id(), os.getpid(), self._strategy
+            )
+            self._launch_first(self.assignment)
+            self._supervise(self.assignment._replace(resumes=self._begin))
+            self._conclude(self.assignment._replace(resumes=self._begin, ended_at=self._ended_at, read_gpus=False))
+        except Exception as error:
+            if not self._is_abandoned:
+                self._notify(f"monitoring has stopped ({describe(error)}); training goes on")
+            self._is_ready.set()
+            while not self._is_ending.wait(1.0):
+                self._book.collect(time.monotonic())
+        finally:
+            self._drop_sampler(grace_s=0.5 if self.done else 0.0)
+
+    def _launch_first(self, assignment: Assignment) -> None:
+        sampler = self._launch(assignment)
+        with suppress(OSError, EOFError):  # It is replaced like one that dies later.
+            while sampler.stop_flag_address is None and not self._has_begun.is_set():
+                self._receive(sampler, 0.02)
+        self._is_ready.set()
+        self._has_begun.wait()
+        with suppress(OSError, EOFError):
+            sampler.send(self._begin)
+            self._send_attachments(sampler)
+            self._receive(sampler, 0.02)
+
+    def _launch(self, assignment: Assignment) -> SamplerHandle:
+        if self._is_abandoned:
+            raise TimeoutError("the call is over")
+        self._sampler, self._sent = SamplerHandle(assignment), set()
+        return self._sampler
+
+    def _supervise(self, replacement: Assignment) -> None:
+        interval_s, origin = self._settings.probing_interval, self._begin.at
+        # In step with the intervals, so that the sampler knows an interval's phases when it writes it.
+        period_s = interval_s / math.ceil(interval_s) if interval_s >= 1 else max(interval_s, 0.25)
+        update_due, restart_due, backoff_s, launched_at = origin + min(period_s, 0.25), 0.0, 0.0, origin
+        while True:
+            due = min(update_due, self._stacks.due) if self._settings.idle_causes else update_due
+            if self._is_ending.wait(max(due - time.monotonic(), 0)):
+                return
+            if self._settings.idle_causes and time.monotonic() >= self._stacks.due:
+                self._stacks.sample()
+            if (now := time.monotonic()) < update_due:
+                continue
+            update_due = origin + next_tick(now - origin, period_s, self._settings)
+            update = self._update(now)
+            if self._sampler is None and now >= restart_due:
+                self._launch(replacement)
+                launched_at = now
+            if self._sampler is not None and (fault := self._exchange(self._sampler, update, period_s)):
+                self._notify(f"the sampler {fault}; restarting it, and training goes on")
+                self._drop_sampler()
+                is_recurring = now - launched_at < _LONGEST_BACKOFF_S + _DRIVER_HUNG_AFTER_S
+                backoff_s = min(max(1.5 * backoff_s, 0.1), _LONGEST_BACKOFF_S) if is_recurring else 0.1
+                restart_due = now + backoff_s
+
+    def _exchange(self, sampler: SamplerHandle, update: Update, period_s: float) -> str | None:
+        """Returns what is wrong with the sampler, if anything."""
+        try:
+            self._receive(sampler, 0)
+            self._send_attachments(sampler)
+            sampler.send(update)
+        except (OSError, EOFError):
+            return "died"
+        # Counted in updates, not read off the clock: a job that was suspended has lost none.
+        sampler.unanswered_updates += 1
+        if sampler.unanswered_updates * period_s > _FROZEN_AFTER_S * (1 if sampler.stop_flag_address else 8):
+            return "does not answer"
+        return "is stuck in the GPU driver" if sampler.driver_silent_s > _DRIVER_HUNG_AFTER_S else None
+
+    def _conclude(self, closer: Assignment) -> None:
+        last = self._update(self._ended_at)._replace(outcome=self._outcome)
+        if self._sampler is not None:
+            with suppress(OSError, EOFError):
+                return self._stop_sampler(self._sampler, last, patience_s=max(self._settings.flush_timeout / 2, 1.0))
+        self._drop_sampler()
+        # This one leaves the driver alone, which may be what killed the last.
+        return self._stop_sampler(self._launch(closer), last, patience_s=math.inf)
+
+    def _stop_sampler(self, sampler: SamplerHandle, last: Update, patience_s: float) -> None:
+        deadline = time.monotonic() + patience_s
+        self._send_attachments(sampler)
+        sampler.send(last)
+        while not (sampler.has_last_update and sampler.stop_flag_address):
+            if time.monotonic() > deadline:
+                raise TimeoutError("the sampler does not answer")
+            self._receive(sampler, 0.1)
+        set_stop_flag(sampler.stop_flag_address)
+        while self.done is None:  # Ends at the latest when `stop` kills the sampler.
+            self._receive(sampler, 0.1)
+
+    def _update(self, now: float) -> Update:
+        progress = self._book.collect(now)
+        is_still, self._steps_sent = progress.steps == self._steps_sent != 0, progress.steps
+        stack = self._stacks.current_stack() if is_still else []
+        samples = [sample for sample in self._stacks.take() if sample.at <= now]
+        return Update(now, progress, samples, stack, self._torch_devices.look())
+
+    def _send_attachments(self, sampler: SamplerHandle) -> None:
+        for name in [name for name in list(self._attached) if name not in self._sent]:
+            sampler.send(self._attached[name])
+            self._sent.add(name)
+
+    def _receive(self, sampler: SamplerHandle, timeout_s: float) -> None:
+        while self.done is None and (message := sampler.receive(timeout_s)) is not None:
+            timeout_s = 0
+            if isinstance(message, Ready):
+                sampler.stop_flag_address = message.stop_flag_address
+            elif isinstance(message, Heartbeat):
+                sampler.unanswered_updates = 0
+                sampler.driver_silent_s, sampler.has_last_update = message
+            elif isinstance(message, Notice):
+                self._notify(message.text)
+            elif isinstance(message, Delivered):
+                self._attached[message.name] = self._attached[message.name]._replace(delivered=message.position)
+            elif isinstance(message, Relayed):
+                self._relays[message.name](message.entry)
+            elif isinstance(message, Done):
+                self.done = message
+
+    def _drop_sampler(self, grace_s: float = 0.0) -> None:
+        if (sampler := self._sampler) is not None:
+            sampler.close(grace_s)
+            self._sampler = None
