@@ -1,0 +1,223 @@
+"""What is worth changing: each finding with its evidence, its cost, and what to try."""
+
+from collections.abc import Iterator
+from statistics import median
+
+import numpy as np
+
+from itwin_profile.analysis.idle import group_key
+from itwin_profile.analysis.ranks import RankData
+from itwin_profile.analysis.results import Finding, ratio, total
+from itwin_profile.analysis.traces import Trace, grouped
+from itwin_profile.backends.base import Throttle
+from itwin_profile.messages import BACKWARD, CHECKPOINTING, DATA_LOADING, Site
+from itwin_profile.units import format_duration, format_energy, format_number, format_ranks
+
+_LEAST_SHARE, _LEAST_SECONDS = 0.1, 1.5  # of the run; less is not worth a reader's time
+_SHORTEST_RUN_S = 3.0
+_GROWTH_PARTS = 6
+_LEAST_GROWTH_MIB = {"memory_used_MiB": 200, "host_memory_used_MiB": 1024}
+_IDLE_KINDS = {
+    DATA_LOADING: (
+        "input_bound",
+        "Load in parallel (DataLoader num_workers, persistent_workers), or preprocess once, ahead of training.",
+    ),
+    CHECKPOINTING: (
+        "checkpoint_bound",
+        "Save less often, to a faster disk, or in the background (torch.distributed.checkpoint.async_save).",
+    ),
+}
+_THROTTLE_ADVICE = {
+    Throttle.POWER: (
+        "its power limit",
+        "Raise the limit if you may (nvidia-smi -pl); a power-capped GPU is slower, though often more efficient.",
+    ),
+    Throttle.HEAT: ("heat", "Have the node's cooling checked, or move to another node."),
+}
+
+
+def find(ranks: list[RankData], sees_whole_job: bool) -> list[Finding]:
+    """The most costly first. Where several ranks have the same trouble, the worst speaks for them."""
+    each_rank = [
+        (finding, rank)
+        for rank in ranks
+        for check in (_idle_causes, _throttling, _memory_growth, _stalls, _idle_own_gpu)
+        for finding in check(rank)
+    ]
+    findings = [
+        _merge([finding for finding, _ in same]) for same in grouped(each_rank, lambda pair: pair[0].advice).values()
+    ]
+    findings += _straggler(ranks)
+    findings += _unused_gpus(ranks) if sees_whole_job else ()
+    return sorted(findings, key=lambda finding: (finding.kind != "stalled", -(finding.seconds or 0)))
+
+
+def _finding(
+    kind: str,
+    rank: int | None,
+    evidence: str,
+    advice: str,
+    seconds: float | None = None,
+    energy_J: float | None = None,
+    stack: list[str] | None = None,
+) -> Finding:
+    costs = [format_duration(seconds)] * (seconds is not None) + [format_energy(energy_J)] * (energy_J is not None)
+    cost = f" Cost: about {' and '.join(costs)}." if costs else ""
+    return Finding(kind, rank, f"{evidence}{cost} {advice}", evidence, advice, seconds, energy_J, stack)
+
+
+def _merge(same: list[Finding]) -> Finding:
+    worst = max(same, key=lambda finding: finding.seconds or 0)
+    others = {finding.rank for finding in same if finding.rank is not None} - {worst.rank}
+    evidence = worst.evidence + (f" The same holds for {format_ranks(others)}." if others else "")
+    energy_J = total([finding.energy_J for finding in same])
+    return _finding(worst.kind, worst.rank, evidence, worst.advice, worst.seconds, energy_J, worst.stack)
+
+
+def _matters(seconds: float, duration_s: float) -> bool:
+    return seconds >= max(_LEAST_SHARE * duration_s, _LEAST_SECONDS)
+
+
+def _whose(rank: RankData) -> str:
+    return "The GPU" if rank.calls[0].stream.start.rank.world_size == 1 else f"Rank {rank.rank}'s GPU"
+
+
+def _idle_causes(rank: RankData) -> Iterator[Finding]:
+    for cause, (kind, advice) in _IDLE_KINDS.items():
+        lines = [each for each in rank.summary.idle if each.cause == cause]
+        if _matters(seconds := sum(each.seconds for each in lines), rank.duration_s):
+            worst = lines[0]
+            where = worst.location + (f", mostly inside {worst.inside}" if worst.inside else "")
+            share = f"{'an estimated ' if worst.estimated else ''}{seconds / rank.duration_s:.0%}"
+            evidence = f"{_whose(rank)} sat idle during {cause} for {share} of the run ({where})."
+            energy_J = None if rank.idle_power_W is None else seconds * rank.idle_power_W
+            yield _finding(kind, rank.rank, evidence, advice, seconds, energy_J)
+
+
+def _throttling(rank: RankData) -> Iterator[Finding]:
+    for trace in rank.gpus:
+        bits = np.nan_to_num(trace["throttle"]).astype(int)
+        free_MHz = ratio(*trace.integral("sm_clock_MHz", (bits == 0) & (trace["utilization_percent"] > 50)))
+        for reason, (name, advice) in _THROTTLE_ADVICE.items():
+            is_held = (bits & int(reason)) != 0
+            if not _matters(held_s := float(trace["duration_s"][is_held].sum()), trace.duration_s):
+                continue
+            evidence = f"{_whose(rank)} was slowed by {name} for {held_s / trace.duration_s:.0%} of the run"
+            held_MHz, slowed = ratio(*trace.integral("sm_clock_MHz", is_held)), 1.0
+            if held_MHz and free_MHz:
+                evidence += f", to {held_MHz:.0f} MHz from {free_MHz:.0f} MHz."
+                slowed = max(1 - held_MHz / free_MHz, 0.0)
+            else:
+                evidence += "; with no free clock to compare, the cost is all of that time."
+            joules, known_s = trace.integral("power_W", is_held)
+            yield _finding(
+                "throttled", rank.rank, evidence, advice, slowed * held_s, slowed * joules if known_s else None
+            )
+
+
+def _memory_growth(rank: RankData) -> Iterator[Finding]:
+    advice = "Look for tensors that outlive their step, such as losses kept without .detach() or .item()."
+    host_advice = "Look for lists and caches that grow with each step, in the trainer or its DataLoader workers."
+    for call in rank.calls:
+        for trace in call.gpus:
+            if growth := _steady_growth(trace, "memory_used_MiB"):
+                evidence = f"{_whose(rank)} memory grew steadily, {growth[0]}."
+                if capacity_MiB := trace.device.get("memory_total_MiB"):
+                    left_s = max(capacity_MiB - float(np.nanmax(trace["memory_used_MiB"])), 0) / growth[1]
+                    evidence += f" At that rate it is full in {format_duration(left_s)}, which would end the job."
+                yield _finding("memory_growth", rank.rank, evidence, advice)
+        if growth := _steady_growth(call.host, "host_memory_used_MiB"):
+            yield _finding(
+                "memory_growth", rank.rank, f"Rank {rank.rank}'s host memory grew steadily, {growth[0]}.", host_advice
+            )
+
+
+def _steady_growth(trace: Trace, column: str) -> tuple[str, float] | None:
+    """A description and MiB per second. A rise that levels off is an allocator warming up, and not a leak."""
+    rows = trace.logged & ~np.isnan(trace[column])
+    values, times = trace[column][rows], trace["elapsed_s"][rows]
+    if len(values) < _GROWTH_PARTS or times[-1] - times[0] < _SHORTEST_RUN_S:
+        return None
+    floors = np.array([part.min() for part in np.array_split(values, _GROWTH_PARTS)])
+    growth_MiB = float(floors[-1] - floors[0])
+    if growth_MiB < _LEAST_GROWTH_MIB[column] or np.diff(floors).min() < growth_MiB / 30:
+        return None
+    rate = growth_MiB / float(times[-1] - times[0]) * _GROWTH_PARTS / (_GROWTH_PARTS - 1)
+    return f"from {format_number(float(values[0]))} to {format_number(float(values[-1]), 'MiB')}", rate
+
+
+def _stalls(rank: RankData) -> Iterator[Finding]:
+    advice = "Check whether another rank died or took another branch; a collective that waits reads as a busy GPU."
+    for call in rank.calls:
+        for stall in {event["start_s"]: event for event in call.stream.events("stall")}.values():
+            seconds = stall["seconds"] if stall["ended"] else max(call.duration_s - stall["start_s"], stall["seconds"])
+            where = f", at {stall['location']}" if stall["location"] else ""
+            evidence = f"Rank {rank.rank} made no step for {format_duration(seconds)} while its GPU was busy{where}."
+            energy_J = ratio(stall["energy_J"], stall["seconds"], seconds)
+            yield _finding("stalled", rank.rank, evidence, advice, seconds, energy_J, stall["stack"])
+
+
+def _idle_own_gpu(rank: RankData) -> Iterator[Finding]:
+    for trace in rank.gpus:
+        busy, seen_s = trace.integral("utilization_percent")
+        if seen_s >= _SHORTEST_RUN_S and busy == 0:
+            evidence = f"{_whose(rank)} ({trace.device['uuid']}) did no work at all."
+            advice = "Check that the model and the batches are moved to the GPU."
+            yield _finding("unused_gpu", rank.rank, evidence, advice, seen_s, trace.added_after("energy_J", 0))
+
+
+def _unused_gpus(ranks: list[RankData]) -> Iterator[Finding]:
+    sightings = [event for rank in ranks for call in rank.calls for event in call.stream.events("visible")]
+    taken = {trace.device["uuid"] for rank in ranks for trace in rank.gpus}
+    taken |= {event["uuid"] for event in sightings if not event["idle"]}
+    unused = {event["uuid"]: event["power_W"] for event in sightings if event["uuid"] not in taken}
+    duration_s = max((rank.duration_s for rank in ranks), default=0.0)
+    if unused and duration_s >= _SHORTEST_RUN_S:
+        names = ", ".join(list(unused)[:4]) + (", ..." if len(unused) > 4 else "")
+        evidence = f"{len(unused)} GPU(s) that the job can see stayed idle, and are not in its totals: {names}."
+        advice = "Start one rank per GPU, or ask for fewer GPUs."
+        energy_J = ratio(total(list(unused.values())), 1, duration_s)
+        yield _finding("unused_gpu", None, evidence, advice, duration_s, energy_J)
+
+
+def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
+    """The rank that waits least is the one that the others wait for."""
+    ranks = [rank for rank in ranks if rank.spent]
+    if len(ranks) < 2:
+        return
+
+    def waits_openly(site: Site) -> bool:
+        return site.activity == "collective"
+
+    def may_wait(site: Site) -> bool:  # DDP waits inside backward, and NCCL at the next synchronisation.
+        return site.activity in ("collective", "gpu_wait") or site.cause == BACKWARD
+
+    for waits in (waits_openly, may_wait):
+        waited_s = {rank.rank: rank.seconds_where(waits) for rank in ranks}
+        slowest = min(ranks, key=lambda rank: waited_s[rank.rank])
+        others = [rank for rank in ranks if rank is not slowest]
+        lost_s = median(waited_s[rank.rank] for rank in others) - waited_s[slowest.rank]
+        if _matters(lost_s, slowest.duration_s):
+            evidence = (
+                f"Rank {slowest.rank} on {slowest.summary.host} holds the others up for "
+                f"{min(lost_s / slowest.duration_s, 1):.0%} of the run: {_why_slower(slowest, others)}."
+            )
+            energy_J = total([ratio(rank.summary.gpu_energy_J, rank.duration_s, lost_s) for rank in others])
+            advice = "Even out the work between ranks, or check that rank's data, disk and GPU."
+            yield _finding("straggler", slowest.rank, evidence, advice, lost_s, energy_J)
+            return
+
+
+def _why_slower(slowest: RankData, others: list[RankData]) -> str:
+    if any(_throttling(slowest)) and not all(any(_throttling(rank)) for rank in others[:8]):
+        return "its GPU is throttled"
+    own = grouped(slowest.spent, lambda each: group_key(each.site))
+    excess_s = {
+        key: sum(each.seconds for each in items)
+        - median(rank.seconds_where(lambda site: group_key(site) == key) for rank in others[:32])  # noqa: B023
+        for key, items in own.items()
+    }
+    key = max(excess_s, key=lambda each: excess_s[each])
+    site = max(own[key], key=lambda each: each.seconds).site
+    doing = "waiting for its own GPU" if site.activity == "gpu_wait" else f"in {site.cause}"
+    return f"it spends {format_duration(excess_s[key])} more {doing} ({site.location})"

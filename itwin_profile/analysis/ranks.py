@@ -1,0 +1,71 @@
+"""One rank's calls, taken together."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+
+from itwin_profile.analysis.idle import Spent, attribute, rank_causes
+from itwin_profile.analysis.results import RankSummary, ratio, total
+from itwin_profile.analysis.traces import Call, Trace
+from itwin_profile.messages import Site
+
+
+class RankData:
+    def __init__(self, calls: list[Call]) -> None:
+        self.calls = calls
+        self.rank = calls[0].rank
+        self.duration_s = sum(call.duration_s for call in calls)
+        self.gpus: list[Trace] = [trace for call in calls for trace in call.gpus]
+
+    @cached_property
+    def spent(self) -> list[Spent]:
+        return [each for call in self.calls for each in attribute(call)]
+
+    def seconds_where(self, matches: Callable[[Site], bool]) -> float:
+        return sum(each.seconds for each in self.spent if matches(each.site))
+
+    def count(self, what: str) -> int:
+        """Of steps, samples or tokens."""
+        return sum(call.stream.profile.get(what, 0) for call in self.calls)
+
+    @property
+    def idle_power_W(self) -> float | None:
+        """The lowest that the rank's GPUs were seen to draw."""
+        profile = max((call.stream.profile for call in self.calls), key=lambda each: each.get("elapsed_s", 0))
+        return total(list(profile.get("lowest_power_W", {}).values()))
+
+    @cached_property
+    def summary(self) -> RankSummary:
+        busy, seen_s = self._utilization(lambda trace: trace.integral("utilization_percent", trace.logged))
+        all_busy, all_seen_s = self._utilization(lambda trace: trace.integral("utilization_percent"))
+        gpus_per_call = len(self.gpus) / len(self.calls)
+        return RankSummary(
+            rank=self.rank,
+            host=self.calls[-1].stream.start.host,
+            complete=all(call.stream.outcome in ("returned", "raised") for call in self.calls),
+            duration_s=self.duration_s,
+            gpu_energy_J=total([trace.added_after("energy_J", 0) for trace in self.gpus]),
+            gpu_utilization_percent=ratio(busy, seen_s),
+            idle_s=max(all_seen_s - all_busy / 100, 0) / gpus_per_call if all_seen_s else None,
+            collective_s=self.seconds_where(lambda site: site.activity == "collective") if self.spent else None,
+            steps=self.count("steps"),
+            idle=rank_causes(self.spent, self.duration_s),
+        )
+
+    def _utilization(self, integral: Callable[[Trace], tuple[float, float]]) -> tuple[float, float]:
+        pairs = [integral(trace) for trace in self.gpus]
+        return sum(busy for busy, _ in pairs), sum(seconds for _, seconds in pairs)
+
+
+def missing_ranks(calls: list[Call]) -> list[int]:
+    """The ranks that lack a call which another rank has, and says that they were part of."""
+    sizes_by_rank: dict[int, list[int]] = {}
+    for call in calls:
+        sizes_by_rank.setdefault(call.rank, []).append(call.stream.start.rank.world_size)
+    histories = {tuple(sizes) for sizes in sizes_by_rank.values()}
+    made = Counter(call.rank for call in calls)
+    return [
+        rank
+        for rank in range(max((size for sizes in histories for size in sizes), default=0))
+        if made[rank] < max(sum(size > rank for size in sizes) for sizes in histories)
+    ]

@@ -1,0 +1,169 @@
+"""What the analysis finds. Field names are the keys of `summary --json`, and None is an unknown figure."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Gap:
+    start_s: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class GPUSummary:
+    uuid: str
+    name: str
+    host: str
+    ranks: list[int]
+    duration_s: float
+    energy_J: float | None
+    energy_method: str
+    coverage: float  # the share of duration_s that energy_J stands for
+    mean_power_W: float | None
+    utilization_percent: float | None
+    utilization_coverage: float
+    peak_memory_MiB: float | None
+    shared: bool
+    gaps: list[Gap]  # stretches with no reading at all, the longest first
+    power_sensor_energy_J: float | None  # the power sensor's own account, as a check on the counter
+    sensors_disagree: bool
+    quality: list[str]
+
+
+@dataclass(frozen=True)
+class PhaseSummary:
+    name: str
+    path: str  # with the phases around it: epoch/validation
+    depth: int
+    count: int
+    duration_s: float
+    gpu_energy_J: float | None
+    gpu_utilization_percent: float | None
+    coverage: float
+    reason: str | None  # why there is no energy
+
+
+@dataclass(frozen=True)
+class EpochSummary:
+    epoch: int
+    duration_s: float
+    gpu_energy_J: float | None
+    gpu_utilization_percent: float | None
+    samples_per_s: float | None
+    energy_per_sample_J: float | None
+
+
+@dataclass(frozen=True)
+class Cause:
+    cause: str
+    location: str
+    seconds: float
+    inside: str | None = None  # the user's innermost line, where that is another
+    estimated: bool = False  # The stalls were shorter than the sensor's window.
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    rank: int
+    host: str
+    complete: bool
+    duration_s: float
+    gpu_energy_J: float | None  # A GPU that ranks share counts for each here.
+    gpu_utilization_percent: float | None
+    idle_s: float | None
+    collective_s: float | None
+    steps: int
+    idle: list[Cause]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    rank: int | None
+    message: str  # evidence, cost and advice, as sentences
+    evidence: str
+    advice: str
+    seconds: float | None
+    energy_J: float | None
+    stack: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    energy_kWh: float
+    carbon_g: float | None
+    cost: float | None
+    counted: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    job_id: str
+    complete: bool
+    running: bool
+    failed: bool
+    simulated: bool
+    verdict: str
+    started_at: float | None  # Unix time
+    strategy: str | None
+    world_size: int
+    missing_ranks: list[int]
+    duration_s: float
+    gpu_hours: float
+    gpu_energy_J: float | None
+    gpu_utilization_percent: float | None
+    cpu_energy_J: float | None
+    idle_s: float | None
+    collective_s: float | None
+    steps: int
+    samples: int
+    tokens: int
+    steps_per_s: float | None
+    samples_per_s: float | None
+    tokens_per_s: float | None
+    energy_per_step_J: float | None
+    energy_per_sample_J: float | None
+    energy_per_token_J: float | None
+    footprint: Footprint | None
+    gpus: list[GPUSummary]
+    ranks: list[RankSummary]
+    phases: list[PhaseSummary]
+    epochs: list[EpochSummary]
+    idle: list[Cause]
+    time_spent: list[Cause]  # where the training thread was, GPU busy or not
+    findings: list[Finding]
+    quality: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for `json.dumps`."""
+        return dict(_tidy(asdict(self)))
+
+
+def _tidy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tidy(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_tidy(each) for each in value]
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            return None
+        return round(value, 3) if abs(value) >= 100 else float(f"{value:.6g}")
+    return value
+
+
+def ratio(amount: float | None, per: float | None, scale: float = 1.0) -> float | None:
+    return None if amount is None or not per else scale * amount / per
+
+
+def total(values: "list[float | None]") -> float | None:
+    """The sum of what is known, and None if nothing is."""
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def weighted_mean(pairs: "list[tuple[float | None, float]]") -> float | None:
+    """Of the values that are known, each paired with its weight."""
+    known = [(value, weight) for value, weight in pairs if value is not None]
+    return ratio(sum(value * weight for value, weight in known), sum(weight for _, weight in known))

@@ -1,0 +1,177 @@
+"""The whole job in one `Summary`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from itwin_profile.analysis.findings import find
+from itwin_profile.analysis.gpus import summarize_gpus
+from itwin_profile.analysis.idle import rank_causes
+from itwin_profile.analysis.phases import summarize_epochs, summarize_phases
+from itwin_profile.analysis.ranks import RankData, missing_ranks
+from itwin_profile.analysis.results import Cause, Footprint, GPUSummary, Summary, ratio, total, weighted_mean
+from itwin_profile.analysis.traces import Call, grouped, load_call, span_s, without_overlap
+from itwin_profile.errors import RecordingError
+from itwin_profile.recording.reader import Recording, read_streams
+from itwin_profile.settings import Settings
+from itwin_profile.units import JOULES_PER_KWH, format_duration, format_ranks
+
+_BUSY_ENOUGH = 0.9
+
+
+def load_calls(recording: Recording) -> list[Call]:
+    return [load_call(stream) for stream in recording.calls]
+
+
+def summarize(recording: Recording, prices: Mapping[str, Any] | None = None) -> Summary:
+    """`prices` overrides the recorded `carbon_intensity`, `electricity_price` and `pue`."""
+    return summarize_calls(recording.job_id, load_calls(recording), prices)
+
+
+def summarize_call(job_folder: Path, rank: int, call_id: str) -> Summary:
+    """One rank's part of one call."""
+    streams = [stream for stream in read_streams(job_folder, rank) if stream.files.stream_id == call_id]
+    if not streams:
+        raise RecordingError(f"nothing of this call has been recorded in {job_folder}")
+    return summarize_calls(streams[0].start.job.job_id, [load_call(streams[0])], one_rank=True)
+
+
+def summarize_calls(
+    job_id: str, calls: list[Call], prices: Mapping[str, Any] | None = None, one_rank: bool = False
+) -> Summary:
+    """With `one_rank`, the other ranks are not expected, and so not missing."""
+    ranks = [RankData(own) for _, own in sorted(grouped(calls, lambda call: call.rank).items())]
+    gpus, missing = summarize_gpus(calls), missing_ranks(calls)
+    duration_s, energy_J = span_s(call.host for call in calls), total([gpu.energy_J for gpu in gpus])
+    is_simulated = any(event["simulated"] for call in calls for event in call.stream.events("backend"))
+    is_running = any(call.stream.is_live for call in calls)
+    spent = [each for rank in ranks for each in rank.spent]
+    idle = rank_causes(spent, duration_s, len(ranks))
+    time_spent = rank_causes(spent, duration_s, len(ranks), idle_only=False)
+    idle_s = weighted_mean([(rank.summary.idle_s, 1) for rank in ranks])
+    steps = max((rank.count("steps") for rank in ranks), default=0)  # Ranks step together.
+    samples, tokens = (sum(rank.count(what) for rank in ranks) for what in ("samples", "tokens"))
+    cpu_energy_J = _cpu_energy_J(calls)
+    latest = calls[-1].stream.start if calls else None
+    return Summary(
+        job_id=job_id,
+        complete=bool(ranks) and all(rank.summary.complete for rank in ranks) and (one_rank or not missing),
+        running=is_running,
+        failed=any(rank.calls[-1].stream.outcome == "raised" for rank in ranks),
+        simulated=is_simulated,
+        verdict=_verdict(duration_s, None if is_simulated else idle_s, idle, time_spent, gpus, is_simulated),
+        started_at=calls[0].stream.start.unix_time if calls else None,
+        strategy=latest.strategy if latest else None,
+        world_size=max((call.stream.start.rank.world_size for call in calls), default=0),
+        missing_ranks=[] if one_rank else missing,
+        duration_s=duration_s,
+        gpu_hours=sum(gpu.duration_s for gpu in gpus) / 3600,
+        gpu_energy_J=energy_J,
+        gpu_utilization_percent=weighted_mean([(gpu.utilization_percent, gpu.duration_s) for gpu in gpus]),
+        cpu_energy_J=cpu_energy_J,
+        idle_s=idle_s,
+        collective_s=weighted_mean([(rank.summary.collective_s, 1) for rank in ranks]),
+        steps=steps,
+        samples=samples,
+        tokens=tokens,
+        steps_per_s=ratio(steps or None, duration_s),
+        samples_per_s=ratio(samples or None, duration_s),
+        tokens_per_s=ratio(tokens or None, duration_s),
+        energy_per_step_J=ratio(energy_J, steps),
+        energy_per_sample_J=ratio(energy_J, samples),
+        energy_per_token_J=ratio(energy_J, tokens),
+        footprint=_footprint(energy_J, cpu_energy_J, replace(latest.settings, **(prices or {}))) if latest else None,
+        gpus=gpus,
+        ranks=[rank.summary for rank in ranks],
+        phases=summarize_phases(calls),
+        epochs=summarize_epochs(calls),
+        idle=idle,
+        time_spent=time_spent,
+        findings=[] if is_simulated else find(ranks, sees_whole_job=not missing),
+        quality=_quality(ranks, gpus, [] if one_rank else missing, is_running),
+    )
+
+
+def _cpu_energy_J(calls: list[Call]) -> float | None:
+    """Every rank on a machine reads the same counters."""
+    by_host = grouped((call.host for call in calls), lambda trace: trace.stream.start.host)
+    return total(
+        [
+            trace.added_after("cpu_energy_J", from_s)
+            for own in by_host.values()
+            for trace, from_s in without_overlap(own)
+        ]
+    )
+
+
+def _footprint(gpu_energy_J: float | None, cpu_energy_J: float | None, settings: Settings) -> Footprint | None:
+    energy_J, intensity, price = (
+        total([gpu_energy_J, cpu_energy_J]),
+        settings.carbon_intensity,
+        settings.electricity_price,
+    )
+    if energy_J is None or (intensity is None and price is None):
+        return None
+    kWh = energy_J / JOULES_PER_KWH * settings.pue
+    parts = {"GPU boards": gpu_energy_J, "CPU packages": cpu_energy_J}
+    counted = " and ".join(name for name, joules in parts.items() if joules is not None)
+    return Footprint(
+        kWh,
+        None if intensity is None else kWh * intensity,
+        None if price is None else kWh * price,
+        f"{counted}, times a PUE of {settings.pue:g}; not the rest of the node, the network, storage or manufacture",
+    )
+
+
+def _verdict(
+    duration_s: float,
+    idle_s: float | None,
+    idle: list[Cause],
+    time_spent: list[Cause],
+    gpus: list[GPUSummary],
+    is_simulated: bool,
+) -> str:
+    def listed(causes: list[Cause]) -> str:
+        major = [cause for cause in causes[:3] if cause.seconds >= 0.02 * duration_s]
+        return ", ".join(
+            f"{'~' * cause.estimated}{format_duration(cause.seconds)} {cause.cause} ({cause.location})"
+            for cause in major
+        )
+
+    if not duration_s:
+        return "Nothing has been measured."
+    if idle_s is None:
+        why = (
+            "The GPU readings are simulated"
+            if is_simulated
+            else "No GPU utilisation was measured"
+            if gpus
+            else "No GPU was measured"
+        )
+        return f"{why}. The time went to: {listed(time_spent)}" if listed(time_spent) else f"{why}."
+    if (idle_share := min(idle_s / duration_s, 1.0)) <= 1 - _BUSY_ENOUGH:
+        return f"GPU busy {1 - idle_share:.0%} of the run."
+    return f"GPU idle {idle_share:.0%} of the run" + (f": {listed(idle)}" if listed(idle) else ".")
+
+
+def _quality(ranks: list[RankData], gpus: list[GPUSummary], missing: list[int], is_running: bool) -> list[str]:
+    notes = [f"no recording from {format_ranks(missing)}: the totals leave that out"] if missing else []
+    if unfinished := [rank.rank for rank in ranks if not rank.summary.complete]:
+        notes.append(
+            f"{format_ranks(unfinished)}: {'still running' if is_running else 'stopped before the call ended'}"
+        )
+    if unmetered := [gpu for gpu in gpus if gpu.energy_J is None and not gpu.shared]:
+        notes.append(
+            f"no energy from {format_ranks({rank for gpu in unmetered for rank in gpu.ranks})}: the total lacks it"
+        )
+    general = [
+        (event["message"], rank.rank)
+        for rank in ranks
+        for call in rank.calls
+        for event in call.stream.events("incident")
+        if event["device"] is None and event["kind"] != "guess"
+    ]
+    for message, pairs in grouped(general, lambda pair: pair[0]).items():
+        notes.append(message if len(ranks) == 1 else f"{format_ranks({rank for _, rank in pairs})}: {message}")
+    return notes

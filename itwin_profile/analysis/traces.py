@@ -1,0 +1,132 @@
+"""A recording as arrays: one trace for each GPU of each call."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from itwin_profile.recording.events import Event
+from itwin_profile.recording.reader import Stream
+from itwin_profile.recording.samples import NO_DEVICE, Flag
+
+Array = NDArray[Any]
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+_DEVICE_COLUMNS = (
+    "elapsed_s", "duration_s", "energy_J", "covered_s", "integrated_s", "power_W", "sensor_power_W",
+    "utilization_percent", "memory_used_MiB", "sm_clock_MHz", "throttle", "flags",
+)  # fmt: skip
+_HOST_COLUMNS = (
+    "elapsed_s", "duration_s", "cpu_energy_J", "cpu_utilization_percent", "host_memory_used_MiB", "phase", "flags",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Columns of `recording.samples.Row`, for one device or for the host."""
+
+    stream: Stream
+    columns: dict[str, Array]
+    device: Event  # the recording's `device` event; empty for the host
+
+    def __getitem__(self, column: str) -> Array:
+        return self.columns[column]
+
+    @property
+    def start(self) -> float:
+        return self.stream.start.unix_time
+
+    @property
+    def duration_s(self) -> float:
+        return float(self["elapsed_s"][-1]) if len(self["elapsed_s"]) else 0.0
+
+    @property
+    def sensor_uuid(self) -> str:
+        return str(self.device["sensor_uuid"] or self.device["uuid"])
+
+    @property
+    def logged(self) -> Array:
+        """Selects the rows after the warm-up, or all rows of a call that ended inside it."""
+        is_warm = (self["flags"] & int(Flag.WARMUP)) == 0
+        return np.asarray(is_warm if self["duration_s"][is_warm].sum() > 0.05 else np.ones_like(is_warm))
+
+    def integral(self, column: str, rows: Array | None = None) -> tuple[float, float]:
+        """The column summed over time, and the seconds for which it is known."""
+        is_known = ~np.isnan(self[column]) if rows is None else rows & ~np.isnan(self[column])
+        seconds = self["duration_s"][is_known].astype(float)
+        return float((self[column][is_known] * seconds).sum()), float(seconds.sum())
+
+    def added_after(self, column: str, elapsed_s: float) -> float | None:
+        """What a cumulative column gained after `elapsed_s`."""
+        is_known = ~np.isnan(self[column])
+        if not is_known.any():
+            return None
+        times, values = self["elapsed_s"][is_known], self[column][is_known]
+        return float(values[-1] - (np.interp(elapsed_s, np.r_[0, times], np.r_[0, values]) if elapsed_s > 0 else 0))
+
+
+@dataclass(frozen=True)
+class Call:
+    stream: Stream
+    host: Trace
+    gpus: list[Trace]
+
+    @property
+    def rank(self) -> int:
+        return self.stream.global_rank
+
+    @property
+    def duration_s(self) -> float:
+        return self.host.duration_s
+
+
+def recorded_devices(stream: Stream, rows: Array) -> dict[int, Event]:
+    """The devices in `rows` by number, less a first guess that turned out not to be the trainer's."""
+    latest = {event["number"]: event for event in stream.events("device", "device_dropped")}
+    devices = {}
+    for number in sorted(set(np.unique(rows["device"]).tolist()) - {NO_DEVICE}):
+        if number not in latest:  # The event file was cut off.
+            uuid = f"unidentified-{stream.start.host}-{stream.global_rank}-{number}"
+            devices[number] = {"number": number, "uuid": uuid, "name": "GPU", "sensor_uuid": None, "shared": None}
+        elif latest[number]["event"] == "device":
+            devices[number] = latest[number]
+    return devices
+
+
+def load_call(stream: Stream, rows: Array | None = None) -> Call:
+    """Only the columns in use are kept, which lets a week of samples fit in memory."""
+    rows = stream.rows() if rows is None else rows
+
+    def columns(names: Iterable[str], selected: Array) -> dict[str, Array]:
+        return {name: rows[name][selected] for name in names}
+
+    host = Trace(stream, columns(_HOST_COLUMNS, (rows["flags"] & int(Flag.LAST_DEVICE)) != 0), {})
+    gpus = [
+        Trace(stream, columns(_DEVICE_COLUMNS, rows["device"] == number), device)
+        for number, device in recorded_devices(stream, rows).items()
+    ]
+    return Call(stream, host, gpus)
+
+
+def without_overlap(traces: Iterable[Trace]) -> Iterator[tuple[Trace, float]]:
+    """Traces of one thing, each with the elapsed time from which no earlier one has seen it."""
+    seen_until = -np.inf
+    for trace in sorted(traces, key=lambda trace: trace.start):
+        if trace.start + trace.duration_s > seen_until:
+            yield trace, max(seen_until - trace.start, 0.0)
+            seen_until = trace.start + trace.duration_s
+
+
+def span_s(traces: Iterable[Trace]) -> float:
+    """The time during which at least one of them ran."""
+    return sum(trace.duration_s - from_s for trace, from_s in without_overlap(traces))
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)

@@ -1,0 +1,1 @@
+"""Analysis results, for people: terminal, figures, report, exports."""

@@ -1,0 +1,91 @@
+"""A job as one tidy table: a row for each GPU and interval, with units in the column names."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from itwin_profile.analysis.traces import recorded_devices
+from itwin_profile.errors import ConfigError, RecordingError, import_extra
+from itwin_profile.recording.reader import Recording, Stream
+from itwin_profile.recording.samples import NO_DEVICE, Flag
+
+FORMATS = ("csv", "parquet")
+_TEXT_COLUMNS = ("job_id", "host", "gpu_uuid", "gpu_name", "phase")
+_NUMBERS = {
+    "elapsed_s": "elapsed_s",
+    "duration_s": "interval_s",
+    "power_W": "gpu_power_W",
+    "utilization_percent": "gpu_utilization_percent",
+    "energy_J": "gpu_energy_J",
+    "memory_used_MiB": "gpu_memory_used_MiB",
+    "temperature_C": "gpu_temperature_C",
+    "sm_clock_MHz": "gpu_sm_clock_MHz",
+    "sm_activity_percent": "gpu_sm_activity_percent",
+    "tensor_activity_percent": "gpu_tensor_activity_percent",
+    "dram_activity_percent": "gpu_dram_activity_percent",
+    "cpu_utilization_percent": "cpu_utilization_percent",
+    "host_memory_used_MiB": "host_memory_used_MiB",
+    "cpu_energy_J": "cpu_energy_J",
+}
+
+
+def export(recording: Recording, path: Path, file_format: str) -> int:
+    """Write the table a call at a time, and return the number of rows."""
+    if file_format not in FORMATS:
+        raise ConfigError(f"cannot export as '{file_format}': name the file *.csv or *.parquet, or give --format")
+    if not recording.calls:
+        raise RecordingError(f"{recording.folder} has no measurements to export")
+    module = import_extra(f"pyarrow.{file_format}", "all")
+    writer, rows = None, 0
+    for table in _tables(recording, for_spreadsheet=file_format == "csv"):
+        writer = writer or (module.CSVWriter if file_format == "csv" else module.ParquetWriter)(str(path), table.schema)
+        writer.write_table(table)
+        rows += len(table)
+    assert writer is not None
+    writer.close()
+    return rows
+
+
+def _tables(recording: Recording, for_spreadsheet: bool) -> Iterator[Any]:
+    import pyarrow as pa
+
+    calls_by_rank: dict[int, int] = {}
+    for stream in recording.calls:
+        call = calls_by_rank[stream.global_rank] = calls_by_rank.get(stream.global_rank, -1) + 1
+        columns = _columns(stream, call)
+        for name in _TEXT_COLUMNS:
+            texts = [_as_text(text) for text in columns[name]] if for_spreadsheet else columns[name]
+            columns[name] = pa.array(texts, pa.string())
+        yield pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()})
+
+
+def _columns(stream: Stream, call: int) -> dict[str, Any]:
+    import pyarrow as pa
+
+    rows = stream.rows()
+    devices = recorded_devices(stream, rows)
+    rows = rows[np.isin(rows["device"], [*devices, NO_DEVICE])]
+    phases = {event["number"]: event["path"] for event in stream.events("phase")}
+    numbers, size = rows["device"].tolist(), len(rows)
+    unix_ms = np.round((stream.start.unix_time + rows["elapsed_s"]) * 1e3).astype("int64")
+    return {
+        "job_id": [stream.start.job.job_id] * size,
+        "rank": np.full(size, stream.global_rank),
+        "call": np.full(size, call),
+        "host": [stream.start.host] * size,
+        "gpu_uuid": [devices.get(number, {}).get("uuid") for number in numbers],
+        "gpu_name": [devices.get(number, {}).get("name") for number in numbers],
+        "simulated": np.full(size, any(event["simulated"] for event in stream.events("backend"))),
+        "time_utc": pa.array(unix_ms, pa.timestamp("ms")),
+        "warmup": (rows["flags"] & int(Flag.WARMUP)) != 0,
+        "phase": [phases.get(number) for number in rows["phase"].tolist()],
+        **{name: np.round(rows[column].astype(float), 4) for column, name in _NUMBERS.items()},
+        "gpu_throttled": np.where(np.isnan(rows["throttle"]), np.nan, rows["throttle"] > 0),
+    }
+
+
+def _as_text(text: str | None) -> str | None:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{text}" if text and (text[0] in "\t\r" or text.lstrip().startswith(("=", "+", "-", "@"))) else text

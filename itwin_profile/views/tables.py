@@ -1,0 +1,207 @@
+"""A summary as rows of plain text, for the terminal and the report alike."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from itwin_profile.analysis.comparison import Compared, sweep_total
+from itwin_profile.analysis.results import Cause, Summary, ratio
+from itwin_profile.analysis.traces import grouped
+from itwin_profile.units import (
+    JOULES_PER_KWH,
+    UNKNOWN,
+    format_duration,
+    format_energy,
+    format_number,
+    format_percent,
+    format_ranks,
+)
+
+SIMULATED_NOTE = "SIMULATED: the GPU readings are made up, and say nothing about this job."
+ESTIMATE_NOTE = "~ marks an estimate: these stalls are shorter than the sensor's window."
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def state(summary: Summary) -> str:
+    if summary.running:
+        return "running"
+    return "incomplete" if not summary.complete else "failed" if summary.failed else "complete"
+
+
+def totals(summary: Summary) -> list[tuple[str, str]]:
+    """The headline figures. Those that need what the user did not give are left out."""
+    methods = ", ".join(sorted({gpu.energy_method for gpu in summary.gpus if gpu.energy_J is not None}))
+    figures = [
+        ("Duration", format_duration(summary.duration_s)),
+        (f"GPU energy ({methods})" if methods else "GPU energy", format_energy(summary.gpu_energy_J)),
+        ("GPU utilisation", format_percent(summary.gpu_utilization_percent)),
+    ]
+    footprint = summary.footprint
+    optional = [
+        ("CPU energy", summary.cpu_energy_J, "J"),
+        ("Samples per second", summary.samples_per_s, ""),
+        ("Tokens per second", summary.tokens_per_s, ""),
+        ("Energy per step", summary.energy_per_step_J, "J"),
+        ("Energy per sample", summary.energy_per_sample_J, "J"),
+        ("Energy per token", summary.energy_per_token_J, "J"),
+        ("In collectives", summary.collective_s or None, "s"),
+        ("Carbon", footprint.carbon_g if footprint else None, "g CO2e"),
+        ("Electricity cost", footprint.cost if footprint else None, ""),
+    ]
+    return figures + [(name, format_number(value, unit)) for name, value, unit in optional if value is not None]
+
+
+def quality_notes(summary: Summary) -> list[str]:
+    notes = [(note, gpu) for gpu in summary.gpus for note in gpu.quality]
+    by_gpu = [
+        note if len(summary.gpus) == 1 else f"{format_ranks({rank for _, gpu in pairs for rank in gpu.ranks})}: {note}"
+        for note, pairs in grouped(notes, lambda pair: pair[0]).items()
+    ]
+    counted = [f"carbon and cost count {summary.footprint.counted}"] if summary.footprint else []
+    return summary.quality + by_gpu + counted
+
+
+def gpu_table(summary: Summary) -> Table:
+    rows = [
+        [
+            ", ".join(map(str, gpu.ranks)),
+            f"{gpu.name} {gpu.uuid[:12]}",
+            "shared" if gpu.shared and gpu.energy_J is None else format_energy(gpu.energy_J) + " (shared)" * gpu.shared,
+            gpu.energy_method,
+            format_percent(100 * gpu.coverage),
+            format_number(gpu.mean_power_W, "W"),
+            format_percent(gpu.utilization_percent),
+            format_number(gpu.peak_memory_MiB, "MiB"),
+        ]
+        for gpu in summary.gpus
+    ]
+    return Table("GPUs", ["Rank", "GPU", "Energy", "Method", "Coverage", "Power", "Busy", "Memory"], rows)
+
+
+def rank_table(summary: Summary) -> Table:
+    rows = [
+        [
+            str(rank.rank),
+            rank.host,
+            format_energy(rank.gpu_energy_J),
+            format_percent(rank.gpu_utilization_percent),
+            format_duration(rank.idle_s),
+            format_duration(rank.collective_s),
+            f"{rank.idle[0].cause} ({rank.idle[0].location})" if rank.idle else "",
+        ]
+        for rank in summary.ranks
+    ]
+    return Table("Ranks", ["Rank", "Host", "Energy", "Busy", "Idle", "In collectives", "Main idle cause"], rows)
+
+
+def cause_table(summary: Summary) -> Table:
+    """Why the GPU was idle; or, where that is unknown, where the time went."""
+    knows_idle = summary.idle_s is not None and not summary.simulated
+    causes: list[Cause] = summary.idle if knows_idle else summary.time_spent
+    rows = [
+        [
+            cause.cause,
+            cause.location + (f" > {cause.inside}" if cause.inside else ""),
+            "~" * cause.estimated + format_duration(cause.seconds),
+            format_percent(ratio(cause.seconds, summary.duration_s, 100)),
+        ]
+        for cause in causes
+    ]
+    title = "Why the GPU was idle" if knows_idle else "Where the time went"
+    note = ESTIMATE_NOTE if any(cause.estimated for cause in causes) else ""
+    return Table(title, ["Cause", "Your line", "Time", "Of the run"], rows, note)
+
+
+def phase_table(summary: Summary) -> Table:
+    rows = [
+        [
+            "\N{NO-BREAK SPACE}" * 2 * phase.depth + phase.name,
+            f"{phase.count:,}",
+            format_duration(phase.duration_s),
+            format_energy(phase.gpu_energy_J),
+            format_percent(phase.gpu_utilization_percent),
+            (phase.reason or "") if summary.gpu_energy_J is not None else "",
+        ]
+        for phase in summary.phases
+    ]
+    return Table("Phases", ["Phase", "Count", "Time", "Energy", "Busy", "Note"], rows)
+
+
+def epoch_table(summary: Summary) -> Table:
+    rows = [
+        [
+            str(epoch.epoch),
+            format_duration(epoch.duration_s),
+            format_energy(epoch.gpu_energy_J),
+            format_percent(epoch.gpu_utilization_percent),
+            format_number(epoch.samples_per_s),
+            format_number(epoch.energy_per_sample_J),
+        ]
+        for epoch in summary.epochs
+    ]
+    return Table("Epochs", ["Epoch", "Time", "Energy", "Busy", "Samples/s", "J/sample"], rows)
+
+
+def job_table(summaries: list[Summary]) -> Table:
+    """Simulated jobs stay out of the total."""
+
+    def figures(gpu_hours: float, percent: float | None, energy_J: float | None) -> list[str]:
+        return [format_number(gpu_hours), format_percent(percent), format_number(ratio(energy_J, JOULES_PER_KWH))]
+
+    rows = [
+        [
+            summary.job_id,
+            datetime.fromtimestamp(summary.started_at).strftime("%Y-%m-%d %H:%M") if summary.started_at else UNKNOWN,
+            state(summary) + ", SIMULATED" * summary.simulated,
+            str(len(summary.gpus)),
+            format_duration(summary.duration_s),
+            *figures(summary.gpu_hours, summary.gpu_utilization_percent, summary.gpu_energy_J),
+        ]
+        for summary in summaries
+    ]
+    rows.append(["Total", "", "", "", "", *figures(*sweep_total(summaries))])
+    note = "The total leaves out simulated jobs." if any(summary.simulated for summary in summaries) else ""
+    return Table("Jobs", ["Job", "Started", "State", "GPUs", "Time", "GPU-hours", "Busy", "kWh"], rows, note)
+
+
+def comparison_tables(rows: list[Compared]) -> list[Table]:
+    def changed(text: str, percent: float | None, row: Compared) -> str:
+        return text if percent is None or row is rows[0] else f"{text} ({percent:+.1f}%)"
+
+    def label(row: Compared) -> str:
+        marks = ["SIMULATED"] * row.summary.simulated + [state(row.summary)] * (state(row.summary) != "complete")
+        return row.label + "".join(f" [{mark}]" for mark in marks)
+
+    figures = [
+        [
+            label(row),
+            str(row.gpus),
+            changed(format_duration(row.summary.duration_s), row.duration_change_percent, row),
+            changed(format_energy(row.summary.gpu_energy_J), row.energy_change_percent, row),
+            format_percent(row.summary.gpu_utilization_percent),
+            format_number(row.summary.energy_per_sample_J),
+        ]
+        for row in rows
+    ]
+    scaling = [
+        [
+            label(row),
+            row.summary.strategy or UNKNOWN,
+            str(row.gpus),
+            f"{row.speedup:.2f}x",
+            format_percent(row.efficiency_percent),
+            format_energy(row.summary.gpu_energy_J),
+        ]
+        for row in sorted(rows, key=lambda row: (row.summary.strategy or "", row.gpus))
+        if row.speedup is not None
+    ]
+    return [
+        Table("Comparison", ["Job", "GPUs", "Time", "Energy", "Busy", "J/sample"], figures),
+        Table("Scaling", ["Job", "Strategy", "GPUs", "Speed-up", "Efficiency", "Energy"], scaling),
+    ]
