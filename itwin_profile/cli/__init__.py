@@ -1,0 +1,39 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from itwin_profile import __version__
+from itwin_profile.cli import compare, doctor, export, list_jobs, report, summary, sync, train
+from itwin_profile.errors import ConfigError, ProfileError
+from itwin_profile.notices import say
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(train.train)
+app.command()(train.init)
+app.command()(doctor.doctor)
+app.command("list")(list_jobs.list_jobs)
+app.command()(summary.summary)
+app.command()(report.report)
+app.command()(compare.compare)
+app.command()(export.export)
+app.command()(sync.sync)
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """How busy were my GPUs, what energy did they use, and why were they idle?"""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    """Exit codes: 0 for success, 1 for a failure or a failed gate, 2 for wrong use."""
+    try:
+        app(prog_name="itwin-profile")
+    except ProfileError as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,106 @@
+"""Arguments that several commands share."""
+
+import functools
+import inspect
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from itwin_profile.errors import ConfigError, ProfileError
+from itwin_profile.redaction import describe
+from itwin_profile.settings import SETTING_NAMES, Settings
+
+if TYPE_CHECKING:
+    from itwin_profile.recording.reader import Recording
+
+Command = Callable[..., None]
+PRICE_SETTINGS = ("carbon_intensity", "electricity_price", "pue")
+Job = Annotated[str, typer.Argument(help="A job's folder, a savedir (its newest job), or runs:/<id>.")]
+TrackingUri = Annotated[str | None, typer.Option(help="The MLflow tracker; by default MLFLOW_TRACKING_URI.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """Give a command a flag for each of these settings, or for all. It gets those that are set as `settings`."""
+
+    def decorate(command: Command) -> Command:
+        chosen = [each for each in fields(Settings) if each.name in (names or SETTING_NAMES)]
+
+        @functools.wraps(command)
+        def with_flags(**arguments: Any) -> None:
+            given = {each.name: value for each in chosen if (value := arguments.pop(each.name)) not in (None, [])}
+            checked = Settings.resolve(given)
+            command(**arguments, settings={name: getattr(checked, name) for name in given})
+
+        flags = [
+            inspect.Parameter(
+                each.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=None,
+                annotation=Annotated[
+                    (bool if isinstance(each.default, bool) else str) | None, typer.Option(help=each.metadata["help"])
+                ],
+            )
+            for each in chosen
+        ]
+        parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
+        with_flags.__signature__ = inspect.Signature([*parameters, *flags])  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {each.name: each.annotation for each in [*parameters, *flags]}
+        return with_flags
+
+    return decorate
+
+
+@contextmanager
+def open_job(job: str, tracking_uri: str | None = None) -> Iterator["Recording"]:
+    from itwin_profile.recording.reader import open_recording
+
+    if not job.startswith("runs:/"):
+        yield open_recording(job)
+        return
+    from itwin_profile.delivery.artifacts import download
+    from itwin_profile.loggers.mlflow_client import connect
+
+    uri = existing_tracker(tracking_uri)
+    with tempfile.TemporaryDirectory(prefix="itwin-profile-") as folder:
+        with tracker_errors(uri):
+            recording = download(connect(uri), job.removeprefix("runs:/").strip("/").split("/")[0], Path(folder))
+        yield recording
+
+
+def existing_tracker(tracking_uri: str | None) -> str:
+    """The tracker to read from. Reading must not make an empty store."""
+    from itwin_profile.loggers import MLFlowLogger
+    from itwin_profile.loggers.mlflow_target import SQLITE
+
+    uri = MLFlowLogger(tracking_uri=tracking_uri).tracking_uri
+    if uri.startswith(SQLITE) and not Path(uri.removeprefix(SQLITE).partition("?")[0]).exists():
+        raise ConfigError(f"there is no MLflow store at {uri}: give --tracking-uri, or set MLFLOW_TRACKING_URI")
+    return uri
+
+
+@contextmanager
+def tracker_errors(tracking_uri: str) -> Iterator[None]:
+    from itwin_profile.loggers.mlflow_client import configure_own_process
+
+    configure_own_process(tracking_uri)
+    try:
+        yield
+    except ProfileError:
+        raise
+    except Exception as error:
+        raise ProfileError(f"MLflow at {tracking_uri} failed ({describe(error)})") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ProfileError(f"cannot write {path} ({error.strerror or error})") from error

@@ -1,0 +1,49 @@
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from itwin_profile.cli.options import with_settings, writing
+from itwin_profile.errors import ConfigError
+
+
+@with_settings()
+def train(
+    config: Annotated[Path, typer.Argument(help="A YAML file, such as configs/quickstart.yaml.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="key=value, such as config.batch_size=64.")] = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Train as a YAML file says."""
+    import json
+
+    from itwin_profile.trainer.build import build_job
+
+    flags = [f"{name}={json.dumps(value)}" for name, value in settings.items()]
+    job = build_job(config, [*(overrides or []), *flags])
+    job.trainer.execute(**job.datasets)
+    monitor = getattr(job.trainer, "gpu_monitor", None)
+    if monitor is not None and monitor.job_folder is not None and monitor.rank.global_rank == 0:
+        _print_brief(monitor.job_folder)
+
+
+def _print_brief(job_folder: Path) -> None:
+    from contextlib import suppress
+
+    from itwin_profile.analysis.summary import summarize
+    from itwin_profile.errors import RecordingError
+    from itwin_profile.recording.reader import open_recording
+    from itwin_profile.views.terminal import make_console, render_summary
+
+    with suppress(RecordingError, OSError):  # A lost recording has had its warning, and training succeeded.
+        make_console().print(render_summary(summarize(open_recording(job_folder)), brief=True))
+
+
+def init(path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("quickstart.yaml")) -> None:
+    """Write a starter configuration for `train`."""
+    if path.exists():
+        raise ConfigError(f"{path} exists already; give another name")
+    with writing(path):
+        path.write_bytes(resources.files("itwin_profile").joinpath("quickstart.yaml").read_bytes())
+    print(f"Wrote {path}. Next: itwin-profile train {path}")

@@ -1,0 +1,1 @@
+"""What `itwin-profile doctor` looks at."""

@@ -1,0 +1,1 @@
+"""Thin layers over `GPUMonitor` for other frameworks. Each needs its extra."""
