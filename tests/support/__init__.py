@@ -1,0 +1,1 @@
+"""Real parts for the tests to use: processes, trackers, a browser. Only the GPU is simulated."""

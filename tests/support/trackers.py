@@ -1,0 +1,133 @@
+"""Real MLflow stores and servers, and a proxy that makes a server misbehave."""
+
+import http.client
+import os
+import subprocess
+import sys
+import threading
+import urllib.request
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.programs import free_port, kill_tree
+from tests.support.waiting import wait_until
+
+
+class Tracker:
+    """Reads back what a test's experiment holds."""
+
+    def __init__(self, uri, experiment=None):
+        from mlflow import MlflowClient
+
+        self.uri, self.experiment = uri, experiment
+        self.client = MlflowClient(uri)
+
+    def runs(self):
+        experiments = [each for each in self.client.search_experiments() if self.experiment in (None, each.name)]
+        return self.client.search_runs([each.experiment_id for each in experiments]) if experiments else []
+
+    def job(self):
+        (run,) = [run for run in self.runs() if "mlflow.parentRunId" not in run.data.tags]
+        return run
+
+    def workers(self):
+        children = [run for run in self.runs() if "mlflow.parentRunId" in run.data.tags]
+        return sorted(children, key=lambda run: run.info.run_name)
+
+    def history(self, run, key):
+        return sorted(self.client.get_metric_history(run.info.run_id, key), key=lambda metric: metric.step)
+
+    def values(self, run, key):
+        return [metric.value for metric in self.history(run, key)]
+
+
+class MLflowServer:
+    """`mlflow server` on loopback. It can be stopped, and started again on the same port and store."""
+
+    def __init__(self, store):
+        self._store, self.port = store, free_port()
+        self.uri = f"http://127.0.0.1:{self.port}"
+        self._process = None
+
+    def start(self):
+        command = [
+            sys.executable,
+            "-m",
+            "mlflow",
+            "server",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(self.port),
+            "--workers",
+            "1",
+        ]
+        command += [
+            "--backend-store-uri",
+            f"sqlite:///{self._store}",
+            "--artifacts-destination",
+            f"{self._store}-artifacts",
+        ]
+        env = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        env["PATH"] = f"{os.path.dirname(sys.executable)}{os.pathsep}{env['PATH']}"
+        with open(f"{self._store}.log", "a") as log:
+            self._process = subprocess.Popen(command, env=env, stdout=log, stderr=log, cwd=self._store.parent)
+        wait_until(self._answers, "the MLflow server", timeout_s=180)
+        return self
+
+    def stop(self):
+        if self._process is not None:
+            kill_tree(self._process)
+            self._process = None
+
+    def _answers(self):
+        assert self._process.poll() is None, f"the server exited; see {self._store}.log"
+        with suppress(OSError), urllib.request.urlopen(f"{self.uri}/health", timeout=5):
+            return True
+
+
+class FaultyProxy:
+    """Set `fault` to "503", "hang", "lost answers" (the server acts, but the client hears 503), or None."""
+
+    def __init__(self, port):
+        self.fault = None
+        self.requests = []  # (fault, path, headers)
+        self._closing = threading.Event()
+        proxy = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def relay(self):
+                with suppress(OSError):
+                    proxy._relay(self, port)
+
+            do_GET = do_POST = do_PUT = relay
+
+            def log_message(self, *arguments):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.uri = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def close(self):
+        self._closing.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def _relay(self, handler, port):
+        body, fault = handler.rfile.read(int(handler.headers.get("Content-Length", 0))), self.fault
+        self.requests.append((fault, handler.path, dict(handler.headers)))
+        while self.fault == "hang" and not self._closing.wait(0.1):
+            pass
+        status, answer = 503, b""
+        if fault not in ("503", "hang"):
+            upstream = http.client.HTTPConnection("127.0.0.1", port)
+            upstream.request(handler.command, handler.path, body, dict(handler.headers))
+            response = upstream.getresponse()
+            if not (fault == "lost answers" and handler.path.endswith("log-batch")):
+                status, answer = response.status, response.read()
+            upstream.close()
+        handler.send_response(status)
+        handler.send_header("Content-Length", str(len(answer)))
+        handler.end_headers()
+        handler.wfile.write(answer)
