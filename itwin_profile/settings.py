@@ -3,9 +3,10 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
+from urllib.parse import urlsplit
 
 from itwin_profile.errors import ConfigError, did_you_mean
 
@@ -46,8 +47,38 @@ def _job_id(value: Any) -> str:
     return text
 
 
+def _path(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(_text(value)))
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    """One name, a list of names, or names with commas between them."""
+    given = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    names = [name.strip() for each in given for name in _text(each).split(",")]
+    if not all(names):
+        raise ValueError(f"must be one or more names, not {value!r}")
+    return tuple(dict.fromkeys(names))
+
+
+def _url(value: Any) -> str:
+    """The complaints leave the value out, since it may hold a password."""
+    text = value.strip() if isinstance(value, str) else ""
+    if "@" in text or "?" in text:
+        raise ValueError(
+            f"must hold no credentials or query: use {ENV_PREFIX}PROMETHEUS_TOKEN, "
+            f"or prometheus_username and {ENV_PREFIX}PROMETHEUS_PASSWORD"
+        )
+    if not re.fullmatch(r"https?://[!-~]+", text) or not urlsplit(text).hostname or urlsplit(text).port == 0:
+        raise ValueError("must be an address such as http://prometheus:9090")
+    return text.rstrip("/")
+
+
 def _setting(default: Any, parse: Callable[[Any], Any], meaning: str) -> Any:
     return field(default=default, metadata={"parse": parse, "help": meaning})
+
+
+def _list_setting(flag_for_one: str, meaning: str) -> Any:
+    return field(default=(), metadata={"parse": _names, "help": meaning, "flag_for_one": flag_for_one})
 
 
 @dataclass(frozen=True)
@@ -70,8 +101,21 @@ class Settings:
     carbon_intensity: float | None = _setting(None, _number(0), "Grid intensity in g CO2e per kWh.")
     electricity_price: float | None = _setting(None, _number(0), "Price of one kWh, in your currency.")
     pue: float = _setting(1.0, _number(1), "The data centre's power usage effectiveness.")
+    # For the dcgm backend. Settings are recorded, so a token or password is never one.
+    prometheus_url: str | None = _setting(None, _url, "The Prometheus that scrapes dcgm-exporter.")
+    pods: tuple[str, ...] = _list_setting("--pod", "Read these pods' GPUs; with no other selector, this pod's.")
+    namespace: str | None = _setting(None, _text, "Read the GPUs of pods in this namespace.")
+    node_names: tuple[str, ...] = _list_setting("--node-name", "Read the GPUs of these Kubernetes nodes.")
+    gpu_uuids: tuple[str, ...] = _list_setting("--gpu-uuid", "Read these GPUs from Prometheus.")
+    prometheus_token_file: str | None = _setting(None, _path, "A file that holds a bearer token.")
+    prometheus_username: str | None = _setting(None, _text, "The user name for basic authentication.")
+    prometheus_password_file: str | None = _setting(None, _path, "A file that holds that user's password.")
+    prometheus_ca_file: str | None = _setting(None, _path, "The certificates to trust for Prometheus, as PEM.")
+    prometheus_timeout: float = _setting(10.0, _number(0.1), "Longest wait for an answer from Prometheus, in seconds.")
 
     def __post_init__(self) -> None:
+        for name in ("pods", "node_names", "gpu_uuids"):  # A recording's JSON makes lists of them.
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         if self.log_interval is not None and self.log_interval < self.probing_interval:
             raise ConfigError(
                 f"log_interval ({self.log_interval:g}) must be at least probing_interval ({self.probing_interval:g})"
@@ -96,7 +140,7 @@ class Settings:
                 except ValueError as error:
                     raise ConfigError(f"{source} {error}") from None
         # Absolute, because training may change the working directory.
-        values["savedir"] = os.path.abspath(os.path.expanduser(values.get("savedir", cls.savedir)))
+        values["savedir"] = _path(values.get("savedir", cls.savedir))
         return cls(**values)
 
     @property

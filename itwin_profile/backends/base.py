@@ -11,6 +11,7 @@ from typing import Any
 from itwin_profile.settings import Settings
 
 PciAddress = tuple[int, int, int]  # domain, bus, device
+EXPORTER_PERIOD_S = 30.0  # between dcgm-exporter's updates, by default
 
 
 class Throttle(enum.IntFlag):

@@ -9,12 +9,14 @@ from itwin_profile.settings import Settings
 
 ENTRY_POINT_GROUP = "itwin_profile.backends"
 DRIVERS = ("nvidia", "amd")
-_BUILT_IN = {"nvidia": "NvidiaBackend", "amd": "AMDBackend", "simulated": "SimulatedBackend"}
+_BUILT_IN = {"nvidia": "NvidiaBackend", "amd": "AMDBackend", "dcgm": "DCGMBackend", "simulated": "SimulatedBackend"}
 
 
 def check_backend(settings: Settings) -> None:
-    """Refuse an unknown name before training starts, without loading any driver."""
-    if settings.backend != "auto" and settings.backend not in _BUILT_IN:
+    """Refuse an unknown name or unusable settings before training starts, without asking any driver or server."""
+    if settings.backend == "dcgm":
+        _backend_class("dcgm")(settings)
+    elif settings.backend != "auto" and settings.backend not in _BUILT_IN:
         from importlib.metadata import entry_points
 
         known = ["auto", *_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]

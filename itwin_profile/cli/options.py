@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import Field, fields
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +22,11 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 PRICE_SETTINGS = ("carbon_intensity", "electricity_price", "pue")
+PROMETHEUS_SETTINGS = (
+    "pods", "namespace", "node_names", "gpu_uuids", *(name for name in SETTING_NAMES if name.startswith("prometheus_")),
+)  # fmt: skip
+TIME_HELP = "how long ago (90m, 6h, 2d), a time such as 2026-03-01T14:00 (local, or add Z), or Unix seconds"
+_UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 Job = Annotated[str, typer.Argument(help="A job's folder, a savedir (its newest job), or runs:/<id>.")]
 TrackingUri = Annotated[str | None, typer.Option(help="The MLflow tracker; by default MLFLOW_TRACKING_URI.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
@@ -38,14 +45,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
             command(**arguments, settings={name: getattr(checked, name) for name in given})
 
         flags = [
-            inspect.Parameter(
-                each.name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None,
-                annotation=Annotated[
-                    (bool if isinstance(each.default, bool) else str) | None, typer.Option(help=each.metadata["help"])
-                ],
-            )
+            inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(each))
             for each in chosen
         ]
         parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
@@ -54,6 +54,27 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
         return with_flags
 
     return decorate
+
+
+def _flag(setting: "Field[Any]") -> Any:
+    meaning = setting.metadata["help"]
+    if for_one := setting.metadata.get("flag_for_one"):
+        return Annotated[list[str] | None, typer.Option(for_one, f"{for_one}s", help=f"{meaning} May be repeated.")]
+    return Annotated[(bool if isinstance(setting.default, bool) else str) | None, typer.Option(help=meaning)]
+
+
+def parse_time(flag: str, text: str, now: float) -> float:
+    """As Unix time."""
+    if text == "now":
+        return now
+    if ago := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", text):
+        return max(now - float(ago[1]) * _UNIT_S[ago[2]], 0.0)
+    if re.fullmatch(r"\d{9,10}(\.\d+)?", text):  # A smaller number is a duration that lacks its unit.
+        return float(text)
+    try:
+        return datetime.fromisoformat(re.sub("Z$", "+00:00", text)).timestamp()
+    except (ValueError, OverflowError):
+        raise ConfigError(f"{flag} must be {TIME_HELP}, not {text!r}") from None
 
 
 @contextmanager

@@ -7,9 +7,11 @@ from statistics import fmean
 
 from itwin_profile.backends.base import Status
 from itwin_profile.backends.host import HostReading
-from itwin_profile.recording.samples import ABSENT, NO_DEVICE, Row, energy_method, or_absent, or_none
+from itwin_profile.recording.samples import ABSENT, NO_DEVICE, Flag, Row, energy_method, or_absent, or_none
 from itwin_profile.sampler.energy import Totals
 from itwin_profile.sampler.gauge import Gauge
+from itwin_profile.sampler.slow_gauge import SlowGauge, Stretch
+from itwin_profile.units import format_duration
 
 _MEAN_COLUMNS = ("sm_clock_MHz", "sm_activity_percent", "tensor_activity_percent", "dram_activity_percent")
 _PEAK_COLUMNS = ("memory_used_MiB", "temperature_C")
@@ -61,15 +63,66 @@ class _Account:
             self._status = (end, statuses[-1:])
         elif self.gauge.read_at >= end and end - self._status[0] < 1.5:
             statuses = self._status[1]  # The interval was shorter than the time between two readings.
+        return _combine_statuses(statuses)
 
-        def known(sensor: str) -> list[float]:
-            return [value for status in statuses if (value := getattr(status, sensor)) is not None]
 
-        columns = {column: fmean(known(column) or [ABSENT]) for column in _MEAN_COLUMNS}
-        columns.update({column: max(known(column) or [ABSENT]) for column in _PEAK_COLUMNS})
-        columns["sensor_power_W"] = fmean(known("average_power_W") or [ABSENT])
-        columns["throttle"] = reduce(or_, map(int, known("throttle"))) if known("throttle") else ABSENT
-        return columns
+class _SlowAccount:
+    """An update goes into the first row after it arrives, with its age. The rows between hold no readings."""
+
+    def __init__(self, gauge: SlowGauge, origin: float, energy_before_J: float) -> None:
+        self.gauge, self._origin = gauge, origin
+        self.energy_J = energy_before_J
+        self.covered_s = self.integrated_s = 0.0
+        self.holds_back = False
+        self._latest = gauge.resume
+        self._covered_from = self._covered_until = math.nan
+
+    def fill(self, row: Row) -> Row:
+        end = self._origin + row.elapsed_s
+        if stretches := [] if self.holds_back else self.gauge.take_stretches(end):
+            self._latest = Totals(stretches[-1].at, counter_J=stretches[-1].reading.energy_J)
+        # A stretch that began before the call cannot be divided between the two.
+        if inside := [each for each in stretches if each.since >= self._origin]:
+            row = self._add(row, inside)
+        if self._latest:
+            row = row._replace(counter_J=or_absent(self._latest.counter_J), age_s=max(end - self._latest.at, 0))
+        if row.flags & Flag.FINAL:
+            self._report_span(end)
+        return row._replace(device=self.gauge.number, energy_J=self.energy_J)
+
+    def _add(self, row: Row, stretches: list[Stretch]) -> Row:
+        if percents := [percent for each in stretches if (percent := each.reading.utilization_percent) is not None]:
+            row = row._replace(utilization_percent=min(fmean(percents), 100.0))
+        if metered := [each for each in stretches if each.covered_s > 1e-6]:
+            added_J, covered_s = sum(each.energy_J for each in metered), sum(each.covered_s for each in metered)
+            integrated_s = sum(each.integrated_s for each in metered)
+            self._covered_from = self._covered_from if self.covered_s else metered[0].since
+            self._covered_until = metered[-1].at
+            self.energy_J = (or_none(self.energy_J) or 0.0) + added_J
+            self.covered_s += covered_s
+            self.integrated_s += integrated_s
+            row = row._replace(power_W=added_J / covered_s, covered_s=covered_s, integrated_s=integrated_s)
+        return row._replace(**_combine_statuses([each.status for each in stretches]))  # type: ignore[arg-type]
+
+    def _report_span(self, end: float) -> None:
+        if math.isnan(self.energy_J):
+            self.gauge.on_incident("span", "there is no energy: it takes two of the exporter's updates inside the call")
+        elif self.covered_s and self.covered_s < end - self._origin - 0.01:
+            since = f"{format_duration(self._covered_from - self._origin)} after the start"
+            since = "the first update" if self.gauge.resume else since
+            until = f"{format_duration(end - self._covered_until)} before the end"
+            self.gauge.on_incident("span", f"the energy covers the span from {since} to {until}")
+
+
+def _combine_statuses(statuses: list[Status]) -> dict[str, float]:
+    def known(sensor: str) -> list[float]:
+        return [value for status in statuses if (value := getattr(status, sensor)) is not None]
+
+    columns = {column: fmean(known(column) or [ABSENT]) for column in _MEAN_COLUMNS}
+    columns.update({column: max(known(column) or [ABSENT]) for column in _PEAK_COLUMNS})
+    columns["sensor_power_W"] = fmean(known("average_power_W") or [ABSENT])
+    columns["throttle"] = reduce(or_, map(int, known("throttle"))) if known("throttle") else ABSENT
+    return columns
 
 
 class RowMaker:
@@ -79,7 +132,7 @@ class RowMaker:
         self._origin = origin
         self._energy_before_J = {row.device: row.energy_J for row in last_rows}
         self._cpu_energy_before_J = (or_none(last_rows[0].cpu_energy_J) if last_rows else None) or 0.0
-        self._accounts: dict[int, _Account] = {}
+        self._accounts: dict[int, _Account | _SlowAccount] = {}
         self.latest = last_rows
 
     @property
@@ -105,11 +158,19 @@ class RowMaker:
             flags=flags,
         )
         self._accounts = {gauge.number: self._account(gauge) for gauge in gauges}
+        # Each node's exporter has its own beat. Its updates wait for the others', or a row's sum would lack GPUs.
+        slow = [account for account in self._accounts.values() if isinstance(account, _SlowAccount)]
+        is_partial = not flags & Flag.FINAL and any(each.gauge.is_awaited(self._origin + end_s) for each in slow)
+        for each in slow:
+            each.holds_back = is_partial
         self.latest = [account.fill(common) for account in self._accounts.values()] or [common]
         return self.latest
 
-    def _account(self, gauge: Gauge) -> _Account:
+    def _account(self, gauge: Gauge) -> _Account | _SlowAccount:
         account = self._accounts.get(gauge.number)
-        if account is None or account.gauge is not gauge:
-            account = _Account(gauge, self._origin, self._energy_before_J.get(gauge.number, ABSENT))
-        return account
+        if account is not None and account.gauge is gauge:
+            return account
+        energy_before_J = self._energy_before_J.get(gauge.number, ABSENT)
+        if isinstance(gauge, SlowGauge):
+            return _SlowAccount(gauge, self._origin, energy_before_J)
+        return _Account(gauge, self._origin, energy_before_J)

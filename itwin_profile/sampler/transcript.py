@@ -1,0 +1,131 @@
+"""Writes what Prometheus holds of a job as an ordinary recording, with no sampler in the job."""
+
+import os
+from dataclasses import replace
+from datetime import datetime, timezone
+from itertools import groupby
+from pathlib import Path
+
+from itwin_profile.backends.dcgm import STALE_AFTER_S, DCGMBackend
+from itwin_profile.backends.dcgm_feed import Sample
+from itwin_profile.backends.host import HostReading
+from itwin_profile.errors import RecordingError
+from itwin_profile.jobs import JobIdentity
+from itwin_profile.loggers.entries import Tags
+from itwin_profile.notices import Notify
+from itwin_profile.ranks import Rank
+from itwin_profile.recording.events import Start
+from itwin_profile.recording.layout import StreamFiles, new_id, rank_folder
+from itwin_profile.recording.samples import NO_PHASE, Flag
+from itwin_profile.recording.writer import StreamWriter
+from itwin_profile.sampler.dcgm_panel import DCGMPanel
+from itwin_profile.sampler.diary import Diary
+from itwin_profile.sampler.rows import RowMaker
+from itwin_profile.sampler.slow_gauge import usual_period_s
+from itwin_profile.settings import Settings
+
+_NO_HOST = HostReading(None, None, None)
+_GRID_SLACK = 0.05  # of a period. As the warm-up, it keeps a scrape that is a little late in its own step.
+
+
+class Transcript:
+    """Each pod becomes a rank; or each node, where neither pods nor a namespace are selected."""
+
+    def __init__(self, settings: Settings, since: float, notify: Notify) -> None:
+        self._backend, self._since, self._notify = DCGMBackend(settings), since, notify
+        selection = self._backend.selection
+        self._by_pod = bool(selection.pods or selection.namespace)
+        # From before the range, to tell whether its first scrape is an update or a repeat.
+        self.feed = self._backend.feed(since - STALE_AFTER_S, self._by_pod)
+        self.folder = Path(settings.savedir, settings.job_id or new_id())
+        self._owners = list(selection.pods)  # in the order of their ranks
+        self._waiting: dict[str, list[Sample]] = {}
+        self._streams: dict[str, _OwnerStream] = {}
+        self._noted: set[str] = set()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._streams
+
+    def extend(self, until: float) -> None:
+        """Record the updates up to `until`. After a `PrometheusError` it can be called again."""
+        for page in self.feed.pages(until):
+            for sample in page:
+                if sample.unix_time >= self._since:
+                    self._waiting.setdefault(sample.place.pod if self._by_pod else sample.place.node, []).append(sample)
+            # One update spans no time, and does not tell the period.
+            ready = [
+                owner
+                for owner, samples in sorted(self._waiting.items())
+                if owner in self._streams or samples[-1].unix_time > samples[0].unix_time
+            ]
+            self._owners += [owner for owner in ready if owner not in self._owners]
+            for owner in ready:
+                samples = self._waiting.pop(owner)
+                if owner not in self._streams:
+                    rank = Rank(self._owners.index(owner), 0, len(self._owners))
+                    self._streams[owner] = _OwnerStream(self._backend, self.folder, rank, samples, self._notify)
+                self._streams[owner].add(samples)
+
+    def note_doubts(self) -> None:
+        """Tell the user, and the recording, where the series may not be the ones that were meant."""
+        for stream in list(self._streams.values())[:1]:
+            for doubt in sorted(set(self.feed.doubts()) - self._noted):
+                self._noted.add(doubt)
+                stream.diary.incident("selection", doubt, warn=True)
+
+    def close(self) -> None:
+        self.note_doubts()
+        saved = [stream.close() for stream in self._streams.values()]
+        if not all(saved):
+            raise RecordingError(f"cannot write the recording in {self.folder}")
+
+
+class _OwnerStream:
+    """Runs from its first update to its last, with a row for each. Its clock is Unix time."""
+
+    def __init__(self, backend: DCGMBackend, folder: Path, rank: Rank, first: list[Sample], notify: Notify) -> None:
+        self._origin = self._written_until = first[0].unix_time
+        self._period_s = max(float(f"{usual_period_s(sorted({sample.unix_time for sample in first})):.3g}"), 0.05)
+        settings = replace(
+            backend.settings,
+            backend=backend.man_type,
+            probing_interval=self._period_s,
+            warmup_time=_GRID_SLACK * self._period_s,
+            log_interval=None,
+        )
+        host = f"{first[0].place.node}/{first[0].place.pod}"  # Never this machine's name: no process here is the job.
+        start = Start(
+            "measurement", JobIdentity(folder.name), rank, self._origin, host, os.getpid(), rank.strategy, settings
+        )
+        self._writer = StreamWriter(StreamFiles(rank_folder(folder, rank.global_rank), new_id()), notify)
+        self.diary = Diary(self._writer, notify)
+        self.diary.begin(start, origin=0.0)
+        self.diary.backend(backend)
+        self.diary.log(Tags({"host": host}))
+        self._panel, self._rows = DCGMPanel(self.diary), RowMaker(self._origin, [])
+
+    def add(self, samples: list[Sample]) -> None:
+        for at, together in groupby(samples, lambda sample: sample.unix_time):
+            if at - self._written_until > 3 * self._period_s:
+                self._write_row(at - self._period_s)  # An empty one, which is how a gap shows.
+            self._panel.add(list(together), clock_offset_s=0.0, now=at)
+            if at > self._written_until:
+                self._write_row(at)
+
+    def close(self) -> bool:
+        span = f"{_utc(self._origin)} to {_utc(self._written_until)} UTC"
+        self.diary.incident("span", f"fetched from Prometheus; the figures cover the updates from {span}")
+        self._write_row(self._written_until + 1e-3, Flag.FINAL)
+        self.diary.log(Tags({"gpu_energy_method": self._rows.energy_method}))
+        self.diary.event("end", outcome="returned", elapsed_s=self._written_until - self._origin)
+        return self._writer.close() == self._writer.files and self._writer.samples.is_written
+
+    def _write_row(self, end: float, flags: Flag = Flag.NONE) -> None:
+        start_s, end_s = self._written_until - self._origin, end - self._origin
+        self._writer.interval(self._rows.make(self._panel.gauges, _NO_HOST, start_s, end_s, NO_PHASE, flags))
+        self._written_until = end
+
+
+def _utc(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time, timezone.utc).strftime("%Y-%m-%d %H:%M:%S")
