@@ -4,7 +4,16 @@ from itwin_profile.loggers.base import Logger
 from itwin_profile.loggers.collection import LoggersCollection
 from itwin_profile.loggers.console import ConsoleLogger
 from itwin_profile.loggers.mlflow import MLFlowLogger
+from itwin_profile.loggers.prometheus import PrometheusLogger
 from itwin_profile.loggers.tensorboard import TensorBoardLogger
 from itwin_profile.loggers.wandb import WandBLogger
 
-__all__ = ["ConsoleLogger", "Logger", "LoggersCollection", "MLFlowLogger", "TensorBoardLogger", "WandBLogger"]
+__all__ = [
+    "ConsoleLogger",
+    "Logger",
+    "LoggersCollection",
+    "MLFlowLogger",
+    "PrometheusLogger",
+    "TensorBoardLogger",
+    "WandBLogger",
+]
