@@ -1,0 +1,212 @@
+"""A job as it stands now. A refresh reads only what has been recorded since the last one."""
+
+import enum
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from itwin_profile.analysis.following import FollowedStream
+from itwin_profile.analysis.results import Summary, total, weighted_mean
+from itwin_profile.analysis.summary import summarize, summarize_calls
+from itwin_profile.analysis.traces import Array, recorded_devices
+from itwin_profile.recording.events import Event, read_start
+from itwin_profile.recording.layout import StreamFiles, find_streams
+from itwin_profile.recording.reader import Recording, read_streams
+from itwin_profile.recording.samples import NO_DEVICE, or_none
+from itwin_profile.units import format_duration
+
+_PATIENCE_S = 5.0  # beyond the source's own pace, for a busy machine or a network disk
+
+
+class State(enum.Enum):
+    WAITING = "Waiting"
+    LIVE = "Live"
+    STALE = "Stale"
+    SOURCE_DOWN = "Source down"
+    FINISHED = "Finished"
+    FAILED = "Failed"
+    STOPPED = "Stopped"
+
+
+class SourceProblem(NamedTuple):
+    message: str
+    is_down: bool  # False where the source answers, but has nothing new
+
+
+@dataclass(frozen=True)
+class LiveGPU:
+    """A GPU's latest values, which are None once they are stale."""
+
+    uuid: str
+    label: str
+    name: str
+    age_s: float | None  # of its last reading
+    is_stale: bool
+    utilization_percent: float | None
+    power_W: float | None
+    memory_used_MiB: float | None
+    sensor_uuid: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    state: State
+    detail: str
+    summary: Summary | None = None  # None until there is a sample
+    gpus: tuple[LiveGPU, ...] = ()
+    phase: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in (State.FINISHED, State.FAILED, State.STOPPED)
+
+    @property
+    def power_W(self) -> float | None:
+        """None while a GPU is stale, since the sum would lack it."""
+        by_sensor = {gpu.sensor_uuid: gpu.power_W for gpu in self.gpus if gpu.power_W is not None}
+        return None if any(gpu.is_stale for gpu in self.gpus) else total(list(by_sensor.values()))
+
+    @property
+    def utilization_percent(self) -> float | None:
+        return weighted_mean([(gpu.utilization_percent, 1) for gpu in self.gpus])
+
+
+class LiveJob:
+    """`folder` need not exist yet. `ask_source` is for a caller that is itself writing the job from Prometheus."""
+
+    def __init__(
+        self,
+        folder: Path,
+        ask_source: Callable[[], SourceProblem | None] | None = None,
+        prices: dict[str, float] | None = None,
+    ) -> None:
+        self.folder, self._ask_source, self._prices = folder, ask_source, prices
+        self._followed: dict[StreamFiles, FollowedStream] = {}
+        self._final: Summary | None = None
+        self._other_streams: set[StreamFiles] = set()
+
+    @property
+    def streams(self) -> list[FollowedStream]:
+        """Those that have samples, oldest first."""
+        started = (each for each in self._followed.values() if len(each.rows))
+        return sorted(started, key=lambda each: each.stream.start.unix_time)
+
+    def refresh(self, now: float | None = None) -> Snapshot:
+        self._read_new()
+        now, streams = now or time.time(), self.streams
+        running = [each for each in self._followed.values() if self._ask_source or each.stream.is_live]
+        problem = self._ask_source() if self._ask_source else _recorded_problem(running)
+        if self._followed and not running:
+            return self._ended(now)
+        self._final = None
+        if not streams:
+            state = State.SOURCE_DOWN if problem and problem.is_down else State.WAITING
+            return Snapshot(state, problem.message if problem else "Nothing has been recorded yet.")
+        summary = summarize_calls(self.folder.name, [each.call() for each in streams], self._prices)
+        running = [each for each in streams if each in running]
+        gpus = _latest_gpus(running, now)
+        state, detail = _state(running, gpus, problem, now)
+        return Snapshot(state, detail, summary, gpus, _phase(running, now))
+
+    def _read_new(self) -> None:
+        for files in set(find_streams(self.folder)) - self._followed.keys() - self._other_streams:
+            if (start := read_start(files.events)) and start.kind == "measurement":
+                self._followed[files], self._final = FollowedStream(files, start), None
+            elif start:
+                self._other_streams.add(files)
+        for followed in self._followed.values():
+            followed.read_new()
+
+    def _ended(self, now: float) -> Snapshot:
+        """From the whole recording, once, so that the figures are those of `itwin-profile summary`."""
+        if self._final is None or self._final.running:
+            self._final = summarize(Recording(self.folder, read_streams(self.folder)), self._prices)
+        ago = format_duration(max(now - max(each.stream.ended_at for each in self._followed.values()), 0))
+        if not self._final.complete:
+            return Snapshot(State.STOPPED, f"The recording breaks off {ago} ago, or lacks a rank.", self._final)
+        if self._final.failed:
+            return Snapshot(State.FAILED, f"Training raised an exception {ago} ago.", self._final)
+        return Snapshot(State.FINISHED, f"The job ended {ago} ago.", self._final)
+
+
+def gpu_label(followed: FollowedStream, device: Event) -> str:
+    owner = device.get("pod") or device.get("node") or f"rank {followed.stream.global_rank}"
+    return f"{owner}, GPU {device.get('index', '?')}"
+
+
+def longest_pause_s(followed: FollowedStream, device: Event) -> float:
+    """How long a device can go without a reading while all is well."""
+    return max(device.get("longest_pause_s", 0.0), 3 * followed.stream.start.settings.probing_interval)
+
+
+def readings_of(rows: Array, device_number: int) -> Array:
+    own = rows[rows["device"] == device_number]
+    is_absent = np.isnan(own["power_W"]) & np.isnan(own["utilization_percent"]) & np.isnan(own["memory_used_MiB"])
+    return np.asarray(own[~is_absent])
+
+
+def reading_times(followed: FollowedStream, device: Event, readings: Array) -> Array:
+    """As Unix time. A slow source's reading is older than its row."""
+    ages_s = readings["age_s"] if "longest_pause_s" in device else 0.0
+    return np.asarray(followed.stream.start.unix_time + (readings["elapsed_s"] - ages_s))
+
+
+def _latest_gpus(running: list[FollowedStream], now: float) -> tuple[LiveGPU, ...]:
+    gpus: dict[str, LiveGPU] = {}
+    for followed in sorted(running, key=lambda each: each.stream.global_rank):
+        for number, device in recorded_devices(followed.stream, followed.rows).items():
+            last = readings_of(followed.rows, number)[-1:]
+            age_s = max(now - float(reading_times(followed, device, last)[0]), 0.0) if len(last) else None
+            is_stale = age_s is not None and age_s > longest_pause_s(followed, device) + _PATIENCE_S
+            utilization, power, memory = (
+                or_none(float(last[column][0])) if len(last) and not is_stale else None
+                for column in ("utilization_percent", "power_W", "memory_used_MiB")
+            )
+            uuid, label = device["uuid"], gpu_label(followed, device)
+            if uuid not in gpus or gpus[uuid].is_stale:
+                sensor = device["sensor_uuid"] or uuid
+                gpus[uuid] = LiveGPU(uuid, label, device["name"], age_s, is_stale, utilization, power, memory, sensor)
+    return tuple(gpus.values())
+
+
+def _recorded_problem(running: list[FollowedStream]) -> SourceProblem | None:
+    reports = [event for each in running if (event := each.stream.last("source")) and event["problem"]]
+    problems = [SourceProblem(event["problem"], event["is_down"]) for event in reports]
+    return max(problems, key=lambda problem: problem.is_down, default=None)
+
+
+def _silence_s(followed: FollowedStream, now: float) -> float:
+    """How long the stream has had no new row, or 0 if that is no longer than usual."""
+    silence_s = now - followed.stream.start.unix_time - followed.duration_s
+    return silence_s if silence_s > longest_pause_s(followed, {}) + _PATIENCE_S else 0.0
+
+
+def _state(
+    running: list[FollowedStream], gpus: tuple[LiveGPU, ...], problem: SourceProblem | None, now: float
+) -> tuple[State, str]:
+    if problem and problem.is_down:
+        return State.SOURCE_DOWN, problem.message
+    if stale := [gpu for gpu in gpus if gpu.is_stale]:
+        which = "" if len(stale) == len(gpus) else f" from {'; '.join(gpu.label for gpu in stale[:4])}"
+        return State.STALE, f"No new reading{which} for {format_duration(min(gpu.age_s or 0 for gpu in stale))}."
+    if silence_s := max((_silence_s(each, now) for each in running), default=0.0):
+        return State.STALE, f"Nothing new has been recorded for {format_duration(silence_s)}."
+    if ages_s := [gpu.age_s for gpu in gpus if gpu.age_s is not None]:
+        return State.LIVE, f"The last reading is {min(ages_s):.0f} s old."
+    has_no_gpu = all((each.rows["device"] == NO_DEVICE).all() for each in running)
+    if running and has_no_gpu and not problem and all(not each.stream.last("backend") for each in running):
+        return State.LIVE, "No GPU is measured, so these are the host's figures."
+    return State.WAITING, problem.message if problem else "No GPU has given a reading yet."
+
+
+def _phase(running: list[FollowedStream], now: float) -> str | None:
+    """The first rank's."""
+    first = min(running, key=lambda each: each.stream.global_rank, default=None)
+    if first is None or _silence_s(first, now):
+        return None
+    paths: dict[int, str] = {event["number"]: event["path"] for event in first.stream.events("phase")}
+    return paths.get(int(first.rows["phase"][-1]))

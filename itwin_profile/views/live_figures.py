@@ -1,0 +1,72 @@
+"""Each GPU's utilisation, power and memory against the clock."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from itwin_profile.analysis.following import FollowedStream
+from itwin_profile.analysis.live import gpu_label, longest_pause_s, reading_times, readings_of
+from itwin_profile.analysis.traces import Array, grouped, recorded_devices
+from itwin_profile.views.figures import PALETTE, go, label, styled
+
+MOST_LINES = 16
+# column: (title, factor)
+_PANELS = {
+    "utilization_percent": ("Busy, %", 1.0),
+    "power_W": ("Power, W", 1.0),
+    "memory_used_MiB": ("Memory, GiB", 1 / 1024),
+}
+_DOMAINS = ([0.66, 1.0], [0.27, 0.61], [0.0, 0.22])
+
+
+def gpu_lines(streams: list[FollowedStream], only_recent: bool) -> Any:
+    """A line breaks where readings are missing. Times are in this machine's zone."""
+    end = max(each.stream.start.unix_time + each.duration_s for each in streams)
+    pieces = []
+    for followed in sorted(streams, key=lambda each: each.stream.global_rank):
+        rows = followed.rows if only_recent else followed.even_rows()
+        if only_recent:
+            rows = rows[followed.stream.start.unix_time + rows["elapsed_s"] > end - followed.recent_s]
+        for number, device in recorded_devices(followed.stream, rows).items():
+            readings = readings_of(rows, number)
+            pause_s = longest_pause_s(followed, device) + (0.0 if only_recent else followed.cell_s)
+            times = reading_times(followed, device, readings)
+            pieces.append((device["uuid"], gpu_label(followed, device), times, readings, pause_s))
+    lines = []
+    for position, own in enumerate(list(grouped(pieces, lambda piece: piece[0]).values())[:MOST_LINES]):
+        times, readings = (np.concatenate([piece[part] for piece in own]) for part in (2, 3))
+        order = np.argsort(times, kind="stable")
+        lines += _lines(own[0][1], position, times[order], readings[order], own[0][4])
+    axes = {
+        f"yaxis{row}": {"title": {"text": title}, "domain": domain, "rangemode": "tozero", "anchor": "x"}
+        for row, ((title, _), domain) in enumerate(zip(_PANELS.values(), _DOMAINS, strict=True), 1)
+    }
+    axes["yaxis1"]["range"] = [0, 105]
+    # With a constant uirevision, the reader's zoom and hidden lines outlast a refresh.
+    layout = {**axes, "xaxis": {"type": "date", "anchor": "y3"}, "uirevision": str(only_recent), "showlegend": True}
+    return styled(go.Figure(lines, layout), 500)
+
+
+def _lines(name: str, position: int, unix_times: Array, readings: Array, pause_s: float) -> list[dict[str, Any]]:
+    breaks = np.flatnonzero(np.diff(unix_times) > pause_s) + 1
+    local_ms = 1e3 * (np.insert(unix_times, breaks, unix_times[breaks]) + time.localtime().tm_gmtoff)
+    style = {
+        "color": PALETTE[position % len(PALETTE)],
+        "width": 1.5,
+        "dash": "solid" if position < len(PALETTE) else "dot",
+    }
+    return [
+        {
+            "type": "scatter",
+            "x": local_ms,
+            "y": np.insert(readings[column] * factor, breaks, np.nan),
+            "yaxis": f"y{row}",
+            "name": label(name),
+            "legendgroup": str(position),
+            "showlegend": row == 1,
+            "mode": "lines+markers" if len(readings) < 20 else "lines",
+            "line": style,
+        }
+        for row, (column, (_, factor)) in enumerate(_PANELS.items(), 1)
+    ]

@@ -1,0 +1,38 @@
+"""A running job as rows of plain text, for the dashboard and the terminal alike."""
+
+from itwin_profile.analysis.live import Snapshot
+from itwin_profile.analysis.results import Summary
+from itwin_profile.units import UNKNOWN, format_duration, format_energy, format_number, format_percent
+from itwin_profile.views import tables
+
+
+def headline(snapshot: Snapshot, summary: Summary) -> list[tuple[str, str]]:
+    if snapshot.has_ended:
+        return tables.totals(summary)[:5]
+    return [
+        ("Energy so far", format_energy(summary.gpu_energy_J)),
+        ("Power now", format_number(snapshot.power_W, "W")),
+        ("Utilisation now", format_percent(snapshot.utilization_percent)),
+        ("Duration", format_duration(summary.duration_s)),
+        ("Phase", snapshot.phase or UNKNOWN),
+    ]
+
+
+def gpu_table(snapshot: Snapshot, summary: Summary) -> tables.Table:
+    if snapshot.has_ended:
+        return tables.gpu_table(summary)
+    totals = {gpu.uuid: gpu for gpu in summary.gpus}
+    rows = [
+        [
+            gpu.label,
+            gpu.name,
+            format_percent(gpu.utilization_percent),
+            format_number(gpu.power_W, "W"),
+            format_number(gpu.memory_used_MiB, "MiB"),
+            format_energy(totals[gpu.uuid].energy_J),
+            format_percent(100 * totals[gpu.uuid].coverage),
+            "not yet" if gpu.age_s is None else f"{format_duration(gpu.age_s)} ago" + " (stale)" * gpu.is_stale,
+        ]
+        for gpu in snapshot.gpus
+    ]
+    return tables.Table("GPUs", ["GPU", "Model", "Busy", "Power", "Memory", "Energy", "Coverage", "Read"], rows)

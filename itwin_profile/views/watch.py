@@ -1,0 +1,65 @@
+"""A job's live table in the terminal."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from itwin_profile.analysis.live import LiveJob, Snapshot, State
+from itwin_profile.errors import RecordingError
+from itwin_profile.recording.reader import open_recording
+from itwin_profile.views import live_tables, tables
+from itwin_profile.views.terminal import plain, render_summary, render_table
+
+_REFRESH_S = 1.0
+_PIPED_REFRESH_S = 10.0  # Each table stays in a log, so they come seldom, and when the state changes.
+_STYLES = {State.LIVE: "bold green", State.SOURCE_DOWN: "bold red"}
+
+
+def watch_job(path: Path, console: Console, prices: dict[str, float]) -> None:
+    """Returns once the job has ended, leaving its summary. `path` is a job's folder or a savedir, even a future one."""
+    job: LiveJob | None = None
+    shown_state, shown_at = None, 0.0
+    with Live(console=console, auto_refresh=False, transient=True) as screen:
+        while True:
+            job = job or _find(path, prices)
+            snapshot = job.refresh() if job else Snapshot(State.WAITING, f"There is no recording in {path} yet.")
+            if snapshot.has_ended:
+                break
+            if console.is_terminal:
+                screen.update(Group(*_parts(snapshot)), refresh=True)
+            elif snapshot.state != shown_state or time.monotonic() - shown_at >= _PIPED_REFRESH_S:
+                shown_state, shown_at = snapshot.state, time.monotonic()
+                console.print(Group(*_parts(snapshot)), "")
+            time.sleep(_REFRESH_S)
+    assert snapshot.summary is not None
+    console.print(render_summary(snapshot.summary))
+
+
+def _find(path: Path, prices: dict[str, float]) -> LiveJob | None:
+    try:
+        return LiveJob(open_recording(path).folder, prices=prices)
+    except RecordingError:
+        if path.is_file() or any(path.glob("**/rank-*/*.samples.bin")):
+            raise  # Waiting would not help.
+        return None
+
+
+def _parts(snapshot: Snapshot) -> Iterator[RenderableType]:
+    summary, state = snapshot.summary, plain(snapshot.state.value, _STYLES.get(snapshot.state, "bold yellow"))
+    yield Text.assemble(
+        plain(f"Job {summary.job_id}  " if summary else "", "bold"), state, plain(f"  {snapshot.detail}")
+    )
+    if summary is None:
+        return
+    if summary.simulated:
+        yield plain(tables.SIMULATED_NOTE, "bold yellow")
+    figures = live_tables.headline(snapshot, summary)
+    yield Text("   ").join(Text.assemble(plain(f"{name} ", "dim"), plain(value)) for name, value in figures)
+    if (table := live_tables.gpu_table(snapshot, summary)).rows:
+        yield render_table(table)
+    for finding in summary.findings[:3]:
+        yield Text.assemble(plain(f"\n{finding.kind}: ", "yellow"), plain(finding.evidence))
