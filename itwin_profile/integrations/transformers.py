@@ -1,0 +1,170 @@
+"""`GPUMonitorCallback` for Hugging Face's `Trainer`."""
+
+import os
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from itwin_profile.errors import import_extra
+from itwin_profile.integrations.batches import count_samples, count_tokens
+from itwin_profile.integrations.trackers import MLflowPlace, Outlet, Trackers
+from itwin_profile.integrations.transformers_exits import ExitWatcher
+from itwin_profile.integrations.watch import Watch, harmless, spelling_out_settings, tolerating
+from itwin_profile.monitor import GPUMonitor
+from itwin_profile.phases import step
+from itwin_profile.ranks import Rank, discover_rank
+
+__all__ = ["GPUMonitorCallback"]
+
+if TYPE_CHECKING:
+    TrainerCallback = object
+else:
+    TrainerCallback = import_extra("transformers", "transformers").TrainerCallback
+
+
+class GPUMonitorCallback(TrainerCallback):
+    """Measures every rank's GPU during train, evaluate and predict, and logs to the trackers in `report_to`.
+
+    `logger` is one of ours, to log to as well. `settings` are those of `GPUMonitor`.
+    """
+
+    @spelling_out_settings
+    def __init__(self, logger: Any = None, **settings: Any) -> None:
+        self._watch = Watch(logger, settings)
+        self._exits: ExitWatcher | None = None
+        self._inputs: _InputCounter | None = None  # while training
+        self._mlflow: MLflowPlace | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_exits": None, "_inputs": None}
+
+    @property
+    def monitor(self) -> GPUMonitor | None:
+        """That of the current or the last call in this process."""
+        return self._watch.monitor
+
+    @harmless
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        self._mlflow = None
+        self._start(args)
+        self._inputs = _InputCounter(model, state)
+
+    @harmless
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop()
+
+    @harmless
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._watch.enter("epoch")
+
+    @harmless
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._watch.leave("epoch")
+        if control.should_evaluate:
+            self._watch.enter("evaluation")
+
+    @harmless
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._watch.leave("evaluation")  # A later callback may have called it off.
+
+    @harmless
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._inputs is not None:
+            step(*self._inputs.take(args, state))
+        if control.should_evaluate:
+            self._watch.enter("evaluation")
+
+    @harmless
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._exits is None:  # No hook comes before the first batch of a call of its own.
+            self._start(args)
+        self._watch.enter("evaluation")
+
+    @harmless
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end_evaluation()
+
+    @harmless
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        self._end_evaluation()
+
+    def _end_evaluation(self) -> None:
+        self._watch.leave("evaluation")
+        if self._inputs is None:
+            self._stop()
+
+    def _start(self, args: Any) -> None:
+        self._stop(failed=True)  # A call that is still open has raised.
+        rank = Rank(args.process_index, args.local_process_index, args.world_size)
+        rank = replace(rank, multi_node=rank.world_size > 1 and discover_rank().multi_node)
+        self._exits = ExitWatcher(self._after_exception)
+        strategy = "deepspeed" if args.deepspeed else "fsdp" if args.fsdp else "ddp"
+        self._watch.start(rank, strategy, lambda: self._find_trackers(args))
+
+    def _stop(self, failed: bool = False) -> None:
+        if (exits := self._exits) is not None:
+            exits.cancel()
+        self._forget_call()
+        self._watch.stop(failed)
+
+    @harmless
+    def _after_exception(self) -> None:
+        """On another thread, so the phases are left to the next call."""
+        self._forget_call()
+        if self.monitor is not None:
+            self.monitor.stop(failed=True)
+
+    def _forget_call(self) -> None:
+        if self._inputs is not None:
+            self._inputs.close()
+        self._exits = self._inputs = None
+
+    def _find_trackers(self, args: Any) -> Trackers:
+        """The trainer's own integrations come before us, and have opened their runs."""
+        # The trainer ends its run with training. An evaluation that follows still belongs there.
+        self._mlflow = self._mlflow or MLflowPlace.of_active_run()
+        outlets, report_to = [], args.report_to or ()
+        if "tensorboard" in report_to:
+            folder = getattr(args, "logging_dir", None) or os.environ.get("TENSORBOARD_LOGGING_DIR")
+            with tolerating("GPU metrics do not go to tensorboard"):
+                outlets.append(Outlet.in_folder("tensorboard", folder or os.path.join(args.output_dir, "runs")))
+        if "wandb" in report_to and (run := getattr(sys.modules.get("wandb"), "run", None)) is not None:
+            with tolerating("GPU metrics do not go to wandb"):
+                outlets.append(Outlet.beside_wandb_run(run))
+        return Trackers(self._mlflow, tuple(outlets))
+
+
+class _InputCounter:
+    """Counts what the model is given, because callbacks see no batches.
+
+    The trainer's own count of tokens is off by default: it costs a collective and a wait for the GPU.
+    """
+
+    def __init__(self, model: Any, state: Any) -> None:
+        compiler = getattr(sys.modules["torch"], "compiler", None)
+        self._is_compiling = getattr(compiler, "is_compiling", bool)
+        self._samples = self._tokens = 0
+        self._job_tokens = state.num_input_tokens_seen
+        self._hook = None if model is None else model.register_forward_pre_hook(self._count, with_kwargs=True)
+
+    def _count(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._is_compiling():  # A counter in the graph would recompile it at every step.
+            return
+        if model.training:
+            with tolerating("samples and tokens are not counted"):
+                self._samples += count_samples(kwargs.get("input_ids", [args, kwargs]))
+                self._tokens += count_tokens(kwargs)
+
+    def take(self, args: Any, state: Any) -> tuple[int, int]:
+        """This rank's samples and tokens since the last step."""
+        samples, tokens = self._samples or args.train_batch_size * args.gradient_accumulation_steps, self._tokens
+        before, now = self._job_tokens, state.num_input_tokens_seen
+        if now > before:  # Shared out so that the ranks' parts add up to the trainer's count.
+            rank, ranks = args.process_index, args.world_size
+            tokens = (now + rank) // ranks - (before + rank) // ranks
+        self._samples, self._tokens, self._job_tokens = 0, 0, now
+        return samples, tokens
+
+    def close(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()

@@ -1,0 +1,207 @@
+"""The Lightning callback, in real trainers."""
+
+import csv
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from itwin_profile.integrations.batches import count_samples, count_tokens
+from itwin_profile.integrations.trackers import MLflowPlace
+from itwin_profile.loggers.csv import CSVLogger
+from tests.support.lab import ROOT, nvidia_uuid
+from tests.support.waiting import wait_until
+
+MODEL = """
+    import time, simgpu, torch
+    from scripted import tell
+
+    class Model(pl.LightningModule):
+        def __init__(self, fail_at: int = -1):
+            super().__init__()
+            self.layer, self.fail_at = torch.nn.Linear(2, 1), fail_at
+
+        def training_step(self, batch, batch_idx):
+            if self.global_step == self.fail_at:
+                raise ValueError("bad batch")
+            time.sleep(0.1)
+            return self.layer(batch).sum()
+
+        def validation_step(self, batch, batch_idx):
+            time.sleep(0.03)
+
+        test_step = predict_step = validation_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(torch.ones(20, 2), batch_size=4)
+
+        val_dataloader = test_dataloader = predict_dataloader = train_dataloader
+
+    QUIET = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
+"""
+CALLBACK = "from itwin_profile.integrations.lightning import GPUMonitorCallback"
+
+
+def csv_column(path, key):
+    with path.open() as file:
+        return [float(row[key]) for row in csv.DictReader(file) if row[key]]
+
+
+def tensorboard_values(folder, key):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [event.value for event in EventAccumulator(str(folder)).Reload().Scalars(key)]
+
+
+def test_one_process_through_every_stage_a_failure_a_resume_and_the_cli(lab, store):
+    lab.gpus(watts=[200])
+    lab.write(
+        "cli.yaml",
+        """
+        trainer:
+          max_epochs: 1
+          accelerator: cpu
+          logger: false
+          callbacks:
+            - class_path: itwin_profile.integrations.lightning.GPUMonitorCallback
+              init_args: {probing_interval: 0.25, savedir: from-yaml}
+        """,
+    )
+    told = lab.run(f"""
+    import os, lightning.pytorch as pl
+    from lightning.pytorch import loggers
+    {CALLBACK}
+    {MODEL}
+    try:
+        GPUMonitorCallback(probing_intervall=1)
+    except ValueError as error:
+        tell(refusal=str(error))
+
+    class Other(loggers.Logger):
+        name, version, seen = "other", 0, []
+        def log_hyperparams(self, *args, **kwargs): pass
+        def log_metrics(self, metrics, step=None):
+            self.seen.append(metrics.get("gpu_power_W"))
+
+    def callback(savedir):
+        return GPUMonitorCallback(probing_interval=0.2, warmup_time=0, savedir=savedir, flush_timeout=90)
+
+    trainer = pl.Trainer(max_epochs=2, logger=[loggers.CSVLogger("logs"), Other()], callbacks=callback("all"), **QUIET)
+    for stage in (trainer.fit, trainer.validate, trainer.test, trainer.predict):
+        stage(Model())
+    tell(other=[watts for watts in Other.seen if watts])
+
+    uri, saver = os.environ["MLFLOW_TRACKING_URI"], pl.callbacks.ModelCheckpoint("saved", every_n_train_steps=7)
+    first = loggers.MLFlowLogger(tracking_uri=uri)
+    try:
+        pl.Trainer(max_epochs=3, logger=first, callbacks=[callback("resumed"), saver], **QUIET).fit(Model(fail_at=8))
+    except ValueError as error:
+        tell(raised=str(error))
+    again = loggers.MLFlowLogger(tracking_uri=uri, run_id=first.run_id)
+    trainer = pl.Trainer(max_epochs=3, logger=again, callbacks=callback("resumed"), **QUIET)
+    trainer.fit(Model(), ckpt_path=saver.best_model_path)
+
+    class Unreadable(dict):
+        def values(self):
+            raise OSError("cannot look inside")
+    callback("unused").on_train_batch_end(trainer, None, None, Unreadable(), 0)
+
+    from lightning.pytorch.cli import LightningCLI
+    LightningCLI(Model, args=["fit", "--config", "cli.yaml"], save_config_callback=None)
+    """)
+    assert "cannot look inside); training goes on" in told.stderr
+    told = told.told
+    assert "Did you mean 'probing_interval'?" in told["refusal"]
+
+    assert len(list((lab.folder / "all").iterdir())) == 1
+    summary = lab.summary("all")
+    counts = {phase.path: phase.count for phase in summary.phases}
+    assert counts == {"sanity check": 1, "epoch": 2, "epoch/validation": 2, "validation": 1, "test": 1, "predict": 1}
+    assert (summary.steps, summary.samples, summary.complete, summary.failed) == (10, 40, True, False)
+    table = lab.folder / "logs/lightning_logs/version_0/gpu-rank-0/metrics.csv"
+    assert csv_column(table, "gpu_energy_J")[-1] == pytest.approx(summary.gpu_energy_J, rel=0.01)
+    assert len(csv_column(table, "epoch_energy_per_sample_J")) == 2
+    assert np.median(told["other"]) == pytest.approx(200, rel=0.1)
+
+    run, summary = store.job(), lab.summary("resumed")
+    assert told["raised"] == "bad batch"
+    assert [call.outcome for call in lab.recording("resumed").streams] == ["raised", "returned"]
+    assert (summary.job_id, summary.steps, run.info.status, store.workers()) == (run.info.run_id, 16, "FINISHED", [])
+    energy = store.values(run, "gpu_energy_J")
+    assert energy == sorted(energy)
+    assert [energy[-1], run.data.metrics["job_gpu_energy_J"]] == pytest.approx([summary.gpu_energy_J] * 2, rel=1e-4)
+
+    assert lab.recording("from-yaml").streams[0].start.settings.probing_interval == 0.25
+    assert lab.summary("from-yaml").steps == 5
+
+
+def test_the_example_logs_both_ddp_ranks_to_every_logger(lab, store):
+    lab.gpus(2, watts=[100, 300])
+    lab.spawn(sys.executable, ROOT / "examples/lightning_callback.py", ITWIN_PROFILE_FLUSH_TIMEOUT=90).finish()
+    wait_until(lambda: not lab.processes(), "rank 1, which Lightning does not wait for")
+
+    job, workers, summary = store.job(), store.workers(), lab.summary()
+    assert "val_loss" in job.data.metrics
+    assert [run.info.run_name for run in workers] == ["worker_0", "worker_1"]
+    assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(summary.gpu_energy_J, rel=1e-4)
+    assert [(gpu.uuid, gpu.ranks) for gpu in summary.gpus] == [(nvidia_uuid(0), [0]), (nvidia_uuid(1), [1])]
+    assert (summary.strategy, summary.samples) == ("ddp", 10 * 512)
+    for rank, watts in enumerate([100, 300]):
+        for power in (
+            store.values(workers[rank], "gpu_power_W"),
+            csv_column(lab.folder / f"logs/csv/version_0/gpu-rank-{rank}/metrics.csv", "gpu_power_W"),
+            tensorboard_values(lab.folder / f"logs/tb/version_0/tensorboard/gpu-rank-{rank}", "gpu_power_W"),
+        ):
+            assert np.median(power) == pytest.approx(watts, rel=0.15)
+
+
+def test_ddp_spawn_under_pytorch_lightning_with_wandb(lab):
+    lab.gpus(2, watts=[100, 300])
+    lab.run(f"""
+    import pytorch_lightning as pl
+    {CALLBACK}
+    {MODEL}
+    if __name__ == "__main__":
+        logger = pl.loggers.WandbLogger(project="spawned", offline=True)
+        callback = GPUMonitorCallback(warmup_time=0, probing_interval=0.2, flush_timeout=90)
+        pl.Trainer(max_epochs=2, devices=2, strategy="ddp_spawn", logger=logger, callbacks=callback, **QUIET).fit(Model())
+    """)
+    summary = lab.summary()
+    assert (summary.complete, summary.world_size, summary.samples) == (True, 2, 40)
+    assert [gpu.mean_power_W for gpu in summary.gpus] == pytest.approx([100, 300], rel=0.1)
+    logs = [path.read_bytes() for path in lab.folder.glob("wandb/offline-run-*/*.wandb")]
+    with_samples = [log for log in logs if b"gpu_power_W" in log and b"spawned" in log]
+    assert sorted(rank for rank in (0, 1) for log in with_samples if b"gpu_%d" % rank in log) == [0, 1]
+
+
+def test_batches_are_counted_by_shape():
+    @dataclass
+    class Batch:
+        name: str
+        images: np.ndarray
+
+    tokens = {"text": None, "input_ids": np.zeros((3, 7))}
+    batches = [tokens, (np.zeros((5, 2)), np.zeros(5)), Batch("a", np.zeros(4)), ["a", "b"], np.float32(1), 7, []]
+    assert [count_samples(batch) for batch in batches] == [3, 5, 4, 2, 0, 0, 0]
+    assert [count_tokens(batch) for batch in batches] == [21, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_password_does_not_travel_between_ranks():
+    place = MLflowPlace("http://ann:hunter22@127.0.0.1:1", "run")
+    sent = place.without_secrets()
+    assert "hunter22" not in sent.tracking_uri
+    assert sent.with_secrets(place.tracking_uri) == place
+    assert sent.with_secrets("http://bob:other@127.0.0.1:2") == sent
+
+
+def test_csv_logger_gains_columns_and_appends_to_an_earlier_file(tmp_path):
+    for value, name in enumerate(["loss", "accuracy", "loss"]):
+        with CSVLogger(tmp_path).start_logging(rank=3) as logger:
+            logger.log(value, name, step=value)
+            logger.log("dropped", "note", kind="text")
+    table = tmp_path / "rank-3/metrics.csv"
+    assert [csv_column(table, key) for key in ("step", "loss", "accuracy")] == [[0, 1, 2], [0, 2], [1]]
