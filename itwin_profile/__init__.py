@@ -7,18 +7,29 @@ if TYPE_CHECKING:
     from itwin_profile.decorator import measure_gpu_utilization
     from itwin_profile.monitor import GPUMonitor
     from itwin_profile.phases import phase, step
+    from itwin_profile.readings import get_gpu_stats, take_snapshots
     from itwin_profile.sampler.body import profile_gpu_utilization
 
 __version__ = "0.1.0"
-__all__ = ["GPUMonitor", "measure_gpu_utilization", "phase", "profile_gpu_utilization", "step"]
+__all__ = [
+    "GPUMonitor",
+    "get_gpu_stats",
+    "measure_gpu_utilization",
+    "phase",
+    "profile_gpu_utilization",
+    "step",
+    "take_snapshots",
+]
 
 # Loaded on first use: the trainer and the sampler each need only their own half of the package.
 _HOMES = {
     "GPUMonitor": "monitor",
+    "get_gpu_stats": "readings",
     "measure_gpu_utilization": "decorator",
     "phase": "phases",
     "profile_gpu_utilization": "sampler.body",
     "step": "phases",
+    "take_snapshots": "readings",
 }
 
 

@@ -6,12 +6,17 @@ import the user's script again. They also leave resource trackers running.
 
 import os
 import pickle
+import select
+import socket
+import struct
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import context, current_process
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, cast
 
@@ -20,6 +25,7 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = filter(None, sys.path); import pickle; "
     "sys.path[:] = pickle.load(sys.stdin.buffer); sys.exit(pickle.load(sys.stdin.buffer)._bootstrap())"
 )
+_SOCKET_TIMEOUT = struct.pack("ll", 5, 0)
 _start_lock = threading.Lock()
 
 
@@ -96,6 +102,54 @@ class FreshProcess(BaseProcess):
                 self.kill()
                 self.join(0.5)
             self.close()
+
+
+class ConnectedProcess:
+    """Runs `target(descriptor, *args)`. `send` and `receive` raise OSError or EOFError if it is dead or frozen."""
+
+    def __init__(self, name: str, target: Callable[..., None], *args: Any) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            for end in (ours, theirs):
+                end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                ours.setsockopt(socket.SOL_SOCKET, option, _SOCKET_TIMEOUT)
+            self._process = FreshProcess(name, target, (theirs.fileno(), *args), [theirs.fileno()])
+            self._process.start()
+            self._connection = Connection(ours.detach())
+
+    def send(self, message: object) -> None:
+        self._connection.send(message)
+
+    def receive(self, timeout_s: float) -> Any:
+        """The next message, or None."""
+        return self._connection.recv() if is_readable(self._connection, timeout_s) else None
+
+    def end(self, grace_s: float = 0.0) -> None:
+        """Safe from any thread: it unblocks the one that is using the connection."""
+        self._process.end(grace_s)
+
+    def close(self, grace_s: float = 0.0) -> None:
+        self.end(grace_s)
+        self._connection.close()
+
+
+def is_readable(connection: Connection, timeout_s: float) -> bool:
+    """`Connection.poll`, at a fraction of its cost."""
+    poller = select.poll()
+    poller.register(connection.fileno(), select.POLLIN)
+    return bool(poller.poll(1e3 * timeout_s))
+
+
+def follow_parent(parent_pid: int) -> None:
+    """Exit when the parent has gone. A pipe cannot tell: the parent's forked children keep it open."""
+
+    def watch() -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(0.5)
+        exit_now(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def exit_now(code: int = 0) -> None:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 PhasePath = tuple[str, ...]
 TRACKER = "MLflow"  # its name among the destinations
+COLLECTOR = "on_collect"
 
 
 class Span(NamedTuple):

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from itwin_profile.backends.registry import check_backend
 from itwin_profile.delivery.routing import reason_to_only_record, route, sync_command
-from itwin_profile.errors import ProfileError
+from itwin_profile.errors import ConfigError, ProfileError
 from itwin_profile.jobs import JobIdentity, identify_job
 from itwin_profile.loggers.collection import members
+from itwin_profile.loggers.entries import Entry
 from itwin_profile.loggers.mlflow import MLFlowLogger
 from itwin_profile.loggers.mlflow_target import MLflowTarget
-from itwin_profile.messages import TRACKER, Attach
+from itwin_profile.messages import COLLECTOR, TRACKER, Attach
 from itwin_profile.notices import Once, say
 from itwin_profile.ranks import Rank, discover_rank
 from itwin_profile.settings import Settings
 from itwin_profile.supervision import finisher
+from itwin_profile.supervision.collector import Collector, OnCollect
 from itwin_profile.supervision.destinations import LocalFeeder, pickle_for_sampler
 from itwin_profile.supervision.supervisor import Supervisor
 
@@ -38,6 +40,7 @@ class GPUMonitor:
     """Measures this rank's GPUs around any code, as a context manager or between `start` and `stop`.
 
     With no `logger`, samples go to the active MLflow run if there is one, else to the recording alone.
+    `on_collect` gets each interval's means, minima and maxima, until it returns False.
     `run_id` and `parent_run_id` name a worker run and a job run that exist already. `rank`, `strategy`
     and `job` are for frameworks that know better than the environment. `settings` are in docs/settings.md.
 
@@ -48,6 +51,7 @@ class GPUMonitor:
         self,
         logger: Any = None,
         *,
+        on_collect: OnCollect | None = None,
         run_id: str | None = None,
         parent_run_id: str | None = None,
         rank: Rank | None = None,
@@ -59,6 +63,9 @@ class GPUMonitor:
         check_backend(self.settings)
         route(logger, Rank())  # Refuses what is no logger.
         self._logger, self._run_ids = logger, (run_id, parent_run_id)
+        if on_collect is not None and not callable(on_collect):
+            raise ConfigError(f"on_collect must be a function, not {on_collect!r}")
+        self._on_collect = on_collect
         self._given_rank, self._strategy, self._job = rank, strategy, job
         self._supervisor: Supervisor | None = None
         self._outer: GPUMonitor | None = None
@@ -79,18 +86,20 @@ class GPUMonitor:
         if self._outer is not None:
             self.rank = self._outer.rank
             self._outer.attach(self._logger, *self._run_ids)
+            self._outer._collect_for(self._on_collect)
             return self
         rank = self.rank = self._given_rank or discover_rank()
         self._notify = Once(say if rank.world_size == 1 else lambda text: say(f"rank {rank.global_rank}: {text}"))
         self._target: MLflowTarget | None = None
         self._loggers: list[Any] = []
-        self._feeders: list[LocalFeeder] = []
+        self._feeders: list[LocalFeeder | Collector] = []
         self._summary: Summary | None = None
         self._supervisor = Supervisor(
             self.settings, rank, self._strategy or rank.strategy, self._identify, self._notify
         )
         self._job_run_id: str | None = None
         self.attach(self._logger, *self._run_ids)
+        self._collect_for(self._on_collect)
         self._pid, self._thread_id = os.getpid(), threading.get_ident()
         _running[self._thread_id] = self
         self._at_exit = Finalize(None, self.stop, exitpriority=20)
@@ -197,6 +206,18 @@ class GPUMonitor:
         )
         self._feeders.append(feeder)
         supervisor.attach(Attach(name, None), feeder.put)
+
+    def _collect_for(self, on_collect: OnCollect | None) -> None:
+        if on_collect is None:
+            return
+        self._feeders.append(Collector(on_collect, self.settings.probing_interval, self._notify))
+        collectors = [feeder for feeder in self._feeders if isinstance(feeder, Collector)]
+
+        def relay(entry: Entry) -> None:
+            for collector in collectors:
+                collector.put(entry)
+
+        self._started().attach(Attach(COLLECTOR, None), relay)
 
     def _report(self, undelivered: list[str]) -> None:
         folder, done, target = self.job_folder, self._started().done, self._target

@@ -96,7 +96,7 @@ class PointReader:
     def _close_group(self) -> Iterator[Metrics]:
         group, self._group = self._group, []
         last = group[-1][0]
-        values = _combine(group)
+        values = combine(group)
         # So that sum x interval stays the energy, a last stub of an interval counts as one, or as none.
         is_stub = sum(rows[0].duration_s for rows in group) < self._settings.logged_interval_s / 2
         if is_stub and self._has_logged and last.flags & Flag.FINAL:
@@ -109,7 +109,8 @@ class PointReader:
             yield Metrics(values, step, timestamp_ms, "time", self._phase_name(last.phase))
 
 
-def _combine(group: list[list[Row]]) -> dict[str, float]:
+def combine(group: list[list[Row]]) -> dict[str, float]:
+    """The logged values of one or more intervals."""
     rows = [row for interval in group for row in interval]
     devices = [row.device for row in group[-1] if row.device != NO_DEVICE]
     has_energy = any(row.covered_s or row.flags & Flag.FINAL for row in rows)

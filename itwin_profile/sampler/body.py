@@ -10,7 +10,18 @@ from itwin_profile.delivery.routing import route, sync_command
 from itwin_profile.jobs import identify_job
 from itwin_profile.loggers.mlflow_client import configure_own_process
 from itwin_profile.loggers.mlflow_target import MLflowTarget
-from itwin_profile.messages import TRACKER, Assignment, Attach, Begin, Done, Heartbeat, Ready, Update
+from itwin_profile.messages import (
+    COLLECTOR,
+    TRACKER,
+    Assignment,
+    Attach,
+    Begin,
+    Done,
+    Heartbeat,
+    Ready,
+    Relayed,
+    Update,
+)
 from itwin_profile.notices import Once
 from itwin_profile.ranks import discover_rank
 from itwin_profile.recording.layout import new_id
@@ -103,7 +114,9 @@ def _follow_trainer(stop_flag: StopFlag, link: TrainerLink) -> None:
     due = 0.0
     while not stop_flag.value and not link.is_trainer_gone:
         message = link.receive(0.001 if last else min(max(due - time.monotonic(), 0), _PARENT_CHECK_S))
-        if isinstance(message, Attach):
+        if isinstance(message, Attach) and message.name == COLLECTOR:
+            measurement.on_statistics = lambda metrics: link.send(Relayed(COLLECTOR, metrics))
+        elif isinstance(message, Attach):
             if isinstance(message.destination, MLflowTarget):
                 configure_own_process(message.destination.tracking_uri)
             dispatch.attach(message)

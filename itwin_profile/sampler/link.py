@@ -8,6 +8,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from itwin_profile.children import is_readable
 from itwin_profile.messages import Assignment, Notice
 from itwin_profile.notices import say
 
@@ -36,7 +37,7 @@ class TrainerLink:
     def receive(self, timeout_s: float) -> Any:
         """The next message, or None."""
         try:
-            if self._connection.poll(timeout_s):
+            if is_readable(self._connection, timeout_s):
                 self._heard_at = time.monotonic()
                 return self._connection.recv()
         except (EOFError, OSError):

@@ -2,11 +2,12 @@
 
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from itwin_profile.backends.host import HostSource
 from itwin_profile.clock import next_tick
-from itwin_profile.loggers.entries import Tags
+from itwin_profile.loggers.entries import Metrics, Tags
 from itwin_profile.messages import Assignment, Begin, Update
 from itwin_profile.notices import Notify
 from itwin_profile.recording.events import Start, read_last
@@ -14,6 +15,7 @@ from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.samples import Flag, or_none
 from itwin_profile.recording.writer import StreamWriter, read_last_interval
 from itwin_profile.sampler.diary import Diary
+from itwin_profile.sampler.extremes import interval_statistics
 from itwin_profile.sampler.fleets import open_fleet
 from itwin_profile.sampler.idle_account import IdleAccount
 from itwin_profile.sampler.phase_account import PhaseAccount
@@ -44,6 +46,7 @@ class Measurement:
         self.fleet = open_fleet(assignment, self.diary, lambda: self._host.pids, resume)
         self._busy_s = self._seen_s = 0.0
         self._is_driver_silent = False
+        self.on_statistics: Callable[[Metrics], None] | None = None
 
     def begin(self, begin: Begin) -> Start:
         assignment, self._origin = self._assignment, begin.at
@@ -130,6 +133,8 @@ class Measurement:
         rows = self._rows.make(self.fleet.gauges, self._host.read(), start_s, end_s, phase, flags)
         self.writer.interval(rows)
         self._written_s = end_s
+        if self.on_statistics and (values := interval_statistics(rows, self.fleet.gauges, self._origin)):
+            self.on_statistics(Metrics(values, 0, 0))
         for row in rows:
             if (percent := or_none(row.utilization_percent)) is not None:
                 self._busy_s += percent / 100 * row.duration_s

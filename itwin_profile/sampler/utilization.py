@@ -57,6 +57,10 @@ class UtilizationTrack:
         pair = self._around(at)
         return pair[1].power_W if pair and pair[1].at - at <= within_s else None
 
+    def between(self, start: float, end: float) -> list[Point]:
+        first, last = (bisect_left(self._points, at, key=lambda point: point.at) for at in (start, end))
+        return self._points[first:last]
+
     def forget_before(self, at: float) -> None:
         del self._points[: max(bisect_left(self._points, at, key=lambda point: point.at) - 1, 0)]
 

@@ -1,13 +1,15 @@
 """Runs a job's slow finishing (uploads, totals, the report) in a process that can be given a time limit."""
 
 import os
+import signal
 import threading
 from dataclasses import dataclass
 from multiprocessing.util import Finalize
 from pathlib import Path
 
-from itwin_profile.children import FreshProcess
+from itwin_profile.children import FreshProcess, exit_now, follow_parent
 from itwin_profile.delivery.routing import sync_command
+from itwin_profile.loggers.mlflow_client import configure_own_process
 from itwin_profile.notices import say
 
 # In a notebook, interpreter exit is hours away.
@@ -75,20 +77,11 @@ def _run(job_folder: Path, rank: int, pending: _Pending) -> None:
 
 
 def _main(job_folder: Path, rank: int, tracking_uri: str, parent_pid: int) -> None:
-    import signal
-    import time
-
-    from itwin_profile.children import exit_now
-    from itwin_profile.delivery.finishing import finish_rank
-    from itwin_profile.loggers.mlflow_client import configure_own_process
-
-    def follow_parent() -> None:
-        while os.getppid() == parent_pid:
-            time.sleep(0.5)
-        exit_now(1)
-
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(target=follow_parent, daemon=True).start()
+    follow_parent(parent_pid)
+
+    from itwin_profile.delivery.finishing import finish_rank
+
     configure_own_process(tracking_uri)
     exit_now(0 if finish_rank(job_folder, rank, tracking_uri, say) else 1)
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from itwin_profile.children import ConnectedProcess
 from itwin_profile.clock import next_tick
 from itwin_profile.jobs import JobIdentity
 from itwin_profile.loggers.entries import Entry
@@ -20,9 +21,9 @@ from itwin_profile.phases import PhaseBook
 from itwin_profile.ranks import Rank
 from itwin_profile.recording.layout import new_id
 from itwin_profile.redaction import describe
+from itwin_profile.sampler import process
 from itwin_profile.settings import Settings
 from itwin_profile.stop_flag import set_stop_flag
-from itwin_profile.supervision.handle import SamplerHandle
 from itwin_profile.supervision.stacks import StackSampler
 from itwin_profile.supervision.torch_devices import TorchDevices
 
@@ -31,6 +32,17 @@ _DRIVER_HUNG_AFTER_S = 30.0
 _LONGEST_BACKOFF_S = 30.0
 _STOP_MARGIN_S = 1.2  # beyond flush_timeout, for closing the recording
 _BLOCKED_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE}
+
+
+class SamplerHandle(ConnectedProcess):
+    """One sampler process, and what it has told us."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        super().__init__("itwin-profile-sampler", process.main, assignment)
+        self.stop_flag_address: str | None = None
+        self.unanswered_updates = 0
+        self.driver_silent_s = 0.0
+        self.has_last_update = False
 
 
 class Supervisor:
@@ -79,7 +91,7 @@ class Supervisor:
         finally:
             self._is_abandoned = True
             if (sampler := self._sampler) is not None:
-                sampler.process.end()
+                sampler.end()
 
     # On the quiet thread
 
@@ -127,8 +139,11 @@ class Supervisor:
         update_due, restart_due, backoff_s, launched_at = origin + min(period_s, 0.25), 0.0, 0.0, origin
         while True:
             due = min(update_due, self._stacks.due) if self._settings.idle_causes else update_due
-            if self._is_ending.wait(max(due - time.monotonic(), 0)):
+            if self._is_ending.wait(min(max(due - time.monotonic(), 0), 0.1 if self._relays else math.inf)):
                 return
+            if self._relays and self._sampler is not None:
+                with suppress(OSError, EOFError):  # The next exchange deals with it.
+                    self._receive(self._sampler, 0)
             if self._settings.idle_causes and time.monotonic() >= self._stacks.due:
                 self._stacks.sample()
             if (now := time.monotonic()) < update_due:
