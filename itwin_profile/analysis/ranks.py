@@ -42,7 +42,7 @@ class RankData:
         return RankSummary(
             rank=self.rank,
             host=self.calls[-1].stream.start.host,
-            complete=all(call.stream.outcome in ("returned", "raised") for call in self.calls),
+            complete=all(call.is_complete for call in self.calls),
             duration_s=self.duration_s,
             gpu_energy_J=total([trace.added_after("energy_J", 0) for trace in self.gpus]),
             gpu_utilization_percent=ratio(busy, seen_s),

@@ -82,6 +82,12 @@ class Call:
     def duration_s(self) -> float:
         return self.host.duration_s
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether it saw its end, and its samples reach that far."""
+        has_last_row = bool((self.host["flags"][-1:] & int(Flag.FINAL)).any())
+        return has_last_row and self.stream.outcome in ("returned", "raised")
+
 
 def recorded_devices(stream: Stream, rows: Array) -> dict[int, Event]:
     """The devices in `rows` by number, less a first guess that turned out not to be the trainer's."""

@@ -42,6 +42,8 @@ class Fault(enum.IntFlag):
     MIG = 256
     NO_AVERAGE = 512
     STUCK_COUNTER = 1024
+    NO_GPM = 2048
+    PARTITION = 4096
 
 
 class Step(ctypes.Structure):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -31,8 +32,7 @@ def _driver(vendor, temp_root):
     require_program("cc")
     if vendor == "amd" and not simgpu.importlib.util.find_spec("amdsmi"):
         pytest.skip("needs amdsmi")
-    folder = temp_root / f"simgpu-{vendor}"
-    folder.mkdir()
+    folder = Path(tempfile.mkdtemp(prefix="simgpu-", dir=temp_root))
     simgpu.build(vendor, folder)
     return folder
 
@@ -104,6 +104,8 @@ class Lab:
         boards, env = self._cleanup.enter_context(simgpu.rig(count, vendor, _driver(vendor, self._temp_root)))
         self.env.update({name: env[name] for name in ("SIMGPU_STATE", "SIMGPU_VENDOR", "LD_LIBRARY_PATH")})
         self.env.pop("CUDA_VISIBLE_DEVICES", None)
+        if vendor == "nvidia":  # Some tools take an nvidia-smi on the path as proof of a GPU.
+            self.env["PATH"] += os.pathsep + env["PATH"].split(os.pathsep)[0]
         for board, load_W in zip(boards, watts or (), strict=False):
             board.step[0].watts, board.step[0].util = load_W, 80
         return boards

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -75,6 +76,10 @@ class MLflowServer:
         wait_until(self._answers, "the MLflow server", timeout_s=180)
         return self
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def stop(self):
         if self._process is not None:
             kill_tree(self._process)
@@ -92,6 +97,7 @@ class FaultyProxy:
     def __init__(self, port):
         self.fault = None
         self.requests = []  # (fault, path, headers)
+        self.request_times = []
         self._closing = threading.Event()
         proxy = self
 
@@ -117,6 +123,7 @@ class FaultyProxy:
     def _relay(self, handler, port):
         body, fault = handler.rfile.read(int(handler.headers.get("Content-Length", 0))), self.fault
         self.requests.append((fault, handler.path, dict(handler.headers)))
+        self.request_times.append(time.monotonic())
         while self.fault == "hang" and not self._closing.wait(0.1):
             pass
         status, answer = 503, b""

@@ -1,0 +1,115 @@
+"""Settings and YAML files: what is accepted, and what a mistake is told."""
+
+import pytest
+
+from itwin_profile import GPUMonitor, measure_gpu_utilization
+from itwin_profile.errors import ConfigError
+from itwin_profile.settings import Settings
+from itwin_profile.trainer.build import build_job
+from itwin_profile.trainer.yaml_file import load_yaml
+from tests.support.lab import ROOT
+
+QUICKSTART = ROOT / "configs/quickstart.yaml"
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
+TEXT_BOMB = "a0: xxxxxxxx\n" + "".join(f"a{n}: {f'${{a{n - 1}}}' * 9}\n" for n in range(1, 12))
+
+
+def test_an_explicit_value_beats_the_environment(monkeypatch):
+    monkeypatch.setenv("ITWIN_PROFILE_PROBING_INTERVAL", "0.5")
+    monkeypatch.setenv("ITWIN_PROFILE_OFFLINE", "false")
+    assert (Settings.resolve({}).probing_interval, Settings.resolve({}).offline) == (0.5, False)
+    assert Settings.resolve({"probing_interval": 2}).probing_interval == 2
+    monkeypatch.setenv("ITWIN_PROFILE_WARMUP_TIME", "soon")
+    with pytest.raises(ConfigError, match="ITWIN_PROFILE_WARMUP_TIME must be a number"):
+        Settings.resolve({})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"probing_interval": 0.01}, {"probing_interval": float("nan")}, {"probing_interval": True}, {"warmup_time": -1},
+        {"log_interval": 0.5}, {"job_id": "../elsewhere"}, {"probing_intervall": 1}, {"pue": 0.5},
+    ],
+    ids=str,
+)  # fmt: skip
+def test_wrong_settings_are_refused_before_training(settings):
+    for entry_point in (GPUMonitor, measure_gpu_utilization):
+        with pytest.raises(ConfigError, match=next(iter(settings))):
+            entry_point(**settings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_files_saved_on_windows(tmp_path, encoding):
+    path = tmp_path / "windows.yaml"
+    path.write_bytes(QUICKSTART.read_text().replace("\n", "\r\n").encode(encoding))
+    assert load_yaml(path) == load_yaml(QUICKSTART)
+
+
+def test_overrides_interpolations_and_a_quoted_false():
+    job = build_job(QUICKSTART, ['measure_gpu_data="false"', "config.batch_size=${epochs}", "model.channels=4"])
+    assert (job.trainer.measure_gpu_data, job.trainer.config.batch_size, job.trainer.model[0].out_channels) == (
+        False,
+        40,
+        4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "measure_gpu_data",
+            "measure_gpu_dta",
+            "measure_gpu_dta is not a key of TorchTrainer. Did you mean 'measure_gpu_data'",
+        ),
+        (
+            "experiment_name",
+            "experiment",
+            "logger.experiment is not a key of MLFlowLogger. Did you mean 'experiment_name'",
+        ),
+        ("batch_size", "batchsize", "unknown key 'batchsize'. Did you mean 'batch_size'"),
+        ("MLFlowLogger", "MlflowLogger", "logger._target_: .* Did you mean 'MLFlowLogger'"),
+        (
+            "_target_: itwin_profile.loggers",
+            "target: itwin_profile.loggers",
+            "logger.target is not a key. Did you mean '_target_'",
+        ),
+        ("epochs: 40", "epochs: many", "epochs must be a whole number"),
+        ("measure_gpu_data: true", "measure_gpu_data: maybe", "measure_gpu_data must be true or false"),
+        ("probing_interval: 1", "probing_interval: -1", "probing_interval must be a number of at least 0.05"),
+        ("backend: auto", "backend: nvidai", "Did you mean 'nvidia'"),
+        ("epochs: 40", "epochs: 40\nepochs: 4", "epochs is given twice, on lines 8 and 9"),
+        ("  batch_size", "\tbatch_size", "line 10 is not valid YAML.*not tabs"),
+        ("epochs: 40", "epochs: ${missing}", "epochs: Interpolation key 'missing' not found"),
+        ("epochs: 40", "epochs: ${epochs}", "epochs: Recursive"),
+        ("split: train", "split: training", "train_dataset: split cannot be 'training'. Did you mean 'train'"),
+        ("epochs: 40", "#" * 1_000_001, "larger than 1 MB"),
+        ("epochs: 40", ALIAS_BOMB, "expands to more than"),
+        ("epochs: 40", "loop: &loop [*loop]", "expands to more than"),
+        ("epochs: 40", "deep: " + "[" * 5000 + "]" * 5000, "(nesting depth|50 levels)"),
+        ("epochs: 40", TEXT_BOMB, "expand without bound"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_mistake_names_the_file_the_key_and_the_fix(tmp_path, old, new, message):
+    path = tmp_path / "mine.yaml"
+    path.write_text(QUICKSTART.read_text().replace(old, new))
+    with pytest.raises(ConfigError, match=f"mine.yaml: .*{message}"):
+        build_job(path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([ROOT / "configs/quikstart.yaml"], "there is no such file. Did you mean"),
+        ([ROOT / "configs"], "cannot be read"),
+        ([ROOT / "LICENSE"], "LICENSE"),
+        ([QUICKSTART, "epochs"], "must have the form key=value"),
+        ([QUICKSTART, "warmup_time=-1"], "warmup_time must be"),
+    ],
+)
+def test_the_command_exits_with_2_before_any_run_is_made(lab, arguments, message):
+    stderr = lab.cli("train", *arguments, exit_code=2).stderr
+    assert message in stderr
+    assert "Traceback" not in stderr
+    assert not {"mllogs", "itwin-profile"} & {path.name for path in lab.folder.iterdir()}

@@ -1,0 +1,170 @@
+"""Each logger, read back through its destination's own library."""
+
+import json
+import pickle
+
+import pytest
+
+from itwin_profile.errors import ConfigError
+from itwin_profile.loggers import ConsoleLogger, LoggersCollection, MLFlowLogger
+
+WITH_SAMPLES = """
+    import time
+    from itwin_profile import GPUMonitor
+    from itwin_profile.loggers import *
+    logger = {logger}
+    with logger.start_logging(), GPUMonitor(logger, warmup_time=0, probing_interval=0.25, flush_timeout=150):
+        logger.save_hyperparameters(dict(lr=0.1, api_key="s3cret-value"))
+        for step in range(3):
+            time.sleep(0.7)
+            logger.log(1 / (step + 1), "loss", step=step)
+        logger.log("a note", "note", kind="text")
+"""
+
+
+def test_mlflow_logger_takes_every_kind_of_item(lab, store):
+    told = lab.run("""
+        import matplotlib.figure, mlflow, numpy, pathlib, torch
+        from itwin_profile.loggers import MLFlowLogger
+        from scripted import tell
+        model, logger = torch.nn.Linear(2, 1), MLFlowLogger(experiment_name="kinds", run_name="mine", run_description="why")
+        pathlib.Path("data.csv").write_text("1,2")
+        with logger.start_logging():
+            logger.log(torch.tensor(0.5), "loss (%)", step=3)
+            logger.log(9.0, "dropped", batch_idx=1)
+            logger.save_hyperparameters({"optimizer": {"lr": 0.1}, "hf_token": "hf_abcdef", "max_tokens": 5})
+            logger.log(0.2, "optimizer.lr", kind="param")
+            logger.log("hello", "notes/first", kind="text")
+            logger.log({"a": numpy.arange(2)}, "table", kind="dict")
+            logger.log(matplotlib.figure.Figure(), "plot", kind="figure")
+            logger.log(numpy.zeros((4, 4, 3)), "picture", kind="image")
+            logger.log("data.csv", "inputs", kind="artifact")
+            logger.log(model, "model", kind="model")
+            mlflow.log_metric("fluent", 1)
+            loaded = mlflow.pytorch.load_model(f"runs:/{logger.run_id}/model")
+            tell(same=torch.equal(loaded.weight, model.weight), table=mlflow.artifacts.load_dict(f"runs:/{logger.run_id}/table.json"))
+    """).told
+    (run,) = store.runs()
+    assert told == {"same": True, "table": {"a": [0, 1]}}
+    assert (run.info.run_name, run.info.status, run.data.tags["mlflow.note.content"]) == ("mine", "FINISHED", "why")
+    assert run.data.metrics == {"loss ___": 0.5, "fluent": 1}
+    assert run.data.params == {"optimizer.lr": "0.1", "hf_token": "***", "max_tokens": "5"}
+    assert run.data.tags["changed_param.optimizer.lr"] == "0.2"
+    names = {each.path for each in store.client.list_artifacts(run.info.run_id)}
+    assert names == {"notes", "table.json", "plot.png", "picture.png", "inputs", "model"}
+
+
+def test_mlflow_logger_ends_only_the_runs_that_it_made(store):
+    logger = MLFlowLogger(tracking_uri=store.uri)
+    with pytest.raises(KeyError), logger.start_logging():
+        raise KeyError
+    given = store.client.create_run("0").info.run_id
+    for context in ({"run_id": given}, {"rank": 1, "parent_run_id": given}):
+        logger.create_logger_context(**context)
+        assert pickle.loads(pickle.dumps(logger)).tracking_uri == store.uri
+        logger.destroy_logger_context()
+    assert sorted(run.info.status for run in store.runs()) == ["FAILED", "FINISHED", "RUNNING"]
+    assert [run.info.run_name for run in store.workers()] == ["worker_1"]
+
+
+def test_mlflow_logger_and_its_samples_share_a_run(lab, server):
+    lab.gpus(watts=[200])
+    lab.run(WITH_SAMPLES.format(logger=f"MLFlowLogger(experiment_name={server.experiment!r})"))
+    (run,) = server.runs()
+    assert [each.step for each in server.history(run, "loss")] == [0, 1, 2]
+    assert len(server.values(run, "gpu_power_W")) >= 8
+    assert run.data.metrics["job_gpu_energy_J"] == pytest.approx(run.data.metrics["gpu_energy_J"], abs=0.01)
+
+
+def test_tensorboard_keeps_samples_off_the_users_step_axis(lab):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    lab.gpus(watts=[200])
+    lab.run(WITH_SAMPLES.format(logger="TensorBoardLogger()"))
+    own, gpu = (
+        EventAccumulator(str(lab.folder / "mllogs/tensorboard" / run)).Reload() for run in ("rank-0", "gpu-rank-0")
+    )
+    assert [each.step for each in own.Scalars("loss")] == [0, 1, 2]
+    assert own.Tensors("note")[0].tensor_proto.string_val == [b"a note"]
+    power = gpu.Scalars("gpu_power_W")
+    assert [each.step for each in power] == list(range(len(power)))
+    assert power[4].value == pytest.approx(200, rel=0.2)
+    assert power[4].wall_time - power[0].wall_time == pytest.approx(1, abs=0.01)
+
+
+def read_wandb(path):
+    """The history and configuration in an offline run's file: 32 KiB blocks of LevelDB-style records."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, offset, pending, history, config = path.read_bytes(), 7, b"", [], {}
+    while offset + 7 <= len(data):
+        if 32768 - offset % 32768 < 7:
+            offset += 32768 - offset % 32768
+            continue
+        length, kind = int.from_bytes(data[offset + 4 : offset + 6], "little"), data[offset + 6]
+        pending, offset = pending + data[offset + 7 : offset + 7 + length], offset + 7 + length
+        if kind in (1, 4):
+            record, pending = Record.FromString(pending), b""
+            items = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+            history += [items] * bool(items)
+            config.update({item.key: json.loads(item.value_json) for item in record.config.update})
+    return history, config
+
+
+def test_wandb_keeps_samples_off_the_users_step_axis(lab):
+    lab.gpus(watts=[200])
+    lab.run(WITH_SAMPLES.format(logger="WandBLogger(offline_mode=True)"), HOME=lab.folder)
+    runs = [read_wandb(path) for path in lab.folder.glob("mllogs/wandb/wandb/offline-run-*/*.wandb")]
+    (own, config), (gpu, _) = sorted(runs, key=lambda run: "loss" not in run[0][0])
+    assert [(row["_step"], row["loss_step"]) for row in own] == [(0, 0), (1, 1), (2, 2)]
+    assert (config["lr"], config["api_key"]) == ("0.1", "***")
+    assert [row["gpu_step"] for row in gpu] == list(range(len(gpu)))
+    assert gpu[4]["gpu_power_W"] == pytest.approx(200, rel=0.2)
+
+
+def test_console_prints_metrics_and_saves_files(tmp_path, capsys):
+    with ConsoleLogger(tmp_path, log_freq=2).start_logging() as logger:
+        for batch_idx in range(3):
+            logger.log(batch_idx, "loss", step=batch_idx, batch_idx=batch_idx)
+        logger.log("hello", "note", kind="text")
+        with pytest.raises(ConfigError, match="relative path"):
+            logger.log("hello", "../outside", kind="text")
+    assert capsys.readouterr().out.startswith("[rank 0, step 0] loss=0\n[rank 0, step 2] loss=2\n")
+    assert [path.read_text() for path in tmp_path.rglob("note.txt")] == ["hello"]
+    with pytest.raises(RuntimeError, match="not open"):
+        logger.log(1, "loss")
+
+
+@pytest.mark.parametrize(("chosen", "ranks"), [(0, [0]), ([1, 2], [1, 2]), (-1, [0, 1, 2])])
+def test_log_on_workers(chosen, ranks):
+    def logs_on(rank):
+        with ConsoleLogger(log_on_workers=chosen).start_logging(rank) as logger:
+            return logger.should_log()
+
+    assert list(filter(logs_on, range(3))) == ranks
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ConsoleLogger(log_freq=0),
+        lambda: ConsoleLogger(log_on_workers="all"),
+        lambda: LoggersCollection([ConsoleLogger(), ConsoleLogger()]),
+        lambda: LoggersCollection(["mlflow"]),
+    ],
+)
+def test_wrong_arguments_are_refused(make):
+    with pytest.raises(ValueError, match="log"):
+        make()
+
+
+def test_one_failing_logger_does_not_stop_a_collection(capsys):
+    class Broken(ConsoleLogger):
+        def log(self, *args, **kwargs):
+            raise OSError("no space")
+
+    with LoggersCollection([Broken(), ConsoleLogger()]).start_logging() as loggers:
+        loggers.log(1, "loss")
+        loggers.log(2, "loss")
+    output = capsys.readouterr()
+    assert (output.out.count("loss="), output.err.count("Broken failed")) == (2, 1)

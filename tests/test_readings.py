@@ -1,0 +1,93 @@
+"""Readings for the user's own logging."""
+
+import pytest
+
+from tests.support.lab import nvidia_uuid
+from tests.support.waiting import wait_until
+
+
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+def test_stats_and_snapshots_follow_the_gpus_that_the_process_uses(lab, vendor):
+    lab.gpus(3, vendor, watts=[100, 200, 300])
+    told = lab.run(
+        """
+        import dataclasses, os, simgpu
+        from itwin_profile import get_gpu_stats, take_snapshots
+        from scripted import tell
+        tell(guessed=get_gpu_stats(), pid=os.getpid())
+        simgpu.boards()[1].pid = simgpu.boards()[2].pid = os.getpid()
+        tell(both=get_gpu_stats(), snapshot=dataclasses.asdict(take_snapshots()))
+    """,
+        CUDA_VISIBLE_DEVICES="2,1,0",
+        ITWIN_PROFILE_START_TIMEOUT=60,
+    ).told
+    assert told["guessed"] == {
+        "gpu_power_W": 300, "gpu_utilization_percent": 80, "gpu_memory_used_MiB": 1024, "gpu_temperature_C": 40,
+        "gpu_sm_clock_MHz": 1980 if vendor == "nvidia" else 2100, "gpu_throttled": 0,
+    }  # fmt: skip
+    assert (told["both"]["gpu_power_W"], told["both"]["gpu1/gpu_power_W"]) == (500, 200)
+    host, devices, processes = (told["snapshot"][part] for part in ("host", "devices", "processes"))
+    assert [(each["index"], each["in_use"], each["power_limit_W"]) for each in devices] == [
+        (2, True, 700),
+        (1, True, 700),
+        (0, False, 700),
+    ]
+    assert [(each["pid"], each["gpu_memory_MiB"], each["name"][:6]) for each in processes] == [
+        (told["pid"], 1024, "python")
+    ] * 2
+    assert vendor == "amd" or processes[0]["gpu_uuid"] == nvidia_uuid(2)
+    assert 0 < host["memory_used_MiB"] < host["memory_total_MiB"]
+    assert not lab.processes()
+
+
+@pytest.mark.parametrize("fault", ["CRASH", "HANG", "LOST"])
+def test_a_drivers_fault_gives_no_readings_and_does_no_harm(lab, fault):
+    lab.gpus()
+    result = lab.run(
+        f"""
+        import os, simgpu
+        from itwin_profile import get_gpu_stats
+        from scripted import tell
+        simgpu.boards()[0].faults = simgpu.Fault.{fault}
+        tell(stats=[get_gpu_stats(start_timeout=2) for _ in range(50)])
+        os.kill(os.getpid(), 9)
+    """,
+        exit_code=-9,
+    )
+    assert result.told["stats"] == [{}] * 50
+    assert len(result.stderr.splitlines()) == 1
+    wait_until(lambda: not lab.processes(), "the reader to leave")
+
+
+def test_on_collect_gets_each_intervals_range_until_it_returns_false(lab):
+    lab.gpus()
+    told = lab.run("""
+        import os, simgpu
+        from itwin_profile import GPUMonitor
+        from scripted import bursts, tell
+        calls = []
+
+        def collect(values):
+            calls.append({**values, "pid": os.getpid()})
+            return len(calls) < 3
+
+        with GPUMonitor(on_collect=collect):
+            while len(calls) < 3:
+                bursts(simgpu.boards()[0], 0.5)
+            bursts(simgpu.boards()[0], 2)
+        tell(calls=calls, pid=os.getpid())
+    """).told
+    assert [call["pid"] for call in told["calls"]] == [told["pid"]] * 3
+    assert all(call["gpu_power_W/min"] <= call["gpu_power_W/mean"] <= call["gpu_power_W/max"] for call in told["calls"])
+    assert any((call["gpu_power_W/min"], call["gpu_power_W/max"]) == (70, 600) for call in told["calls"])
+    assert told["calls"][0]["gpu_energy_J"] < told["calls"][2]["gpu_energy_J"]
+
+
+def test_an_on_collect_that_raises_is_reported_once(lab):
+    result = lab.run("""
+        import time
+        from itwin_profile import GPUMonitor
+        with GPUMonitor(on_collect=lambda values: 1 / 0, probing_interval=0.2):
+            time.sleep(1.5)
+    """)
+    assert result.stderr.count("ZeroDivisionError") == 1

@@ -1,0 +1,134 @@
+"""The commands that read recordings: report, compare, list and export."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+
+from itwin_profile.analysis.curves import thin
+from tests.support.recordings import EPOCH_START, write_call
+
+HOSTILE = "</script><img src=x onerror='window.hacked=1'>[red]\x1b[2J"
+FORMULA = '=HYPERLINK("x"),a\nb'
+
+
+def with_phase(name, seconds=20):
+    site = {"site": ["host", name, f"{name}.py:1", ""], "totals": {"seconds": seconds, "idle_s": seconds / 2}}
+    phases = [{"path": [name], "count": 1, "seconds": seconds, "usage": {}}]
+    return {
+        "profile": {"phases": phases, "sites": [site]},
+        "extra_events": [{"event": "phase", "number": 0, "path": name}],
+    }
+
+
+def open_offline(page, path):
+    requests, errors = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.context.set_offline(True)
+    page.goto(path.as_uri())
+    page.wait_for_function(
+        "[...document.querySelectorAll('.plotly-graph-div')].every(plot => plot.querySelector('svg'))"
+    )
+    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [path.as_uri()]
+    assert not errors
+
+
+@pytest.mark.parametrize("ranks", [1, 64])
+def test_the_report_renders_offline_and_names_stay_text(lab, page, ranks):
+    for rank in range(ranks):
+        write_call(lab.savedir / "job", rank, ranks, seconds=600, utilization=50, **with_phase(HOSTILE, 600))
+    lab.cli("report", "-o", "out/report.html", "--carbon-intensity", 100)
+    open_offline(page, lab.folder / "out/report.html")
+    assert page.locator("h1").inner_text() == "GPU idle 50% of the run"
+    assert page.locator(".js-plotly-plot").count() == (1 if ranks == 1 else 2)
+    assert page.locator("path.js-line").count() == 2
+    assert "<img src=x" in page.locator(".legendtext").text_content()
+    assert "g CO2e" in page.locator(".figures").inner_text()
+    assert (page.evaluate("window.hacked"), page.locator("main img").count()) == (None, 0)
+
+
+def test_the_terminal_shows_names_as_text(lab):
+    write_call(lab.savedir / "job", **with_phase(HOSTILE))
+    text = lab.cli("summary").stdout
+    assert "[red]" in text
+    assert "\x1b" not in text
+
+
+def test_thinning_keeps_the_peaks_and_the_gaps():
+    values = np.full(100_000, 300.0)
+    values[12_345], values[54_321], values[70_000:71_000] = 700, 20, np.nan
+    times, kept = thin(np.arange(len(values)), values, 500)
+    assert len(kept) <= 500
+    assert (times[np.nanargmax(kept)], times[np.nanargmin(kept)], np.isnan(kept).any()) == (12_345, 54_321, True)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "gate", "complaint"),
+    [
+        ({"power_W": 310}, ["--max-energy-increase", 5, "--min-utilization", 80], None),
+        ({"power_W": 320}, ["--max-energy-increase", 5], "6.7% more energy"),
+        ({"utilization": 70}, ["--min-utilization", 80], "utilisation of 70.0%"),
+        ({"utilization": np.nan}, ["--min-utilization", 80], "cannot judge"),
+        ({"power_W": np.nan}, ["--max-energy-increase", 5], "cannot judge"),
+        ({"outcome": None, "seconds": 10}, ["--max-energy-increase", 5], "incomplete"),
+        ({"outcome": "raised", "seconds": 10}, ["--max-energy-increase", 5], "failed"),
+        ({"world_size": 2}, ["--max-energy-increase", 5], "incomplete"),
+        ({"simulated": True}, ["--max-energy-increase", 5], "simulated"),
+    ],
+)
+def test_compare_as_a_gate(lab, candidate, gate, complaint):
+    write_call(lab.folder / "before")
+    write_call(lab.folder / "after", **candidate)
+    result = lab.cli("compare", "before", "after", *gate, exit_code=int(bool(complaint)))
+    assert complaint in result.stderr if complaint else "(+3.3%)" in result.stdout
+
+
+def test_compare_shows_scaling_by_strategy(lab, page):
+    jobs = {
+        "one": (1, 80, "non-distributed"),
+        "ddp-2": (2, 40, "ddp"),
+        "ddp-4": (4, 25, "ddp"),
+        "fsdp-4": (4, 40, "fsdp"),
+    }
+    for name, (size, seconds, strategy) in jobs.items():
+        for rank in range(size):
+            write_call(lab.folder / name, rank, size, seconds, strategy=strategy)
+    rows = json.loads(lab.cli("compare", *jobs, "--json", "-o", "compare.html").stdout)["jobs"]
+    assert [(row["speedup"], row["efficiency_percent"]) for row in rows] == [(1, 100), (2, 100), (3.2, 80), (2, 50)]
+    open_offline(page, lab.folder / "compare.html")
+    assert page.locator(".legendtext").all_text_contents() == ["non-distributed", "ddp", "fsdp"]
+
+
+def test_list_totals_a_sweep_without_its_simulated_jobs(lab):
+    write_call(lab.savedir / "a", seconds=3600, power_W=500, utilization=90)
+    write_call(lab.savedir / "b", seconds=1800, power_W=200, utilization=30, start=EPOCH_START + 1)
+    write_call(lab.savedir / "c", simulated=True, start=EPOCH_START + 2)
+    assert lab.cli("list").stdout.splitlines()[-2].split() == ["Total", "1.5", "70%", "0.6"]
+    assert [job["job_id"] for job in json.loads(lab.cli("list", "--json").stdout)["jobs"]] == ["a", "b", "c"]
+
+
+def test_export_is_one_tidy_table_in_which_text_stays_text(lab):
+    import pyarrow.parquet
+
+    for rank in range(2):
+        write_call(lab.savedir / "job", rank, 2, seconds=3, **with_phase(FORMULA))
+    lab.cli("export")
+    lab.cli("export", "-o", "job.parquet")
+    with (lab.folder / "job.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    table = pyarrow.parquet.read_table(lab.folder / "job.parquet").to_pylist()
+    assert [(row["rank"], row["gpu_energy_J"]) for row in rows] == [
+        (rank, joules) for rank in "01" for joules in ("300", "600", "900")
+    ]
+    assert (rows[0]["phase"], rows[0]["gpu_temperature_C"]) == (f"'{FORMULA}", "")
+    assert (table[0]["phase"], table[0]["gpu_temperature_C"], len(table)) == (FORMULA, None, 6)
+    assert "--format" in lab.cli("export", "-o", "job.xlsx", exit_code=2).stderr
+
+
+@pytest.mark.parametrize("command", ["summary", "report", "export", "sync", "list"])
+def test_a_folder_with_no_recording_gets_a_message(lab, command):
+    stderr = lab.cli(command, ".", exit_code=1).stderr
+    assert "there is no recording" in stderr
+    assert "Traceback" not in stderr
