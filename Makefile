@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PEERS := .venv-peers
+PIP := -m pip install --quiet --constraint constraints.txt
+export MLFLOW_DISABLE_TELEMETRY ?= true
+
+.PHONY: demo test lint test-oldest test-itwinai benchmark
+
+demo: $(VENV)/.demo
+	$(BIN)/itwin-profile train configs/quickstart.yaml $(ARGS)
+
+# Most tests wait on other processes, so more workers than cores pay off.
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The oldest releases that setup.cfg allows, laid over the development environment.
+test-oldest: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/oldest --no-deps --requirement tests/compat/oldest.txt
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest --numprocesses 2 tests/test_loggers.py tests/test_tracker.py tests/test_lightning.py $(ARGS)
+
+test-itwinai: $(PEERS)/.installed
+	$(PEERS)/bin/pytest tests/compat/check_itwinai.py $(ARGS)
+
+benchmark: $(PEERS)/.installed
+	$(PEERS)/bin/python -m benchmarks $(ARGS)
+
+# torch goes first, so that nothing else picks another build of it.
+$(VENV)/.demo: setup.cfg constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python $(PIP) torch==2.13.0
+	$(BIN)/python $(PIP) --editable '.[torch,report]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.demo
+	$(BIN)/python $(PIP) --editable '.[dev]'
+	touch $@
+
+# Zeus brings amdsmi, which without ROCm breaks the import of Ray, and so of itwinai.
+$(PEERS)/.installed: setup.cfg benchmarks/peers.txt
+	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0
+	$(PEERS)/bin/python -m pip install --quiet --requirement benchmarks/peers.txt --editable '.[torch,report]'
+	$(PEERS)/bin/python -m pip uninstall --quiet --yes amdsmi
+	touch $@
