@@ -1,0 +1,55 @@
+"""Reads a Lightning fit's best checkpoint, in the rank that knows it."""
+
+import os
+from typing import Any
+
+from itwin_profile.integrations.lightning import EitherCallback
+from itwin_profile.integrations.watch import harmless
+from itwin_profile.launch.mailbox import Mailbox, NodeResult
+
+
+class ResultCallback(EitherCallback):
+    """It comes after `GPUMonitorCallback`, so a rank counts as busy until that has delivered."""
+
+    def __init__(self, mailbox: str) -> None:
+        self._mailbox = Mailbox(mailbox)
+
+    @harmless
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._mailbox.post_busy(True)
+
+    @harmless
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        self._post_result(trainer)
+
+    @harmless
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._mailbox.post_busy(False)
+
+    @harmless
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._mailbox.post_busy(False)
+        if trainer.state.fn == "fit":
+            self._post_result(trainer)
+
+    def _post_result(self, trainer: Any) -> None:
+        if trainer.local_rank == 0:
+            self._mailbox.post_result(result_of(trainer.checkpoint_callbacks, trainer.node_rank))
+
+
+def result_of(checkpoints: list[Any], node_rank: int) -> NodeResult:
+    """From the first `ModelCheckpoint` that has a score, else the first that has saved anything."""
+    checkpoints = [each for each in checkpoints if hasattr(each, "best_model_score")]
+    for each in checkpoints:
+        if each.best_model_score is not None:
+            return NodeResult(node_rank, each.monitor, float(each.best_model_score), _absolute(each.best_model_path))
+    monitor = next((each.monitor for each in checkpoints if each.monitor), None)
+    # With nothing monitored, Lightning's "best" is the latest.
+    paths = [each.last_model_path or each.best_model_path for each in checkpoints]
+    return NodeResult(node_rank, monitor, None, _absolute(next(filter(None, paths), None)))
+
+
+def _absolute(path: Any) -> str | None:
+    if not path:
+        return None
+    return str(path) if "://" in str(path) else os.path.abspath(path)

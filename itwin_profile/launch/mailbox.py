@@ -1,0 +1,93 @@
+"""A temporary folder in which the ranks of one node leave word for whoever launched them."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class NodeResult:
+    """The outcome of a node's last Lightning fit."""
+
+    node_rank: int
+    monitor: str | None
+    best_model_score: float | None
+    best_model_path: str | None
+
+    def __str__(self) -> str:
+        if self.best_model_score is not None:
+            score = f"best {self.monitor} {self.best_model_score:.6g}"
+            return f"node {self.node_rank}: {score}, checkpoint {self.best_model_path}"
+        if self.best_model_path is not None:
+            return f"node {self.node_rank}: nothing scored, last checkpoint {self.best_model_path}"
+        return f"node {self.node_rank}: no checkpoint"
+
+
+@dataclass(frozen=True)
+class Failure:
+    node_rank: int
+    exit_code: int
+    error: str
+    unix_time: float
+
+    def __str__(self) -> str:
+        return f"node {self.node_rank} failed: {self.error}"
+
+
+class Mailbox:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+
+    def post_job_folder(self, job_folder: Path) -> None:
+        self._post("job", str(job_folder))
+
+    @property
+    def job_folder(self) -> Path | None:
+        """Known once a rank has started."""
+        return next(map(Path, self._read("job")), None)
+
+    def post_result(self, result: NodeResult) -> None:
+        self._post("result", asdict(result))
+
+    @property
+    def result(self) -> NodeResult | None:
+        return next((NodeResult(**each) for each in self._read("result")), None)
+
+    def post_failure(self, failure: Failure) -> None:
+        self._post(f"failure-{os.getpid()}", asdict(failure))
+
+    @property
+    def first_failure(self) -> Failure | None:
+        """The later ones are mostly ranks that lost their peer."""
+        return min((Failure(**each) for each in self._read("failure-*")), key=lambda each: each.unix_time, default=None)
+
+    def post_busy(self, is_busy: bool) -> None:
+        self._post(f"busy-{os.getpid()}", os.getpid() if is_busy else None)
+
+    def wait_for_busy_ranks(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while any(pid and pid != os.getpid() and _is_alive(pid) for pid in self._read("busy-*")):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.1)
+
+    def _post(self, name: str, content: Any) -> None:
+        with suppress(OSError):  # A full disk costs the result, never the training.
+            draft = self.folder / f".{name}.{os.getpid()}"
+            draft.write_text(json.dumps(content))
+            draft.replace(self.folder / f"{name}.json")
+
+    def _read(self, pattern: str) -> list[Any]:
+        return [json.loads(path.read_text()) for path in self.folder.glob(f"{pattern}.json")]
+
+
+def _is_alive(pid: int) -> bool:
+    import psutil
+
+    with suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    return False

@@ -1,0 +1,92 @@
+"""Finds the user's script or module, and runs it as `python` would."""
+
+import builtins
+import os
+import sys
+import zipfile
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, SourcelessFileLoader
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType, TracebackType
+from typing import Any
+
+from itwin_profile.errors import ConfigError
+
+
+def check_program(target: str, is_module: bool, search_path: Sequence[str] = ()) -> None:
+    """Refuse what is not there, without running any of it. Modules are also sought in `search_path`."""
+    if is_module:
+        if not _has_module(target, [os.getcwd(), *search_path]):
+            raise ConfigError(f"there is no module '{target}' to run")
+    elif not os.path.exists(target):
+        raise ConfigError(f"there is no script {target}")
+    elif _is_bundle(target) and PathFinder.find_spec("__main__", [target]) is None:
+        raise ConfigError(f"{target} is not a script, and has no __main__.py")
+
+
+def run_program(target: str, is_module: bool, arguments: Sequence[str]) -> None:
+    """Unlike runpy's, this `__main__` stays in place afterwards, for threads and exit handlers that pickle."""
+    sys.argv[:] = [target, *arguments]
+    path = os.path.abspath(target)
+    if is_module:
+        spec = _module_spec(target)
+        sys.argv[0] = spec.origin or target
+        main, name = module_from_spec(spec), spec.name
+    elif _is_bundle(target):
+        _set_first_search_folder(path)
+        main, name = module_from_spec(_found(PathFinder.find_spec("__main__", [path]), target)), "__main__"
+    else:
+        _set_first_search_folder(os.path.dirname(os.path.realpath(target)))
+        main, name = ModuleType("__main__"), "__main__"
+        loader = (SourcelessFileLoader if path.endswith(".pyc") else _UncachedLoader)(name, path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    vars(main).update(__name__="__main__", __builtins__=builtins, __annotations__={})
+    sys.modules["__main__"] = main
+    exec(vars(main)["__loader__"].get_code(name), vars(main))
+
+
+def users_part(traceback: TracebackType | None) -> TracebackType | None:
+    """A traceback without the frames that started the script."""
+    ours = (os.path.dirname(__file__) + os.sep, "<frozen importlib")
+    while traceback is not None and traceback.tb_frame.f_code.co_filename.startswith(ours):
+        traceback = traceback.tb_next
+    return traceback
+
+
+class _UncachedLoader(SourceFileLoader):
+    """Python keeps no bytecode for a script."""
+
+    def get_code(self, fullname: str) -> Any:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+def _is_bundle(target: str) -> bool:
+    return os.path.isdir(target) or (os.path.isfile(target) and zipfile.is_zipfile(target))
+
+
+def _set_first_search_folder(folder: str) -> None:
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = folder
+
+
+def _module_spec(name: str) -> ModuleSpec:
+    spec = _found(find_spec(name), name)
+    return spec if spec.submodule_search_locations is None else _module_spec(f"{name}.__main__")
+
+
+def _found(spec: ModuleSpec | None, name: str) -> ModuleSpec:
+    if spec is None:
+        raise ModuleNotFoundError(f"No module named {name}")
+    return spec
+
+
+def _has_module(name: str, search_path: list[str]) -> bool:
+    top, *rest = name.split(".")
+    if not all((top, *rest)):
+        return False
+    spec = PathFinder.find_spec(top, search_path) or find_spec(top)
+    for part in [*rest, "__main__"]:
+        if spec is None or spec.submodule_search_locations is None:
+            return spec is not None and part == "__main__"
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return spec is not None

@@ -1,0 +1,75 @@
+"""Adds our callbacks to every Lightning and Hugging Face `Trainer` that the script builds."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from itwin_profile.integrations.watch import tolerating
+from itwin_profile.launch.imports import after_import
+from itwin_profile.launch.nodes import free_port
+from itwin_profile.launch.plan import Plan
+
+_LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_TRAINER_MODULES = [*(f"{package}.trainer.trainer" for package in _LIGHTNING_PACKAGES), "transformers.trainer"]
+_SERVER_START_TIMEOUT_S = 120
+
+
+def follow_trainers(plan: Plan, on_lightning_trainer: Callable[[Any], None] = lambda trainer: None) -> None:
+    for package in _LIGHTNING_PACKAGES:
+        patch = functools.partial(_patch_lightning, package, plan, on_lightning_trainer)
+        after_import(f"{package}.trainer.trainer", patch)
+    after_import("transformers.trainer", _patch_transformers)
+
+
+def may_build_trainer() -> bool:
+    return any(name in sys.modules for name in _TRAINER_MODULES)
+
+
+def _patch_lightning(package: str, plan: Plan, on_built: Callable[[Any], None], module: ModuleType) -> None:
+    build = module.Trainer.__init__
+
+    @functools.wraps(build)
+    def build_measured(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if plan.num_nodes is not None:
+            kwargs.update(num_nodes=plan.num_nodes, devices=plan.nproc_per_node)
+            if isinstance(strategy := kwargs.get("strategy"), str):  # torchrun has made the processes.
+                kwargs["strategy"] = re.sub(r"^ddp_(spawn|fork|notebook)", "ddp", strategy)
+        build(trainer, *args, **kwargs)
+        with tolerating("this Trainer gets no callback"):
+            from itwin_profile.integrations.lightning import GPUMonitorCallback
+            from itwin_profile.launch.fit_results import ResultCallback
+
+            _add_once(trainer, GPUMonitorCallback)
+            if plan.mailbox is not None:
+                _add_once(trainer, ResultCallback, plan.mailbox)
+            on_built(trainer)
+        if plan.sanity_serving:  # Asked for, so its failure is the script's.
+            validator = import_module(f"{package}.serve").ServableModuleValidator
+            _add_once(trainer, validator, port=free_port(), timeout=_SERVER_START_TIMEOUT_S)
+
+    module.Trainer.__init__ = build_measured
+
+
+def _add_once(trainer: Any, kind: type, *args: Any, **kwargs: Any) -> None:
+    callbacks = trainer.callbacks
+    if not any(isinstance(each, kind) for each in callbacks):  # Lightning keeps the checkpoints last.
+        callbacks.insert(len(callbacks) - len(trainer.checkpoint_callbacks), kind(*args, **kwargs))
+
+
+def _patch_transformers(module: ModuleType) -> None:
+    build = module.Trainer.__init__
+
+    @functools.wraps(build)
+    def build_measured(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        build(trainer, *args, **kwargs)
+        with tolerating("this Trainer gets no callback"):
+            from itwin_profile.integrations.transformers import GPUMonitorCallback
+
+            if not any(isinstance(each, GPUMonitorCallback) for each in trainer.callback_handler.callbacks):
+                trainer.add_callback(GPUMonitorCallback())
+
+    module.Trainer.__init__ = build_measured

@@ -1,0 +1,178 @@
+"""Many nodes, on torchrun."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from itwin_profile.errors import ConfigError
+from itwin_profile.launch import Node, TrainerScript
+from itwin_profile.launch.nodes import first_host, plan_nodes
+from tests.support.lab import ROOT, nvidia_uuid
+from tests.support.programs import free_port
+from tests.support.waiting import wait_until
+from tests.test_lightning import MODEL
+
+# Two tasks on this machine, each with Slurm's variables and two GPUs of its own.
+SRUN = """
+    #!/bin/bash
+    shift
+    export SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2 SLURM_NTASKS=2 SLURM_LOCALID=0 SLURM_STEP_NODELIST='127.0.0.[1-2]'
+    SLURM_NODEID=1 SLURM_PROCID=1 CUDA_VISIBLE_DEVICES=3,2 "$@" &
+    SLURM_NODEID=0 SLURM_PROCID=0 CUDA_VISIBLE_DEVICES=0,1 "$@" && wait $!
+"""
+
+
+def test_a_stock_lightning_script_on_two_nodes_of_two_ranks(lab, server):
+    import torch
+
+    boards = lab.gpus(4, watts=[0] * 4)
+    lab.write("bin/srun", SRUN).chmod(0o755)
+    lab.write(
+        "train.py",
+        f"""
+    import os, lightning.pytorch as pl
+    {MODEL}
+    class Working(Model):
+        def training_step(self, batch, batch_idx):
+            index = int(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[self.local_rank])
+            simgpu.boards()[index].load(100 * (self.global_rank + 1), 100)
+            loss = super().training_step(batch, batch_idx)
+            simgpu.boards()[index].load(0)
+            return loss
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", float(abs(self.current_epoch - 3)), sync_dist=True)
+
+    def main():
+        logger = pl.loggers.MLFlowLogger(os.environ["EXPERIMENT"], tracking_uri=os.environ["MLFLOW_TRACKING_URI"])
+        saver = pl.callbacks.ModelCheckpoint("saved", monitor="val_loss")
+        pl.Trainer(max_epochs=6, logger=logger, callbacks=[saver], **QUIET).fit(Working())
+
+    main()
+    """,
+    )
+    env = {"SLURM_JOB_ID": 41, "SLURM_GPUS_ON_NODE": 2, "MASTER_PORT": free_port(), "ITWIN_PROFILE_FLUSH_TIMEOUT": 90}
+    env.update(PATH=f"{lab.folder / 'bin'}:{lab.env['PATH']}", ITWIN_PROFILE_FINISH_TIMEOUT=200)
+    result = lab.spawn("bash", ROOT / "examples/multinode.sbatch", "train.py", **env).finish(timeout_s=290)
+
+    job, workers, summary = server.job(), server.workers(), lab.summary()
+    truth_J = [boards[index].joules_at(1e12) for index in (0, 1, 3, 2)]
+    assert [run.info.run_name for run in workers] == [f"worker_{rank}" for rank in range(4)]
+    assert {gpu.uuid: gpu.ranks for gpu in summary.gpus} == {
+        nvidia_uuid(index): [rank] for rank, index in enumerate((0, 1, 3, 2))
+    }
+    assert [run.data.metrics["gpu_energy_J"] for run in workers] == pytest.approx(truth_J, rel=0.02)
+    assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(sum(truth_J), rel=0.02)
+    print(f"simulated driver: {job.data.metrics['job_gpu_energy_J']:.2f} J against a true {sum(truth_J):.2f} J")
+
+    best = str(lab.folder / "saved/epoch=3-step=8.ckpt")
+    assert torch.load(best, weights_only=False)["state_dict"]["layer.weight"].shape == (1, 2)
+    for node, prefix in enumerate(["", "node_1/"]):
+        assert f"node {node}: best val_loss 0, checkpoint {best}" in result.stdout
+        logged = [job.data.tags[prefix + name] for name in ("monitor", "best_model_score", "best_model_path")]
+        assert logged == ["val_loss", "0.0", best]
+
+
+def test_the_example_passes_a_servable_module_and_shares_out_the_gpus(lab):
+    lab.gpus(2)
+    result = lab.spawn(sys.executable, ROOT / "examples/trainer_script.py", ITWIN_PROFILE_OFFLINE=True).finish()
+    assert result.stderr.count("Your model is servable") == 1
+    printed = dict(line.split(": ") for line in result.stdout.splitlines()[-3:])
+    assert float(printed["best val_loss"]) < 1
+    assert Path(printed["checkpoint"]).is_file()
+    summary = lab.summary(printed["recording"])
+    assert [(gpu.uuid, gpu.ranks) for gpu in summary.gpus] == [(nvidia_uuid(0), [0]), (nvidia_uuid(1), [1])]
+
+
+def test_sanity_serving_fails_a_module_that_is_not_servable_under_lightning_cli(lab):
+    lab.gpus()
+    lab.write(
+        "fit.py",
+        f"""
+    import os, lightning.pytorch as pl
+    from lightning.pytorch.cli import LightningCLI
+    {MODEL}
+    tell(extra=os.environ["EXTRA"], runner=os.environ["FROM_RUNNER"])
+    LightningCLI(Model)
+    """,
+    )
+    told = lab.run("""
+    from itwin_profile.launch import NodeRunner, ScriptError, TrainerScript
+    from scripted import tell
+
+    class Runner(NodeRunner):
+        def on_before_run(self):
+            self.env["FROM_RUNNER"] = f"node {self.node.node_rank}"
+
+        def on_after_run(self):
+            tell(torchrun=self.exit_code)
+
+    arguments = "fit --trainer.accelerator cpu --trainer.max_epochs 1 --trainer.devices 3"
+    script = TrainerScript("fit.py", arguments, env={"EXTRA": 5}, sanity_serving=True, script_runner=Runner, offline=True)
+    try:
+        script.run()
+    except ScriptError as error:
+        tell(error=str(error), finished=script.has_finished, paths=script.best_model_paths)
+    """).told
+    assert "should be subclass of ServableModule" in told.pop("error")
+    assert told == {"extra": "5", "runner": "node 0", "torchrun": 1, "finished": False, "paths": [None]}
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["all nodes from one command", "a command per node"])
+def test_when_a_node_fails_the_others_stop_and_what_was_measured_is_kept(lab, apart):
+    lab.gpus(2, watts=[100, 300])
+    lab.write(
+        "train.py",
+        """
+        import os, sys, time, scripted
+        scripted.meet(2)
+        time.sleep(1 if os.environ["RANK"] == "1" else 1000)
+        sys.exit(3) if sys.argv[1:] == ["--m"] else 1 / 0
+        """,
+    )
+    command = [sys.executable, "-m", "itwin_profile", "run", "--offline", "--num-nodes", 2]
+    if apart:
+        command += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--node-rank"]
+        nodes = [lab.spawn(*command, node, "train.py", CUDA_VISIBLE_DEVICES=node) for node in range(2)]
+    else:
+        nodes = [lab.spawn(*command, "train.py", "--m")]
+    for node in nodes:
+        account = node.finish(exit_code=1 if apart else 3).stderr.partition("itwin-profile: node 1 failed: rank 1 ")[2]
+        assert ("ZeroDivisionError" if apart else "exited with 3") in account
+        assert "itwin-profile sync" in account
+    wait_until(lambda: not lab.processes(), "every process to end")
+    summary = lab.summary()
+    assert summary.failed
+    assert [gpu.mean_power_W for gpu in summary.gpus] == pytest.approx([100, 300], rel=0.1)
+
+
+def test_defaults_come_from_slurm():
+    slurm = {"SLURM_JOB_ID": "120034", "SLURM_NNODES": "3", "SLURM_NODEID": "2", "SLURM_JOB_NODELIST": "g[07-08,11]"}
+    assert plan_nodes(None, None, 4, None, None, slurm) == [Node(2, 3, 4, "g07", 15034)]
+    assert plan_nodes(2, 1, 4, "head", 99, slurm) == [Node(1, 2, 4, "head", 99)]
+    assert plan_nodes(1, None, 4, None, 99, slurm) == [Node(0, 1, 4, "127.0.0.1", 99)]
+    assert [node.node_rank for node in plan_nodes(2, None, 1, None, None, {**slurm, "SLURM_NNODES": "1"})] == [0, 1]
+    assert [first_host(hosts) for hosts in ("a,b", "r[1-2]n[03,05],x", "x1,g[1-2]")] == ["a", "r1n03", "x1"]
+    with pytest.raises(ConfigError, match="start this with `srun"):
+        plan_nodes(None, None, 4, None, None, {**slurm, "ENVIRONMENT": "BATCH"})
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"num_nodes": 0}, "num_nodes must be"),
+        ({"nproc_per_node": "4"}, "nproc_per_node must be"),
+        ({"node_rank": 1}, "node_rank must be a whole number from 0 to 0"),
+        ({"num_nodes": 2, "node_rank": -1}, "node_rank must be"),
+        ({"num_nodes": 2, "node_rank": 1}, "needs master_addr"),
+        ({"num_nodes": 2, "master_addr": "head"}, "give node_rank"),
+        ({"master_port": 70000}, "master_port must be"),
+        ({"script_args": "--name 'open"}, "No closing quotation"),
+        ({"script_runner": object}, "subclass of NodeRunner"),
+        ({"probing_intervall": 1}, "Did you mean"),
+    ],
+)
+def test_trainer_script_refuses_bad_arguments_at_once(options, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        TrainerScript(__file__, env={"CUDA_VISIBLE_DEVICES": ""}, **options)
