@@ -66,6 +66,8 @@ def test_a_stock_lightning_script_on_two_nodes_of_two_ranks(lab, server):
     assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(sum(truth_J), rel=0.02)
     print(f"simulated driver: {job.data.metrics['job_gpu_energy_J']:.2f} J against a true {sum(truth_J):.2f} J")
 
+    assert "TCPStore" not in result.stderr
+
     best = str(lab.folder / "saved/epoch=3-step=8.ckpt")
     assert torch.load(best, weights_only=False)["state_dict"]["layer.weight"].shape == (1, 2)
     for node, prefix in enumerate(["", "node_1/"]):

@@ -115,7 +115,9 @@ def test_ranks_that_lightning_launches_are_measured_and_loader_workers_are_not(l
     {MODEL}
     class Own(pl.Callback): ...
 
-    trainer = pl.Trainer(max_epochs=2, devices=2, logger=False, callbacks=[Own()], **QUIET)
+    from lightning.pytorch.cli import LightningCLI
+    defaults = dict(max_epochs=2, devices=2, logger=False, callbacks=[Own()], **QUIET)
+    trainer = LightningCLI(Model, trainer_defaults=defaults, save_config_callback=None, run=False).trainer
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(16, 2), batch_size=4, num_workers=2))
     names = [type(each).__name__ for each in trainer.callbacks]
     {CALLBACK}

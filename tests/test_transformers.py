@@ -61,7 +61,11 @@ def test_the_example_then_evaluation_an_exception_and_a_resume(lab):
             time.sleep(0.05)
     trainer([callback], **options).train(resume_from_checkpoint="out/checkpoint-4")
 
-    trainer([Breaks(), GPUMonitorCallback(savedir="uncaught")]).train()
+    first, second = (trainer([Breaks(), GPUMonitorCallback(savedir=name)]) for name in ("caught", "uncaught"))
+    try:
+        first.train()
+    except ValueError:
+        second.train()
     """, exit_code=1)  # fmt: skip
     example = lab.summary()
     assert (example.tokens, example.samples, example.steps) == (2 * 512 * 32, 2 * 512, 2 * 64)
@@ -78,7 +82,9 @@ def test_the_example_then_evaluation_an_exception_and_a_resume(lab):
     resumed = lab.summary("resumed")
     assert [call.outcome for call in lab.recording("resumed").streams] == ["raised", "returned"]
     assert (resumed.steps, resumed.tokens) == (5 + 20, (5 + 20) * 2 * 6)
-    assert [call.outcome for call in lab.recording("uncaught").streams] == ["raised"]
+    for savedir in ("caught", "uncaught"):
+        assert [call.outcome for call in lab.recording(savedir).streams] == ["raised"]
+        assert lab.summary(savedir).steps == 5
     assert "training goes on" not in result.stderr
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from itwin_profile.errors import import_extra
 from itwin_profile.integrations.batches import count_samples, count_tokens
 from itwin_profile.integrations.trackers import MLflowPlace, Outlet, Trackers
-from itwin_profile.integrations.transformers_exits import ExitWatcher
+from itwin_profile.integrations.transformers_exits import ExitWatcher, clear_up_after_exceptions
 from itwin_profile.integrations.watch import Watch, harmless, spelling_out_settings, tolerating
 from itwin_profile.monitor import GPUMonitor
 from itwin_profile.phases import step
@@ -94,10 +94,11 @@ class GPUMonitorCallback(TrainerCallback):
             self._stop()
 
     def _start(self, args: Any) -> None:
+        clear_up_after_exceptions()
         self._stop(failed=True)  # A call that is still open has raised.
         rank = Rank(args.process_index, args.local_process_index, args.world_size)
         rank = replace(rank, multi_node=rank.world_size > 1 and discover_rank().multi_node)
-        self._exits = ExitWatcher(self._after_exception)
+        self._exits = ExitWatcher(self._after_exception, lambda: self._stop(failed=True))
         strategy = "deepspeed" if args.deepspeed else "fsdp" if args.fsdp else "ddp"
         self._watch.start(rank, strategy, lambda: self._find_trackers(args))
 

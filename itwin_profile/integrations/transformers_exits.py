@@ -3,34 +3,57 @@
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from multiprocessing.util import Finalize
-from types import CodeType
+from types import FrameType
 
 _ENTRY_POINTS = ("train", "evaluate", "predict")
 _CHECK_PERIOD_S = 0.25
+_uncleared: list["ExitWatcher"] = []
+
+
+def clear_up_after_exceptions() -> None:
+    """Call it before measuring: a script that catches an exception may be back at once, with another trainer."""
+    for watcher in [each for each in _uncleared if each.was_left_by_this_thread()]:
+        watcher.cancel()
+        watcher.clear_up()
 
 
 class ExitWatcher:
-    """Make it in a hook. It calls `on_exit` if the trainer's method, or the process, ends before `cancel`."""
+    """Make it in a hook, and `cancel` it when the trainer's call ends well.
 
-    def __init__(self, on_exit: Callable[[], None]) -> None:
-        self._on_exit, self._thread_id = on_exit, threading.get_ident()
+    Otherwise `on_exit` is called soon, from any thread, and `clear_up` when the training thread is back.
+    """
+
+    def __init__(self, on_exit: Callable[[], None], clear_up: Callable[[], None]) -> None:
+        self._on_exit, self.clear_up, self._thread_id = on_exit, clear_up, threading.get_ident()
         self._lock, self._is_over = threading.Lock(), threading.Event()
         self._at_exit = Finalize(None, self._fire, exitpriority=30)  # Before the monitor's, which sees no failure.
-        # The code and not the frame, which would keep the failed call's tensors alive.
-        if entry := next((code for code in self._running_code() if code.co_name in _ENTRY_POINTS), None):
-            threading.Thread(target=self._run, args=[entry], name="itwin-profile-exits", daemon=True).start()
+        entries = (frame for frame in self._frames() if frame.f_code.co_name in _ENTRY_POINTS)
+        if (entry := next((frame for frame in entries if "self" in frame.f_locals), None)) is not None:
+            # Not the frame itself, which would keep the failed call's tensors alive.
+            self._code, self._trainer = entry.f_code, weakref.ref(entry.f_locals["self"])
+            _uncleared.append(self)
+            threading.Thread(target=self._run, name="itwin-profile-exits", daemon=True).start()
 
     def cancel(self) -> None:
         """Also waits for an `on_exit` that has begun."""
         with self._lock:
             self._is_over.set()
         self._at_exit.cancel()
+        if self in _uncleared:
+            _uncleared.remove(self)
 
-    def _run(self, entry: CodeType) -> None:
+    def was_left_by_this_thread(self) -> bool:
+        if threading.get_ident() != self._thread_id:
+            return False
+        trainers = [frame.f_locals.get("self") for frame in self._frames() if frame.f_code is self._code]
+        return self._is_over.is_set() or not any(trainer is self._trainer() for trainer in trainers)
+
+    def _run(self) -> None:
         while not self._is_over.wait(_CHECK_PERIOD_S):
-            if not any(code is entry for code in self._running_code()):
+            if not any(frame.f_code is self._code for frame in self._frames()):
                 self._fire()
 
     def _fire(self) -> None:
@@ -39,6 +62,6 @@ class ExitWatcher:
                 self._is_over.set()
                 self._on_exit()
 
-    def _running_code(self) -> list[CodeType]:
+    def _frames(self) -> list[FrameType]:
         innermost = sys._current_frames().get(self._thread_id)
-        return [frame.f_code for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+        return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []

@@ -157,7 +157,8 @@ class Watch:
             must_make_run = outer is None and MAKE_RUN_VARIABLE in os.environ
             place = MLflowPlace.of_active_run() or (default_mlflow_place() if must_make_run else None)
             trackers = replace(trackers, mlflow=place)
-        decided = Briefing(self._identify(rank, outer, trackers.mlflow and trackers.mlflow.run_id), trackers)
+        job_run_id = trackers.mlflow.run_id if trackers.mlflow else None
+        decided = Briefing(self._identify(rank, outer, job_run_id), trackers)
         if rank.world_size > 1:
             briefing.give(decided)
         return decided

@@ -57,13 +57,20 @@ class RunJoiner:
         if self._leads:
             self._join(self._opened or self._own_place())
             return
-        # A failed rank must not keep the others waiting for a run that rank 0 makes only at its end.
-        shares_disk = rank_folder(self._job_folder, 0).exists()
-        deadline = time.monotonic() + (self._monitor.settings.finish_timeout if shares_disk and not failed else 0)
+        deadline = time.monotonic() + (0 if failed else self._wait_for_note_s())
         while (place := self._read_note()) is None and time.monotonic() < deadline:
             time.sleep(0.1)
-        if place or not failed:
+        if place or not failed:  # A failed rank must not hold the job up for a run that rank 0 makes at its end.
             self._join(place or self._own_place())
+
+    def _wait_for_note_s(self) -> float:
+        settings = self._monitor.settings
+        if settings.offline or not self._shares_disk_with_rank_0():
+            return 0.0
+        return settings.flush_timeout if configured_tracking_uri() else settings.finish_timeout
+
+    def _shares_disk_with_rank_0(self) -> bool:
+        return rank_folder(self._job_folder, 0).exists()
 
     def _run(self) -> None:
         with tolerating("MLflow gets the samples only when the script ends"):
@@ -76,7 +83,7 @@ class RunJoiner:
         # A Trainer may yet bring a run of its own, or more ranks.
         awaits_trainer = may_build_trainer() and not has_seen_a_trainer(self._monitor)
         if not self._leads:
-            is_alone = is_late and not awaits_trainer and not rank_folder(self._job_folder, 0).exists()
+            is_alone = is_late and not awaits_trainer and not self._shares_disk_with_rank_0()
             return self._read_note() or (self._own_place() if is_alone and configured_tracking_uri() else None)
         if self._opened is not None:
             return self._opened if is_late or not awaits_trainer else None

@@ -65,6 +65,13 @@ class Mailbox:
         """The later ones are mostly ranks that lost their peer."""
         return min((Failure(**each) for each in self._read("failure-*")), key=lambda each: each.unix_time, default=None)
 
+    def post_success(self) -> None:
+        self._post(f"success-{os.getpid()}", True)
+
+    @property
+    def successes(self) -> int:
+        return len(self._read("success-*"))
+
     def post_busy(self, is_busy: bool) -> None:
         self._post(f"busy-{os.getpid()}", os.getpid() if is_busy else None)
 

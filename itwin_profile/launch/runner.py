@@ -47,10 +47,11 @@ class NodeRunner:
 
     @property
     def failure(self) -> Failure | None:
-        if not (exit_code := self.exit_code):
-            return None
-        silent = Failure(self.node.node_rank, 1, f"torchrun exited with {exit_code}; see its output", time.time())
-        return self.mailbox.first_failure or silent
+        """Known as soon as a rank has raised. One that was killed shows only when torchrun ends."""
+        exit_code, posted = self.exit_code, self.mailbox.first_failure
+        if posted is not None or not exit_code:
+            return posted
+        return Failure(self.node.node_rank, 1, f"torchrun exited with {exit_code}; see its output", time.time())
 
     def ask_to_stop(self) -> None:
         if self._process is not None:

@@ -60,6 +60,8 @@ class Session:
             node_rank = int(os.environ.get("GROUP_RANK", 0))
             message = f"rank {self._rank.global_rank} {error}"
             self._mailbox.post_failure(Failure(node_rank, exit_code, message, time.time()))
+        elif self._mailbox is not None:
+            self._mailbox.post_success()
         try:
             with tolerating("the job's last steps failed"):
                 self._conclude(failed=exit_code != 0)

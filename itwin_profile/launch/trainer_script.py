@@ -113,7 +113,7 @@ class TrainerScript:
             try:
                 for runner in runners:
                     runner.start()
-                failure = self._wait(runners)
+                failure = self._wait_for_all(runners) if self._is_on_one_machine else self._wait_with_peers(*runners)
             finally:
                 for runner in runners:
                     runner.ask_to_stop()
@@ -152,22 +152,25 @@ class TrainerScript:
             env[variable] = ",".join(gpus[node.node_rank * each : (node.node_rank + 1) * each])
         return self._runner_class(node, self.script_path, list(self.script_args), env, Mailbox(mailbox))
 
-    def _wait(self, runners: list[NodeRunner]) -> Failure | None:
-        peers = None if self._is_on_one_machine else Peers(self.nodes[0])
-        while True:
-            have_ended = all(runner.exit_code is not None for runner in runners)
-            posted = [failure for runner in runners if (failure := runner.mailbox.first_failure)]
-            ended = [failure for runner in runners if (failure := runner.failure)]
-            first = min([*posted, *ended], key=lambda failure: failure.unix_time, default=None)
-            if peers is not None and runners[0].mailbox.job_folder is not None and (first or not have_ended):
-                if first is not None:
-                    peers.tell(first)
-                # A rank of this node that has failed is still delivering what it measured.
-                if (told := peers.failure()) is not None and (ended or not posted):
-                    return told
-            if ended or have_ended:
-                return first if ended else None
+    def _wait_for_all(self, runners: list[NodeRunner]) -> Failure | None:
+        while None in (exit_codes := [runner.exit_code for runner in runners]) and not any(exit_codes):
             time.sleep(_CHECK_PERIOD_S)
+        if not any(exit_codes):
+            return None
+        failures = [failure for runner in runners if (failure := runner.failure)]
+        return min(failures, key=lambda failure: failure.unix_time)
+
+    def _wait_with_peers(self, runner: NodeRunner) -> Failure | None:
+        peers, mailbox, told = Peers(runner.node), runner.mailbox, None
+        while (exit_code := runner.exit_code) != 0:
+            own = runner.failure
+            # Node 0's store goes with its torchrun.
+            if told is None and mailbox.job_folder and not (exit_code and runner.node.node_rank == 0):
+                told = peers.exchange(own, mailbox.successes >= runner.node.nproc_per_node)
+            if exit_code or (told and not own):  # A rank that has failed gets the time to deliver its samples.
+                return told or own
+            time.sleep(_CHECK_PERIOD_S)
+        return None
 
 
 def _split(script_args: Sequence[Any] | str | None) -> list[str]:
