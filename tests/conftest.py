@@ -1,6 +1,8 @@
 import os
 import shutil
+import sqlite3
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -41,6 +43,8 @@ def empty_store(tmp_path_factory):
 
     path = tmp_path_factory.mktemp("store") / "mlflow.db"
     connect(f"sqlite:///{path}")
+    with closing(sqlite3.connect(path)) as database, database:  # MLflow would put them in the working directory.
+        database.execute("update experiments set artifact_location = ?", [str(path.parent / "artifacts")])
     return path
 
 

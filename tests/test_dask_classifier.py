@@ -154,6 +154,12 @@ def test_prediction_needs_a_fit_on_rows_of_the_same_shape(fitted):
         fitted.predict(X[:, :2])
 
 
+def test_prediction_refuses_columns_in_another_order():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    with pytest.raises(ConfigError, match=r"fitted on \['a', 'b', 'c', 'd'\]"):
+        classifier(max_iter=1).fit(frame, NAMES).predict(frame[list("bacd")])
+
+
 def test_loader_shuffles_training_rows_anew_each_epoch_and_keeps_columns_together():
     data = TorchDataLoader((da.arange(20.0, chunks=7), np.arange(20)), test=np.arange(3)[::-1], batch_size=20)
     loader, orders = data.train_dataloader(), []

@@ -163,7 +163,9 @@ def test_classifier_learns_digits_twice_in_a_row_and_mlflow_has_the_true_energy(
         true_J = sum(board.joules_at(time.monotonic()) - board.joules_at(start) for board in cluster.boards[1:])
         true_J -= 2 * (time.monotonic() - start - classifier.summary_.duration_s)  # idle, outside the job
 
-        assert classifier.score(X_test, y_test) >= 0.9
+        accuracy, energy_J = classifier.score(X_test, y_test), classifier.summary_.gpu_energy_J
+        print(f"accuracy {accuracy:.1%}; {energy_J:.0f} J of a true {true_J:.0f} J (simulated driver)")
+        assert accuracy >= 0.9
         for rank in range(2):
             torch.testing.assert_close(
                 torch.load(f"weights-{rank}.pt"), classifier.module_.state_dict(), rtol=0, atol=0
@@ -172,7 +174,7 @@ def test_classifier_learns_digits_twice_in_a_row_and_mlflow_has_the_true_energy(
         assert [run.data.tags["gpu_uuid"] for run in tracker.workers()] == list(map(nvidia_uuid, GPU_OF_RANK))
         assert {run.info.status for run in tracker.runs()} == {"FINISHED"}
         assert tracker.job().data.metrics["job_gpu_energy_J"] == pytest.approx(true_J, rel=0.02)
-        assert classifier.summary_.gpu_energy_J == pytest.approx(true_J, rel=0.02)
+        assert energy_J == pytest.approx(true_J, rel=0.02)
         assert (len(classifier.summary_.epochs), classifier.summary_.samples) == (8, 8 * 2 * 674)
     lazy = classifier.predict(da.from_array(X_test, chunks=(100, 16)))
     assert np.array_equal(lazy.compute(), classifier.predict(X_test))
@@ -180,7 +182,7 @@ def test_classifier_learns_digits_twice_in_a_row_and_mlflow_has_the_true_energy(
 
 def test_ranks_compute_only_their_own_chunks_and_take_equally_many_steps(client, tmp_path):
     def chunk(first, count):
-        (tmp_path / f"chunk-{first}-{distributed.get_worker().name}-{time.time_ns()}").touch()
+        (tmp_path / f"chunk-{first}-{distributed.get_worker().name}-{time.time_ns()}").touch()  # fails off a worker
         return np.arange(first, first + count, dtype=float)
 
     def read(data):

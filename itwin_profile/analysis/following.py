@@ -15,6 +15,7 @@ from itwin_profile.recording.reader import Stream
 
 RECENT_INTERVALS = 600  # At least this many of the newest intervals are kept as they were recorded.
 _MOST_CELLS = 600
+_UNUSED_EVENTS = ("log", "epoch")  # They pile up without bound, and no live view shows them.
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class FollowedStream:
             file.seek(self._event_bytes_read)
             data = file.read()
         self._event_bytes_read += data.rfind(b"\n") + 1
-        self._events += [event for event in events.decode(data) if event["event"] != "log"]
+        self._events += [event for event in events.decode(data) if event["event"] not in _UNUSED_EVENTS]
         self.stream = _KnownStream(self._files, self._start, self._events)  # A new one reads the newest profile.
         new = self.stream.rows(self._rows_read)
         # Damaged rows are not counted, so after one the reading begins a little early.

@@ -86,7 +86,7 @@ class LiveJob:
     ) -> None:
         self.folder, self._ask_source, self._prices = folder, ask_source, prices
         self._followed: dict[StreamFiles, FollowedStream] = {}
-        self._final: Summary | None = None
+        self._final: tuple[object, Summary] | None = None  # with what had been read when it was made
         self._other_streams: set[StreamFiles] = set()
 
     @property
@@ -102,7 +102,6 @@ class LiveJob:
         problem = self._ask_source() if self._ask_source else _recorded_problem(running)
         if self._followed and not running:
             return self._ended(now)
-        self._final = None
         if not streams:
             state = State.SOURCE_DOWN if problem and problem.is_down else State.WAITING
             return Snapshot(state, problem.message if problem else "Nothing has been recorded yet.")
@@ -115,7 +114,7 @@ class LiveJob:
     def _read_new(self) -> None:
         for files in set(find_streams(self.folder)) - self._followed.keys() - self._other_streams:
             if (start := read_start(files.events)) and start.kind == "measurement":
-                self._followed[files], self._final = FollowedStream(files, start), None
+                self._followed[files] = FollowedStream(files, start)
             elif start:
                 self._other_streams.add(files)
         for followed in self._followed.values():
@@ -123,14 +122,17 @@ class LiveJob:
 
     def _ended(self, now: float) -> Snapshot:
         """From the whole recording, once, so that the figures are those of `itwin-profile summary`."""
-        if self._final is None or self._final.running:
-            self._final = summarize(Recording(self.folder, read_streams(self.folder)), self._prices)
+        # A stream's files reach the disk one after the other, and its end may come before its last rows.
+        read = [(each.duration_s, each.stream.outcome, each.stream.profile) for each in self._followed.values()]
+        if self._final is None or self._final[0] != read:
+            self._final = (read, summarize(Recording(self.folder, read_streams(self.folder)), self._prices))
+        summary = self._final[1]
         ago = format_duration(max(now - max(each.stream.ended_at for each in self._followed.values()), 0))
-        if not self._final.complete:
-            return Snapshot(State.STOPPED, f"The recording breaks off {ago} ago, or lacks a rank.", self._final)
-        if self._final.failed:
-            return Snapshot(State.FAILED, f"Training raised an exception {ago} ago.", self._final)
-        return Snapshot(State.FINISHED, f"The job ended {ago} ago.", self._final)
+        if not summary.complete:
+            return Snapshot(State.STOPPED, f"The recording stopped {ago} ago, without every rank's end.", summary)
+        if summary.failed:
+            return Snapshot(State.FAILED, f"Training raised an exception {ago} ago.", summary)
+        return Snapshot(State.FINISHED, f"The job ended {ago} ago.", summary)
 
 
 def gpu_label(followed: FollowedStream, device: Event) -> str:

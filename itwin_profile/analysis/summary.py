@@ -54,13 +54,13 @@ def summarize_calls(
     samples, tokens = (sum(rank.count(what) for rank in ranks) for what in ("samples", "tokens"))
     cpu_energy_J = _cpu_energy_J(calls)
     latest = calls[-1].stream.start if calls else None
-    return Summary(
+    summary = Summary(
         job_id=job_id,
         complete=bool(ranks) and all(rank.summary.complete for rank in ranks) and (one_rank or not missing),
         running=is_running,
         failed=any(rank.calls[-1].stream.outcome == "raised" for rank in ranks),
         simulated=is_simulated,
-        verdict=_verdict(duration_s, None if is_simulated else idle_s, idle, time_spent, gpus, is_simulated),
+        verdict="",
         started_at=calls[0].stream.start.unix_time if calls else None,
         strategy=latest.strategy if latest else None,
         world_size=max((call.stream.start.rank.world_size for call in calls), default=0),
@@ -91,6 +91,7 @@ def summarize_calls(
         findings=[] if is_simulated else find(ranks, sees_whole_job=not missing),
         quality=_quality(ranks, gpus, [] if one_rank else missing, is_running),
     )
+    return replace(summary, verdict=_verdict(summary))
 
 
 def _cpu_energy_J(calls: list[Call]) -> float | None:
@@ -124,14 +125,10 @@ def _footprint(gpu_energy_J: float | None, cpu_energy_J: float | None, settings:
     )
 
 
-def _verdict(
-    duration_s: float,
-    idle_s: float | None,
-    idle: list[Cause],
-    time_spent: list[Cause],
-    gpus: list[GPUSummary],
-    is_simulated: bool,
-) -> str:
+def _verdict(summary: Summary) -> str:
+    duration_s, is_simulated, gpus = summary.duration_s, summary.simulated, summary.gpus
+    idle_s, idle, time_spent = None if is_simulated else summary.idle_s, summary.idle, summary.time_spent
+
     def listed(causes: list[Cause]) -> str:
         major = [cause for cause in causes[:3] if cause.seconds >= 0.02 * duration_s]
         return ", ".join(
@@ -150,13 +147,17 @@ def _verdict(
             else "No GPU was measured"
         )
         return f"{why}. The time went to: {listed(time_spent)}" if listed(time_spent) else f"{why}."
+    # A collective that waits spins on the GPU, which then reads as busy.
+    waiting_share = min((summary.collective_s or 0) / duration_s, 1.0)
+    waiting = f", and ranks wait for each other for {waiting_share:.0%}" if waiting_share > 1 - _BUSY_ENOUGH else ""
     if (idle_share := min(idle_s / duration_s, 1.0)) <= 1 - _BUSY_ENOUGH:
-        return f"GPU busy {1 - idle_share:.0%} of the run."
+        return f"GPU busy {1 - idle_share:.0%} of the run{waiting}."
     return f"GPU idle {idle_share:.0%} of the run" + (f": {listed(idle)}" if listed(idle) else ".")
 
 
 def _quality(ranks: list[RankData], gpus: list[GPUSummary], missing: list[int], is_running: bool) -> list[str]:
     notes = [f"no recording from {format_ranks(missing)}: the totals leave that out"] if missing else []
+    notes += [] if ranks else ["the recording has no measurement"]
     if unfinished := [rank.rank for rank in ranks if not rank.summary.complete]:
         notes.append(
             f"{format_ranks(unfinished)}: {'still running' if is_running else 'stopped before the call ended'}"

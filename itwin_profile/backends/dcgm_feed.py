@@ -86,7 +86,7 @@ class DCGMFeed:
         for pod in self._selection.pods if self._places else ():
             namespaces = sorted({place.namespace for place in self._places if place.pod == pod})
             if not namespaces:
-                doubts.append(f"no dcgm-exporter series match pod {pod!r}")
+                doubts.append(f"found no series for pod {pod!r}")
             elif len(namespaces) > 1:
                 doubts.append(f"pod {pod!r} is in the namespaces {', '.join(namespaces)}; set namespace to choose one")
         return doubts

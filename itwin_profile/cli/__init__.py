@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from itwin_profile import __version__
-from itwin_profile.cli import compare, doctor, export, list_jobs, report, summary, sync, train
+from itwin_profile.cli import compare, dashboard, doctor, export, fetch, list_jobs, report, run, summary, sync, train
 from itwin_profile.errors import ConfigError, ProfileError
 from itwin_profile.notices import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train.train)
 app.command()(train.init)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(doctor.doctor)
 app.command("list")(list_jobs.list_jobs)
 app.command()(summary.summary)
@@ -20,6 +21,8 @@ app.command()(report.report)
 app.command()(compare.compare)
 app.command()(export.export)
 app.command()(sync.sync)
+app.command()(fetch.fetch)
+app.command()(dashboard.dashboard)
 
 
 @app.callback(invoke_without_command=True)

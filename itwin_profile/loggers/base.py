@@ -37,6 +37,7 @@ class Logger(ABC):
         experiment_id: str | None = None,
         run_id: str | None = None,
     ) -> None:
+        log_freq = int(log_freq) if isinstance(log_freq, str) and log_freq.isdecimal() else log_freq
         if log_freq not in ("epoch", "batch") and not (type(log_freq) is int and log_freq > 0):
             raise ConfigError(f"log_freq must be 'epoch', 'batch' or a positive integer, not {log_freq!r}")
         ranks = log_on_workers if isinstance(log_on_workers, Sequence) else [log_on_workers]

@@ -50,7 +50,7 @@ class MLFlowLogger(Logger):
         log_on_workers: int | Sequence[int] = ALL_RANKS,
     ) -> None:
         super().__init__(Path(savedir) / "mlflow", log_freq, log_on_workers)
-        if not str(experiment_name).strip():
+        if experiment_name is None or not str(experiment_name).strip():
             raise ConfigError("experiment_name must not be empty")
         self.experiment_name = str(experiment_name)
         self._tracking_uri = absolute_uri(tracking_uri) if tracking_uri else None

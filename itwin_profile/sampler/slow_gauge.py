@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
@@ -72,7 +73,9 @@ class SlowGauge(Gauge):
             if at - since > max(_LONGEST_BRIDGE_S, self.longest_pause_s):
                 since, self.energy = -math.inf, EnergyMeter(self.on_incident, longest_gap_s=math.inf)
             elif is_gap:
-                self.energy.add(at - 0.001, None, None)  # The counter may bridge a gap. Integrated power may not.
+                # The counter may bridge a gap. Power and utilisation say nothing of it.
+                self.energy.add(at - 0.001, None, None)
+                reading = replace(reading, utilization_percent=None)
             before = self.energy.totals_at(at) or Totals(at)
             self.energy.add(at, reading.energy_J, reading.power_W)
             after = self.energy.totals_at(at) or before

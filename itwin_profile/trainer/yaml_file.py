@@ -36,13 +36,15 @@ def load_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
             _apply(config, override)
         _check_interpolations(OmegaConf.to_container(config))
         values: dict[str, Any] = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[assignment]
+    except ConfigError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        hint = _hint((text.splitlines()[line : line + 1] or [""])[0])
+        hint = _hint(*["", *text.split("\n"), ""][line : line + 2])
         raise ConfigError(f"line {line + 1} is not valid YAML: {error.problem}. {hint}") from None
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key or 'a value'}: {str(error).splitlines()[0]}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, TypeError, AssertionError, OSError) as error:
         raise ConfigError(f"is not valid YAML: {' '.join(str(error).split())}") from None
     return values
 
@@ -70,9 +72,13 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"line {line} is not {encoding.upper()} text; save the file as UTF-8") from None
 
 
-def _hint(line: str) -> str:
+def _hint(previous: str, line: str) -> str:
     if "\t" in line:
         return "Indent with spaces, not tabs."
+    if "\N{NO-BREAK SPACE}" in line or "\N{NO-BREAK SPACE}" in previous:
+        return "There is a no-break space, as text copied from a web page has: type an ordinary one."
+    if line.startswith("```"):
+        return "Remove the ``` lines around the text."
     if "\\" in line and '"' in line:
         return "Put Windows paths in single quotes."
     return "Check the indentation, colons and quotes there and on the line before."

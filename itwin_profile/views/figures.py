@@ -15,8 +15,9 @@ make_subplots = import_extra("plotly.subplots", "report").make_subplots
 
 BLUE, ORANGE, GREY = "#2563eb", "#d97706", "#64748b"
 PALETTE = (BLUE, ORANGE, "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
+# Unlike the colours of the idle causes, with which they would be confused.
+_PHASE_COLORS = ("#99f6e4", "#0d9488", "#1e293b", "#a3e635", "#94a3b8", "#365314", "#38bdf8", "#fde047")
 _MOST_POINTS, _MOST_PHASE_CELLS, _MOST_HEATMAP_CELLS = 3000, 1500, 150_000
-_MOST_PHASE_NAMES = 12
 
 
 def label(text: str) -> str:
@@ -106,11 +107,11 @@ def _phase_bars(axis: _TimeAxis) -> list[Any]:
             x=[span[2] for span in own],
             y=["phase"] * len(own),
             orientation="h",
-            marker={"color": PALETTE[(position + 2) % len(PALETTE)], "line": {"width": 0}},
+            marker={"color": _PHASE_COLORS[position], "line": {"width": 0}},
             hoverinfo="name",
             hoverlabel={"namelength": -1},
         )
-        for position, (name, own) in enumerate(by_name[:_MOST_PHASE_NAMES])
+        for position, (name, own) in enumerate(by_name[: len(_PHASE_COLORS)])
     ]
 
 

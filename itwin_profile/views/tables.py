@@ -64,7 +64,7 @@ def quality_notes(summary: Summary) -> list[str]:
         for note, pairs in grouped(notes, lambda pair: pair[0]).items()
     ]
     counted = [f"carbon and cost count {summary.footprint.counted}"] if summary.footprint else []
-    return summary.quality + by_gpu + counted
+    return (summary.quality + by_gpu or ["every rank reported, with no gaps and no shared sensors"]) + counted
 
 
 def gpu_table(summary: Summary) -> Table:

@@ -22,13 +22,14 @@ _STYLES = {State.LIVE: "bold green", State.SOURCE_DOWN: "bold red"}
 def watch_job(path: Path, console: Console, prices: dict[str, float]) -> None:
     """Returns once the job has ended, leaving its summary. `path` is a job's folder or a savedir, even a future one."""
     job: LiveJob | None = None
-    shown_state, shown_at = None, 0.0
+    shown_state, shown_at, had_ended = None, 0.0, True
     with Live(console=console, auto_refresh=False, transient=True) as screen:
         while True:
             job = job or _find(path, prices)
             snapshot = job.refresh() if job else Snapshot(State.WAITING, f"There is no recording in {path} yet.")
-            if snapshot.has_ended:
+            if snapshot.has_ended and had_ended:  # One more look, for rows that were on their way to the disk.
                 break
+            had_ended = snapshot.has_ended
             if console.is_terminal:
                 screen.update(Group(*_parts(snapshot)), refresh=True)
             elif snapshot.state != shown_state or time.monotonic() - shown_at >= _PIPED_REFRESH_S:

@@ -40,7 +40,7 @@ def reported_watt_hours(lab, store, experiment):
     command = ["itwinai", "generate-scalability-report", "--tracking-uri", store.uri, "--experiment-name", experiment]
     text = lab.spawn(*command, COLUMNS=250).finish().stdout
     assert (lab.folder / "plots/gpu_energy_plot.png").exists()
-    return float(re.search(r"(\d+\.\d+) ?Wh", text)[1])
+    return float(re.search(r"total_energy_wh.*\n *\S+ +\d+ +([\d.]+)", text)[1])
 
 
 def test_its_trainer_and_loggers_work_under_our_decorator_and_are_measured_once(lab, store):

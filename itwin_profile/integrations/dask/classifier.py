@@ -82,6 +82,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self._check_parameters()
         client = self._choose_client()
         workers = choose_workers(client, self.workers) if client else []
+        column_names = inputs.column_names(X)
         seed = int(check_random_state(self.random_state).randint(2**31))
         with seeded(seed), _computing_on(client):
             model = self._new_model()
@@ -98,20 +99,21 @@ class NeuralNetClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.module_, self.classes_ = model.eval(), classes
         self.history_, self.n_iter_ = trained.history, len(trained.history)
         self._row_shape, self.n_features_in_ = X.shape[1:], X.shape[1]
+        self._column_names = column_names
         return self
 
     def predict(self, X: Any) -> Any:
         """For a Dask array, a Dask array: nothing is computed yet."""
-        return self._predictor().labels(self._features_to_predict(X))
+        return self._predictor().labels(self._features_to_predict(X, needs_length=False))
 
     def predict_proba(self, X: Any) -> Any:
         """A column for each of `classes_`. For a Dask array, a Dask array."""
-        return self._predictor().probabilities(self._features_to_predict(X))
+        return self._predictor().probabilities(self._features_to_predict(X, needs_length=False))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy. Dask arrays are compared where they are."""
         with _computing_on(self._choose_client()):
-            predicted, y = self.predict(arrays.as_array(X, "X")), inputs.labels(y)
+            predicted, y = self._predictor().labels(self._features_to_predict(X, needs_length=True)), inputs.labels(y)
             arrays.count_rows([predicted, y], "X and y")
             is_right = y == predicted if arrays.is_lazy(y) else predicted == y
             if sample_weight is None:
@@ -190,8 +192,10 @@ class NeuralNetClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self, "module_")
         return Predictor(self.module_, self.classes_, max(self.batch_size, _SMALLEST_PREDICTION_BATCH))
 
-    def _features_to_predict(self, X: Any) -> Any:
-        X = inputs.features(X, self.module_, needs_length=False)
+    def _features_to_predict(self, X: Any, needs_length: bool) -> Any:
+        if (names := inputs.column_names(X)) and self._column_names and names != self._column_names:
+            raise ConfigError(f"X has the columns {names}, but the model was fitted on {self._column_names}")
+        X = inputs.features(X, self.module_, needs_length)
         if X.shape[1:] != self._row_shape:
             raise ConfigError(f"X has rows of shape {X.shape[1:]}, but the model was fitted on {self._row_shape}")
         return X

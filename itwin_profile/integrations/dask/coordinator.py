@@ -126,7 +126,7 @@ class Coordinator:
                 self._fail(error)
         elif isinstance(message, Ready):
             self._admit(message)
-        elif isinstance(message, Ended):
+        elif isinstance(message, Ended) and self._stop is None:  # After a stop, failures are its effects.
             self._ended.add(message.rank)
             if message.failure is not None:
                 self._fail(message.failure.rebuild(self._name(message.rank)))

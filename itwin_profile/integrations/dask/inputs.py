@@ -35,6 +35,12 @@ def features(X: Any, model: nn.Module, needs_length: bool = True) -> Any:
     return X
 
 
+def column_names(X: Any) -> list[str] | None:
+    """Those of a data frame, if they are all text."""
+    names = list(getattr(X, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
 def labels(y: Any) -> Any:
     y = as_array(y, "y")
     if y.shape[1:] not in ((), (1,)):

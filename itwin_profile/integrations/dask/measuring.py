@@ -69,8 +69,7 @@ def plan_monitors(monitor: Mapping[str, Any] | None) -> MonitorPlan:
                 run_description=target.run_description,
             )
             if isinstance(each, MLFlowLogger):
-                pinned.log_on_workers = each.log_on_workers
-                each.announce()
+                pinned.savedir, pinned.log_on_workers = each.savedir, each.log_on_workers
             loggers.append(pinned)
         elif each is not None:
             loggers.append(each)

@@ -1,0 +1,1 @@
+"""Benchmarks on the simulated driver. `make benchmark` runs them; docs/benchmarks.md has the method."""

@@ -1,0 +1,62 @@
+"""python -m benchmarks [--repeats N] [PART ...]. It moves itself into a network namespace with only loopback."""
+
+import argparse
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import faults, overhead, peers, scale
+from tests.support.trackers import MLflowServer
+
+PARTS = {
+    "peers": peers.run,
+    "overhead": overhead.run,
+    "reading": scale.reading,
+    "memory": scale.memory,
+    "server": scale.server_load,
+    "faults": faults.run,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {', '.join(unknown)}")
+    if not os.environ.get("BENCHMARK_ISOLATED"):
+        command = [
+            "unshare",
+            "--net",
+            *["--map-root-user"] * bool(os.geteuid()),
+            "sh",
+            "-c",
+            'ip link set lo up && exec "$@"',
+            "sh",
+        ]
+        os.execvpe(
+            "unshare",
+            [*command, sys.executable, "-m", "benchmarks", *sys.argv[1:]],
+            {**os.environ, "BENCHMARK_ISOLATED": "1"},
+        )
+    os.environ.update(
+        MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", RAY_USAGE_STATS_ENABLED="0", WANDB_MODE="offline"
+    )
+    print(
+        f"Simulated driver, {os.cpu_count()} cores, Python {sys.version.split()[0]}, network: {[name for _, name in socket.if_nameindex()]}\n"
+    )
+    with tempfile.TemporaryDirectory() as root:
+        server = MLflowServer(Path(root, "mlflow.db")).start()
+        try:
+            for name in options.parts or PARTS:
+                print(f"## {name}\n", flush=True)
+                PARTS[name](Path(root), server, options.repeats)
+        finally:
+            server.stop()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""Reading long and wide jobs, the sampler's memory over a million samples, and one server under many ranks."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+
+from benchmarks.bench import new_lab, print_table
+from tests.support.recordings import write_call
+
+SHAPES = {
+    "8 GPUs, 0.7 days": (8, 60_480),
+    "8 GPUs, 7 days": (8, 604_800),
+    "102 ranks, 1 h": (102, 3600),
+    "1,024 ranks, 1 h": (1024, 3600),
+}
+SITES = [
+    {
+        "site": ["host", f"function_{line}", f"train.py:{line}", ""],
+        "totals": {"seconds": 30, "mixed_s": 9, "mixed_idle_s": 3},
+    }
+    for line in range(40)
+]
+# The sampler's own objects on a clock that runs as fast as it can, with a logger attached.
+MILLION_SAMPLES = """
+    import os, time, psutil
+    from itwin_profile.backends import Reading, Status
+    from itwin_profile.delivery.feed import Feed
+    from itwin_profile.jobs import JobIdentity
+    from itwin_profile.messages import Assignment, Begin
+    from itwin_profile.ranks import Rank
+    from itwin_profile.sampler import measurement as module
+    from itwin_profile.sampler.energy import Totals
+    from itwin_profile.settings import Settings
+    from scripted import tell
+
+    settings = Settings.resolve(dict(probing_interval=0.1, warmup_time=0))
+    measurement = module.Measurement(Assignment(settings, Rank(), JobIdentity("job"), "call", os.getpid(), "", read_gpus=False), print)
+    gauge = measurement.fleet._gauges[0] = measurement.fleet._new_gauge(0)
+    measurement._host.read = lambda reading=measurement._host.read(): reading
+    feed, now, memory_MB = Feed.of_writer(measurement.writer, measurement.begin(Begin(1.0, time.time()))), 1.0, []
+    module.time = type("Clock", (), dict(monotonic=staticmethod(lambda: now)))
+    for sample in range(1, 10**6 + 1):
+        now += 0.1
+        gauge.add(now, Reading(300 * now, 300, 90))
+        gauge.add_status(Status(300, 1000))
+        if sample % 50 == 0:
+            measurement.advance()
+        if sample % 500 == 0:
+            for _ in feed.batches(has_ended=False): pass
+        if sample % 10**5 == 0:
+            memory_MB.append(psutil.Process().memory_full_info().pss / 1e6)
+    tell(memory_MB=memory_MB, delivered=feed.position[1])
+"""
+
+
+def timed(lab, *arguments):
+    started_at = time.monotonic()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "itwin_profile", *arguments], cwd=lab.folder, stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return f"{time.monotonic() - started_at:.1f} s, {usage.ru_maxrss / 1e3:.0f} MB"
+
+
+def reading(root, server, repeats):
+    rows, random = [], np.random.default_rng(0)
+    for name, (ranks, seconds) in SHAPES.items():
+        with new_lab(root) as lab:
+            for rank in range(ranks):
+                load = random.uniform(0, 100, seconds)
+                write_call(lab.savedir / "job", rank, ranks, seconds, 70 + 5 * load, load, profile={"sites": SITES})
+            times = [timed(lab, "summary", "--json"), timed(lab, "report")]
+            rows.append([name, *times, f"{(lab.folder / 'job.html').stat().st_size / 1e6:.1f} MB"])
+    print_table(["Job", "`summary`", "`report`", "Report file"], rows)
+
+
+def memory(root, server, repeats):
+    with new_lab(root) as lab:
+        told = lab.start(MILLION_SAMPLES).finish(timeout_s=900).told
+    first, *_, last = told["memory_MB"]
+    print(
+        f"Sampler PSS: {first:.1f} MB after 100,000 samples, {last:.1f} MB after a million ({told['delivered']:,} delivered)\n"
+    )
+
+
+def server_load(root, server, repeats, ranks=64, rounds=6):
+    """Each rank sends what a sampler sends: five samples of nine values, and its position, every 5 s."""
+    from itwin_profile.loggers.entries import Metrics, Tags
+    from itwin_profile.loggers.mlflow_client import RunWriter, connect
+
+    client, latencies_s = connect(server.uri), []
+    writers = [RunWriter(client, client.create_run("0")) for _ in range(ranks)]
+
+    def rank(number):
+        for turn in range(rounds):
+            time.sleep(max(started_at + 5 * (turn + number / ranks) - time.monotonic(), 0))
+            points = [Metrics({f"key_{key}": 1.0 for key in range(9)}, 5 * turn + n, 5000 * turn + n) for n in range(5)]
+            sent_at = time.monotonic()
+            writers[number].write([*points, Tags({"position": str(turn)})])
+            latencies_s.append(time.monotonic() - sent_at)
+
+    def server_cpu_s():
+        process = psutil.Process(server.pid)
+        return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children(recursive=True)))
+
+    threads = [threading.Thread(target=rank, args=(number,)) for number in range(ranks)]
+    started_at, cpu_before_s = time.monotonic(), server_cpu_s()
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    cpu_s, seconds = server_cpu_s() - cpu_before_s, time.monotonic() - started_at
+    middle_ms, tail_ms = 1e3 * np.percentile(latencies_s, [50, 99])
+    print(
+        f"{ranks} ranks: {len(latencies_s) / seconds:.1f} requests/s, {1e3 * cpu_s / len(latencies_s):.1f} ms of server CPU each "
+        f"({100 * cpu_s / seconds:.0f}% of a core); latency {middle_ms:.0f} ms, 99th percentile {tail_ms:.0f} ms\n"
+    )

@@ -1,0 +1,139 @@
+"""The dashboard in headless Chromium, while a model trains on simulated GPUs."""
+
+import socket
+import sys
+from contextlib import closing, suppress
+
+import psutil
+import pytest
+
+from tests.support.programs import free_port
+from tests.support.prometheus import GPU, Exporter, Gateway, PrometheusServer
+from tests.support.waiting import wait_until
+
+ODD_PHASE = "<img src=x> **epoch** :smile:"
+TRAIN = f"""
+    import time, torch
+    from itwin_profile import GPUMonitor, phase, step
+    from pathlib import Path
+    from scripted import tell
+
+    model = torch.nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with GPUMonitor(probing_interval=0.5), phase({ODD_PHASE!r}):
+        tell(started=True)
+        while not Path("stop").exists():
+            optimizer.zero_grad()
+            model(torch.randn(32, 8)).square().mean().backward()
+            optimizer.step()
+            step(samples=32)
+            time.sleep(0.05)
+"""
+POINTS = """() => Object.fromEntries((document.querySelector('.js-plotly-plot')?._fullData ?? [])
+    .map(line => [`${line.name} ${line.yaxis}`, line.y.length]))"""
+
+
+def open_dashboard(lab, page, *arguments):
+    port = free_port()
+    # Without the test run's own setting, so that the command's is what counts.
+    del lab.env["STREAMLIT_BROWSER_GATHER_USAGE_STATS"]
+    dashboard = lab.spawn(sys.executable, "-m", "itwin_profile", "dashboard", "--port", port, *arguments)
+
+    def listening():
+        assert dashboard.popen.poll() is None, dashboard.stderr
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return [
+                each.laddr.ip for each in psutil.Process(dashboard.pid).net_connections() if each.status == "LISTEN"
+            ]
+
+    assert wait_until(listening, "the dashboard") == ["127.0.0.1"]
+    dashboard.requests = []
+    page.on("request", lambda request: dashboard.requests.append(request.url))
+    page.goto(f"http://127.0.0.1:{port}")
+    return dashboard
+
+
+def wait_for_state(page, state, detail=""):
+    page.locator("p", has=page.locator(".state", has_text=state), has_text=detail).wait_for()
+
+
+def wait_for_lines_to_grow(page, names):
+    wanted = {f"{name} {axis}" for name in names for axis in ("y", "y2", "y3")}
+    before = wait_until(lambda: (points := page.evaluate(POINTS)).keys() == wanted and points, f"lines for {names}")
+    wait_until(lambda: all(page.evaluate(POINTS).get(line, 0) >= count + 3 for line, count in before.items()), "growth")
+
+
+def end(dashboard):
+    dashboard.popen.terminate()
+    assert "Traceback" not in dashboard.finish().stderr
+    assert [url for url in dashboard.requests if not url.removeprefix("blob:").startswith("http://127.0.0.1:")] == []
+
+
+def test_from_a_recording(lab, page):
+    lab.gpus(2, watts=[200, 300])
+    dashboard = open_dashboard(lab, page)
+    wait_for_state(page, "Waiting")
+    ranks = lab.start_ranks(TRAIN, 2, ITWIN_PROFILE_JOB_ID="first")
+    wait_for_lines_to_grow(page, ["rank 0, GPU 0", "rank 1, GPU 1"])
+    wait_for_state(page, "Live")
+    page.locator(".figures b", has_text=ODD_PHASE).wait_for()
+    assert page.locator("img").count() == 0
+    (lab.folder / "stop").touch()
+    for rank in ranks:
+        rank.finish()
+    wait_for_state(page, "Finished")
+
+    lab.run("""
+        import time
+        from itwin_profile import GPUMonitor
+        with GPUMonitor(backend="simulated", job_id="second", probing_interval=0.2):
+            time.sleep(1)
+    """)
+    page.locator("h1", has_text="second").wait_for()
+    page.locator(".warning", has_text="SIMULATED").wait_for()
+    page.get_by_role("combobox").click()
+    page.get_by_role("option", name="first").click()
+    page.locator("h1", has_text="first").wait_for()
+    end(dashboard)
+
+
+def test_from_prometheus(lab, page):
+    gpus = [GPU(f"GPU-{pod}", pod, swing_W=50) for pod in "abc"]
+    with closing(Exporter()) as exporter:
+        prometheus = PrometheusServer(lab.folder).scrape([exporter.port]).start()
+        try:
+            with closing(Gateway(prometheus.url)) as gateway:
+                lab.env["TMPDIR"] = str(lab.folder)
+                dashboard = open_dashboard(lab, page, "--prometheus-url", gateway.url, "--pod", "a", "--pod", "b")
+                lab.env.update(ITWIN_PROFILE_BACKEND="dcgm", ITWIN_PROFILE_PROMETHEUS_URL=prometheus.url)
+                training = lab.start(TRAIN, POD_NAME="b")
+                wait_for_state(page, "Waiting", "no dcgm-exporter series for pod 'a' or 'b'")
+                training.wait_to_be_told("started")
+                exporter.gpus = gpus
+                wait_for_lines_to_grow(page, ["a, GPU 0", "b, GPU 0"])
+                gateway.fault = (502, {}, b"<html>Bad Gateway</html>")
+                wait_for_state(page, "Source down", "HTTP 502")
+                gateway.fault = None
+                wait_for_state(page, "Live")
+                exporter.gpus = gpus[1:]
+                wait_for_state(page, "Stale", "No new reading from a, GPU 0")
+                (lab.folder / "stop").touch()
+                training.finish()
+                end(dashboard)
+        finally:
+            prometheus.stop()
+    assert not list(lab.folder.glob("itwin-profile-*/*/rank-*"))
+    assert [gpu.uuid for gpu in lab.summary().gpus] == ["GPU-b"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--pod", "a"], "prometheus_url is not set"), (["job", "--pod", "a"], "not both"), ([__file__], "not a folder")],
+)
+def test_wrong_use(lab, arguments, message):
+    assert message in lab.cli("dashboard", *arguments, exit_code=2).stderr
+
+
+def test_a_port_that_is_taken(lab):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "give another --port" in lab.cli("dashboard", "--port", taken.getsockname()[1], exit_code=1).stderr
