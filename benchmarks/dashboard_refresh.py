@@ -18,8 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from itwin_profile.jobs import JobIdentity
-from itwin_profile.ranks import Rank
+from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording import events, samples
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 

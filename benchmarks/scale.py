@@ -30,7 +30,7 @@ MILLION_SAMPLES = """
     import os, time, psutil
     from itwin_profile.backends import Reading, Status
     from itwin_profile.delivery.feed import Feed
-    from itwin_profile.jobs import JobIdentity
+    from itwin_profile.ranks import JobIdentity
     from itwin_profile.messages import Assignment, Begin
     from itwin_profile.ranks import Rank
     from itwin_profile.sampler import measurement as module

@@ -8,24 +8,16 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
 
-from itwin_profile.ranks import Rank
+from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording.layout import new_id, rank_folder
 from itwin_profile.settings import Settings
 
 _STORE_TIMEOUT = timedelta(seconds=2)
 _calls_in_this_process: Counter[str] = Counter()
-
-
-@dataclass(frozen=True)
-class JobIdentity:
-    job_id: str
-    # Set where an unrelated launch could derive the same id: a job run that ended before then is not ours.
-    launched_at: float | None = None
 
 
 def identify_job(

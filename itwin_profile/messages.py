@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from itwin_profile.ranks import Rank
+from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.settings import Settings
 
 if TYPE_CHECKING:
-    from itwin_profile.jobs import JobIdentity
     from itwin_profile.loggers.entries import Entry
     from itwin_profile.loggers.mlflow_target import MLflowTarget
 
@@ -85,7 +84,7 @@ class Assignment(NamedTuple):
 
     settings: Settings
     rank: Rank
-    job: "JobIdentity"
+    job: JobIdentity
     call_id: str
     trainer_pid: int
     strategy: str

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from itwin_profile.backends.registry import check_backend
 from itwin_profile.delivery.routing import reason_to_only_record, route, sync_command
 from itwin_profile.errors import ConfigError, ProfileError
-from itwin_profile.jobs import JobIdentity, identify_job
+from itwin_profile.jobs import identify_job
 from itwin_profile.loggers.collection import members
 from itwin_profile.loggers.entries import Entry
 from itwin_profile.loggers.mlflow import MLFlowLogger
 from itwin_profile.loggers.mlflow_target import MLflowTarget
 from itwin_profile.messages import COLLECTOR, TRACKER, Attach
 from itwin_profile.notices import Once, say
-from itwin_profile.ranks import Rank, discover_rank
+from itwin_profile.ranks import JobIdentity, Rank, discover_rank
 from itwin_profile.settings import Settings
 from itwin_profile.supervision import finisher
 from itwin_profile.supervision.collector import Collector, OnCollect

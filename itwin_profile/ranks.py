@@ -1,9 +1,16 @@
-"""Which rank this process is, from its launcher's environment."""
+"""A process's place in its job, from its launcher's environment."""
 
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class JobIdentity:
+    job_id: str
+    # Set where an unrelated launch could derive the same id: a job run that ended before then is not ours.
+    launched_at: float | None = None
 
 
 @dataclass(frozen=True)

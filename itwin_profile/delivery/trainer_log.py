@@ -14,12 +14,11 @@ from itwin_profile.delivery.courier import TRACKER_PERIOD_S, Courier
 from itwin_profile.delivery.feed import Feed, log_event
 from itwin_profile.delivery.routing import reason_to_only_record, record_target
 from itwin_profile.delivery.sinks import MLflowSink
-from itwin_profile.jobs import JobIdentity
 from itwin_profile.loggers.entries import Artifact, Entry
 from itwin_profile.loggers.mlflow_target import MLflowTarget
 from itwin_profile.messages import TRACKER
 from itwin_profile.notices import Notify
-from itwin_profile.ranks import Rank
+from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording.events import Start
 from itwin_profile.recording.layout import StreamFiles, new_id, rank_folder
 from itwin_profile.recording.writer import StreamWriter

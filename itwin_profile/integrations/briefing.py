@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from itwin_profile.integrations.trackers import MLflowPlace, Outlet, Trackers
-from itwin_profile.jobs import JobIdentity
+from itwin_profile.ranks import JobIdentity
 
 LONGEST_WAIT_S = 30.0
 _numbers = itertools.count()

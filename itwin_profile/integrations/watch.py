@@ -12,14 +12,14 @@ from weakref import WeakKeyDictionary
 from itwin_profile.integrations import briefing
 from itwin_profile.integrations.briefing import Briefing
 from itwin_profile.integrations.trackers import MLflowPlace, Outlet, Trackers
-from itwin_profile.jobs import JobIdentity, identify_job
+from itwin_profile.jobs import identify_job
 from itwin_profile.loggers.base import DEFAULT_EXPERIMENT
 from itwin_profile.loggers.collection import members
 from itwin_profile.loggers.mlflow import MLFlowLogger
 from itwin_profile.monitor import GPUMonitor, running_monitor
 from itwin_profile.notices import Once
 from itwin_profile.phases import phase
-from itwin_profile.ranks import Rank
+from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording.layout import new_id
 from itwin_profile.redaction import describe
 from itwin_profile.settings import Settings

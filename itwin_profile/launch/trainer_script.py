@@ -77,7 +77,7 @@ class TrainerScript:
         self.nodes = nodes(max(len(self._gpus[1]) // len(nodes(1)), 1) if nproc_per_node is None else nproc_per_node)
         _require("torch", "torch")
         for module in ("fastapi", "uvicorn") if sanity_serving else ():
-            _require(module, "lightning")
+            _require(module, "serving")
 
         self.has_finished = False  # True once every node that was started here has succeeded
         self.error: ScriptError | None = None

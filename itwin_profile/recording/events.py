@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from itwin_profile.errors import RecordingError
-from itwin_profile.jobs import JobIdentity
-from itwin_profile.ranks import Rank
+from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording.layout import FORMAT_VERSION
 from itwin_profile.redaction import redact
 from itwin_profile.settings import SETTING_NAMES, Settings

@@ -10,10 +10,9 @@ from itwin_profile.backends.dcgm import STALE_AFTER_S, DCGMBackend
 from itwin_profile.backends.dcgm_feed import Sample
 from itwin_profile.backends.host import HostReading
 from itwin_profile.errors import RecordingError
-from itwin_profile.jobs import JobIdentity
 from itwin_profile.loggers.entries import Tags
 from itwin_profile.notices import Notify
-from itwin_profile.ranks import Rank
+from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording.events import Start
 from itwin_profile.recording.layout import StreamFiles, new_id, rank_folder
 from itwin_profile.recording.samples import NO_PHASE, Flag

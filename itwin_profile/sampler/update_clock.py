@@ -22,6 +22,7 @@ class UpdateClock:
         self.period_s: float | None = None
         self._read_at = self._updated_at = now
         self._retry_s = _FIRST_RETRY_S
+        self._lead_s = 2 * _POLL_S  # how early a check comes
         self._search(now)
 
     @property

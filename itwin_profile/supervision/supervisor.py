@@ -13,12 +13,11 @@ from contextlib import suppress
 
 from itwin_profile.children import ConnectedProcess
 from itwin_profile.clock import next_tick
-from itwin_profile.jobs import JobIdentity
 from itwin_profile.loggers.entries import Entry
 from itwin_profile.messages import Assignment, Attach, Begin, Delivered, Done, Heartbeat, Notice, Ready, Relayed, Update
 from itwin_profile.notices import Notify
 from itwin_profile.phases import PhaseBook
-from itwin_profile.ranks import Rank
+from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording.layout import new_id
 from itwin_profile.redaction import describe
 from itwin_profile.sampler import process

@@ -7,12 +7,12 @@ from typing import Any
 
 from itwin_profile.delivery.routing import reason_to_only_record, sync_command
 from itwin_profile.delivery.trainer_log import TrainerLog
-from itwin_profile.jobs import JobIdentity, identify_job
+from itwin_profile.jobs import identify_job
 from itwin_profile.loggers.base import Logger
 from itwin_profile.loggers.collection import members
 from itwin_profile.loggers.mlflow import MLFlowLogger
 from itwin_profile.notices import Once
-from itwin_profile.ranks import Rank
+from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.settings import Settings
 
 

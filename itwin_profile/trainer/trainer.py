@@ -17,12 +17,11 @@ from itwin_profile.backends.registry import check_backend
 from itwin_profile.decorator import measure_gpu_utilization
 from itwin_profile.delivery.routing import route
 from itwin_profile.errors import ConfigError
-from itwin_profile.jobs import JobIdentity
 from itwin_profile.loggers.collection import LoggersCollection
 from itwin_profile.monitor import GPUMonitor
 from itwin_profile.notices import say
 from itwin_profile.phases import phase, step
-from itwin_profile.ranks import Rank, discover_rank
+from itwin_profile.ranks import JobIdentity, Rank, discover_rank
 from itwin_profile.settings import Settings
 from itwin_profile.trainer import checkpoints
 from itwin_profile.trainer.config import LOSSES, OPTIMIZERS, TrainingConfig, switch, whole_number

@@ -1,0 +1,98 @@
+"""The manual stays true: its examples run, and the names, flags and links in it exist."""
+
+import ast
+import re
+import sys
+from dataclasses import fields
+
+import pytest
+import typer.main
+
+from itwin_profile.cli import app
+from itwin_profile.settings import Settings
+from tests.support.lab import ROOT
+
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(language):
+    return [block for text in PAGES.values() for block in re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)]
+
+
+EXAMPLES = {named[1]: block for block in blocks("python") if (named := re.match(r"# (\w+\.py)\n", block))}
+
+
+def run_example(lab, name):
+    patient = {"ITWIN_PROFILE_START_TIMEOUT": 60, "ITWIN_PROFILE_FLUSH_TIMEOUT": 150}
+    return lab.spawn(sys.executable, lab.write(name, EXAMPLES[name]), **patient).finish()
+
+
+# What each prints on a GPU that draws 200 W
+PRINTS = {
+    "decorated.py": r"2\.\d s, 4\d\d J of GPU energy",
+    "monitored.py": r"4\d\d\.\d+ GPU idle 20%",
+    "readings.py": r"(?s)'gpu_power_W': 200.0.*Simulated NVIDIA H100.*\n[12]\d\d\.\d+ 2\d\d\.\d+",
+    "my_trainer.py": r"step 1\] lr=0.001",
+    "own_logging.py": r"(?s)loss=0.25.*labels saved",
+    "phases.py": r"epoch/validation 0\.\d+ \d+\.\d+",
+}
+
+
+@pytest.mark.parametrize("name", sorted(EXAMPLES.keys() - {"jsonl_logger.py", "acme_backend.py", "read_samples.py"}))
+def test_example(lab, store, name):
+    lab.gpus(watts=[200])
+    result = run_example(lab, name)
+    assert re.search(PRINTS[name], result.stdout + result.stderr)
+
+
+def test_the_logger_gets_samples_and_the_format_can_be_read_by_hand(lab):
+    lab.gpus(watts=[200])
+    run_example(lab, "jsonl_logger.py")
+    assert '{"step": 0, "gpu_power_W": ' in (lab.folder / "rank-0.jsonl").read_text()
+    first_W = re.search(r"samples\.bin \[ *([\d.]+)", run_example(lab, "read_samples.py").stdout)[1]
+    assert float(first_W) == pytest.approx(200, rel=0.1)
+
+
+def test_the_backend_is_found_by_its_entry_point(lab):
+    lab.write("acme_backend.py", EXAMPLES["acme_backend.py"].replace("/sys/class/acme", str(lab.folder / "devices")))
+    lab.write("acme-1.dist-info/METADATA", "Name: acme\nVersion: 1\n")
+    lab.write("acme-1.dist-info/entry_points.txt", "[itwin_profile.backends]\nacme = acme_backend:AcmeBackend\n")
+    lab.write("devices/0/busy_percent", "50")
+    lab.write("devices/0/power_W", "100")
+    lab.env["ITWIN_PROFILE_BACKEND"] = "acme"
+    run_example(lab, "monitored.py")
+    (gpu,) = lab.summary().gpus
+    assert (gpu.energy_method, gpu.mean_power_W) == ("integrated", pytest.approx(100))
+
+
+def test_fragments_parse_and_what_they_import_exists(lab):
+    nodes = [node for block in blocks("python") for node in ast.walk(ast.parse(block))]
+    imports = {ast.unparse(node) for node in nodes if isinstance(node, ast.ImportFrom) and "itwin" in node.module}
+    assert len(imports) > 10
+    lab.run("\n".join(sorted(imports)))
+
+
+def test_commands_and_their_flags_exist():
+    commands = typer.main.get_command(app).commands
+    lines = [line for block in blocks("sh") for line in re.findall(r"itwin-profile (\w+)( [^#\n]*)?", block)]
+    assert len(lines) > 10
+    for name, rest in lines:
+        flags = {flag for parameter in commands[name].params for flag in parameter.opts}
+        assert set(re.findall(r"--[\w-]+", re.split(r"\.py\b", rest)[0])) <= flags
+    assert [name for name in commands if f"`{name}" not in PAGES[ROOT / "docs/commands.md"]] == []
+
+
+def test_every_setting_is_documented():
+    assert [each.name for each in fields(Settings) if f"`{each.name}`" not in PAGES[ROOT / "docs/settings.md"]] == []
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = (page.parent / file).resolve() if file else page
+            headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+            anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
