@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := .venv-oldest
 PEERS := .venv-peers
 PIP := -m pip install --quiet --constraint constraints.txt
 export MLFLOW_DISABLE_TELEMETRY ?= true
@@ -20,10 +21,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The oldest releases that setup.cfg allows, laid over the development environment.
-test-oldest: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/oldest --no-deps --requirement tests/compat/oldest.txt
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest --numprocesses 2 tests/test_loggers.py tests/test_tracker.py tests/test_lightning.py $(ARGS)
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest --numprocesses 3 tests/test_loggers.py tests/test_tracker.py tests/test_lightning.py $(ARGS)
 
 test-itwinai: $(PEERS)/.installed
 	$(PEERS)/bin/pytest tests/compat/check_itwinai.py $(ARGS)
@@ -42,10 +41,17 @@ $(VENV)/.dev: $(VENV)/.demo
 	$(BIN)/python $(PIP) --editable '.[dev]'
 	touch $@
 
+$(OLDEST)/.installed: setup.cfg tests/compat/oldest.txt
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet torch==2.13.0
+	$(OLDEST)/bin/python -m pip install --quiet --requirement tests/compat/oldest.txt --editable '.[torch,report,tensorboard,wandb]'
+	touch $@
+
 # Zeus brings amdsmi, which without ROCm breaks the import of Ray, and so of itwinai.
+# itwinai brings a torchvision that breaks its own import beside a CPU build of torch. Only its GAN needs it.
 $(PEERS)/.installed: setup.cfg benchmarks/peers.txt
 	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0
 	$(PEERS)/bin/python -m pip install --quiet --requirement benchmarks/peers.txt --editable '.[torch,report]'
-	$(PEERS)/bin/python -m pip uninstall --quiet --yes amdsmi
+	$(PEERS)/bin/python -m pip uninstall --quiet --yes amdsmi torchvision
 	touch $@

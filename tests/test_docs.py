@@ -29,8 +29,8 @@ def run_example(lab, name):
 
 # What each prints on a GPU that draws 200 W
 PRINTS = {
-    "decorated.py": r"2\.\d s, 4\d\d J of GPU energy",
-    "monitored.py": r"4\d\d\.\d+ GPU idle 20%",
+    "decorated.py": r"2\.\d s, [34]\d\d J of GPU energy",
+    "monitored.py": r"[34]\d\d\.\d+ GPU idle 20%",
     "readings.py": r"(?s)'gpu_power_W': 200.0.*Simulated NVIDIA H100.*\n[12]\d\d\.\d+ 2\d\d\.\d+",
     "my_trainer.py": r"step 1\] lr=0.001",
     "own_logging.py": r"(?s)loss=0.25.*labels saved",

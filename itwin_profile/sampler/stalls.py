@@ -35,7 +35,7 @@ class StallWatch:
             self._site = update.stack_samples[-1].site if update.stack_samples else None
             self._still_since = update.at
             self._usage_then = {gauge.number: gauge.usage_at(update.at) for gauge in gauges}
-        elif self._stack is None and self._is_stalled(update, gauges):
+        elif self._stack is None and not update.outcome and self._is_stalled(update, gauges):
             self._stack = update.stack
             seconds = self._record(update.at, gauges, has_ended=False)
             where = "".join(f"\n    {line}" for line in update.stack[-8:])

@@ -100,7 +100,8 @@ class Site:
 
     def view(self, folder: Path) -> JobView:
         with self._lock:
-            self._views[folder] = self._views.pop(folder, None) or JobView(LiveJob(folder, self.ask_source))
+            known = self._views.pop(folder, None)  # Put back last, so that the least recently used goes first.
+            self._views[folder] = known or JobView(LiveJob(folder, self.ask_source))
             if len(self._views) > _MOST_OPEN_JOBS:
                 del self._views[next(iter(self._views))]
             return self._views[folder]

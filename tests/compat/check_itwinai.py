@@ -56,7 +56,7 @@ def test_its_trainer_and_loggers_work_under_our_decorator_and_are_measured_once(
 
 def test_its_scalability_report_reads_our_trainers_runs(lab, store):
     lab.gpus(2, watts=[400, 500])
-    lab.torchrun(2, "-m", "itwin_profile", "train", ROOT / "configs/ddp.yaml", **PATIENT).finish()
+    lab.torchrun(2, "-m", "itwin_profile", "train", ROOT / "configs/ddp.yaml", "warmup_time=0", **PATIENT).finish()
     summary = json.loads(lab.cli("summary", "--json").stdout)
     half_interval_J = 900 / 2
     assert reported_watt_hours(lab, store, "ddp") * 3600 == pytest.approx(
