@@ -5,6 +5,8 @@ OLDEST := .venv-oldest
 PEERS := .venv-peers
 PIP := -m pip install --quiet --constraint constraints.txt
 export MLFLOW_DISABLE_TELEMETRY ?= true
+# Each sampler is a new interpreter. Without bytecode, which any installed package has, it compiles ours again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-oldest test-itwinai benchmark
 

@@ -1,6 +1,7 @@
 """python -m benchmarks [--repeats N] [PART ...]. It moves itself into a network namespace with only loopback."""
 
 import argparse
+import compileall
 import os
 import socket
 import sys
@@ -8,10 +9,12 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import faults, overhead, peers, scale
+from tests.support.lab import ROOT
 from tests.support.trackers import MLflowServer
 
 PARTS = {
     "peers": peers.run,
+    "long": peers.long_job,
     "overhead": overhead.run,
     "reading": scale.reading,
     "memory": scale.memory,
@@ -23,7 +26,7 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
@@ -45,6 +48,7 @@ def main():
     os.environ.update(
         MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", RAY_USAGE_STATS_ENABLED="0", WANDB_MODE="offline"
     )
+    compileall.compile_dir(ROOT / "itwin_profile", quiet=1)  # As pip has done for the peers.
     print(
         f"Simulated driver, {os.cpu_count()} cores, Python {sys.version.split()[0]}, network: {[name for _, name in socket.if_nameindex()]}\n"
     )

@@ -12,7 +12,8 @@ from scripted import tell
 
 from benchmarks.tools import TOOLS
 
-STEADY_FROM_S = 10.0  # Every tool has finished starting by then.
+STARTED_BY_S = 10.0  # Every tool has finished starting by then.
+STEADY_S = 100.0  # A long job is judged by its end.
 
 
 def family():
@@ -42,7 +43,7 @@ def main(name, seconds, seed):
         tell(started=True)
         steady = None
         while (elapsed_s := time.monotonic() - start) < seconds:
-            if steady is None and elapsed_s > STEADY_FROM_S:
+            if steady is None and elapsed_s > max(STARTED_BY_S, seconds - STEADY_S):
                 steady = (cpu_s(), time.monotonic())
                 tell(steady_from=time.monotonic())
             time.sleep(lengths.uniform(0.1, 0.5))

@@ -1,6 +1,7 @@
 """Accuracy and cost of each tool, on the same jobs. Runs are interleaved, and one seed serves all tools."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.bench import new_lab, print_table, spread, start_job
 from benchmarks.tools import TOOLS
@@ -10,7 +11,7 @@ def measure(root, server, tool, seconds, seed):
     with new_lab(root, server) as lab:
         lab.gpus()
         job = start_job(lab, tool, seconds, seed)
-        job.finish()
+        job.finish(timeout_s=seconds + 240)
         told = {**job.told, "exit_s": time.monotonic() - job.told["exiting_at"]}
         if "steady_to" in told:
             requests = [at for at in lab.proxy.request_times if told["steady_from"] <= at <= told["steady_to"]]
@@ -43,3 +44,14 @@ def run(root, server, repeats):
             for title, (seconds, key, digits) in columns.items()
         ],
     )
+
+
+def long_job(root, server, repeats):
+    """Our cost falls as a call gets older. To save time, these jobs all run at once."""
+    tools = ("itwin_profile", "itwinai")
+    with ThreadPoolExecutor(len(tools) * repeats) as pool:
+        jobs = {
+            tool: [pool.submit(measure, root, server, tool, 300, seed) for seed in range(repeats)] for tool in tools
+        }
+    cpu = [spread([job.result()["cpu_percent"] for job in jobs[tool]]) for tool in tools]
+    print_table(["", *tools], [["CPU from 200 s to 300 s, % of a core", *cpu]])

@@ -41,8 +41,8 @@ MILLION_SAMPLES = """
     settings = Settings.resolve(dict(probing_interval=0.1, warmup_time=0))
     measurement = module.Measurement(Assignment(settings, Rank(), JobIdentity("job"), "call", os.getpid(), "", read_gpus=False), print)
     gauge = measurement.fleet._gauges[0] = measurement.fleet._new_gauge(0)
-    measurement._host.read = lambda reading=measurement._host.read(): reading
     feed, now, memory_MB = Feed.of_writer(measurement.writer, measurement.begin(Begin(1.0, time.time()))), 1.0, []
+    measurement._host.read = lambda reading=measurement._host.read(): reading
     module.time = type("Clock", (), dict(monotonic=staticmethod(lambda: now)))
     for sample in range(1, 10**6 + 1):
         now += 0.1

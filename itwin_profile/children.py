@@ -60,8 +60,13 @@ class _Launcher:
         return self._child.poll()
 
     def wait(self, timeout: float | None = None) -> int | None:
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(timeout)
+        # `Popen.wait` doubles its pauses, and so would hold up training for up to twice the time that exiting takes.
+        began_at = time.monotonic()
+        while self._child.poll() is None:
+            waited_s = time.monotonic() - began_at
+            if timeout is not None and waited_s >= timeout:
+                break
+            time.sleep(min(0.001 + waited_s / 20, 0.05))
         return self._child.returncode
 
     def kill(self) -> None:

@@ -4,14 +4,18 @@ import os
 import sys
 import threading
 from multiprocessing.managers import BaseManager, Value, ValueProxy  # type: ignore[attr-defined]
-from typing import Any
+from typing import Any, Protocol
+
+
+class StopFlag(Protocol):
+    value: Any
 
 
 class _FlagManager(BaseManager):
     pass
 
 
-def serve_stop_flag() -> tuple[Any, str]:
+def serve_stop_flag() -> tuple[StopFlag, str]:
     """In the sampler: the flag, and the address at which the trainer can set it."""
     flag = Value("b", False)
     _FlagManager.register("stop_flag", lambda: flag, ValueProxy)

@@ -4,8 +4,8 @@ import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from itwin_profile.backends.host import HostSource
 from itwin_profile.clock import next_tick
 from itwin_profile.loggers.entries import Metrics, Tags
 from itwin_profile.messages import Assignment, Begin, Update
@@ -22,6 +22,9 @@ from itwin_profile.sampler.phase_account import PhaseAccount
 from itwin_profile.sampler.rows import RowMaker, resume_points
 from itwin_profile.sampler.stalls import StallWatch
 from itwin_profile.units import format_duration, format_energy, format_percent
+
+if TYPE_CHECKING:
+    from itwin_profile.backends.host import HostSource
 
 _ROW_DELAY_S = 0.12  # An interval is written once the sensors have updated past its end.
 _SETTLE_DELAY_S = 0.35  # Phases and stack samples need the update after that one too.
@@ -41,15 +44,18 @@ class Measurement:
         self._last_profile = (read_last(files.profile) if resumed else None) or {}
         self.writer = StreamWriter(files, notify, resume=resumed is not None)
         self.diary = Diary(self.writer, notify)
-        self._host = HostSource(assignment.trainer_pid)
+        self._host: HostSource | None = None
         resume = resume_points(self._last_rows, resumed.at) if resumed else {}
-        self.fleet = open_fleet(assignment, self.diary, lambda: self._host.pids, resume)
+        self.fleet = open_fleet(assignment, self.diary, self._trainer_pids, resume)
         self._busy_s = self._seen_s = 0.0
         self._is_driver_silent = False
         self.on_statistics: Callable[[Metrics], None] | None = None
 
     def begin(self, begin: Begin) -> Start:
+        from itwin_profile.backends.host import HostSource  # Only now: until here, training has been waiting.
+
         assignment, self._origin = self._assignment, begin.at
+        self._host = HostSource(assignment.trainer_pid)
         start = Start(
             "measurement", assignment.job, assignment.rank, begin.unix_time, socket.gethostname(),
             assignment.trainer_pid, assignment.strategy, self._settings,
@@ -118,12 +124,16 @@ class Measurement:
             parts.append(f"{format_percent(100 * self._busy_s / self._seen_s)} utilisation")
         return ", ".join(parts) + (" [SIMULATED]" if self.fleet.is_simulated else "")
 
+    def _trainer_pids(self) -> set[int]:
+        return self._host.pids if self._host else {self._assignment.trainer_pid}
+
     def _settle(self, until: float) -> None:
         gauges = self.fleet.gauges
         self._phases.settle(gauges, until)
         self._idle.settle([] if self.fleet.is_simulated else gauges, until)  # Made-up idleness has no cause.
 
     def _write_interval(self, end_s: float, flags: Flag = Flag.NONE) -> None:
+        assert self._host is not None
         start_s, warmup_s = self._written_s, self._settings.warmup_time
         if end_s <= warmup_s + 1e-6:
             flags |= Flag.WARMUP

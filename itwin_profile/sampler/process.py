@@ -1,5 +1,6 @@
 """The first code that runs in the sampler process."""
 
+import gc
 import signal
 import sys
 from contextlib import suppress
@@ -16,12 +17,15 @@ def main(descriptor: int, assignment: Assignment) -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # They have been blocked since before the process began.
     sys.setswitchinterval(0.001)  # Readings stay punctual while another thread imports mlflow.
+    gc.disable()  # Training waits for these imports, which leave next to no garbage.
 
     from itwin_profile.redaction import describe
     from itwin_profile.sampler.body import profile_gpu_utilization
     from itwin_profile.sampler.link import TrainerLink
     from itwin_profile.stop_flag import serve_stop_flag
 
+    gc.freeze()
+    gc.enable()
     stop_flag, address = serve_stop_flag()
     link, rank, exit_code = TrainerLink(descriptor, assignment, address), assignment.rank, 0
     try:

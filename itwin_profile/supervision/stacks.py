@@ -9,7 +9,7 @@ from types import FrameType
 from itwin_profile.messages import Site, StackSample
 from itwin_profile.supervision.sites import Frame, classify
 
-_FASTEST_PERIOD_S, _SLOWEST_PERIOD_S = 0.02, 0.1
+_FASTEST_PERIOD_S, _SLOWEST_PERIOD_S = 0.02, 0.5
 _SAMPLES_WANTED = 400  # The period grows with the call's age: a long call has samples enough.
 _MOST_CACHED_STACKS = 5000
 
