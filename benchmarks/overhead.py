@@ -4,12 +4,13 @@ from benchmarks.bench import new_lab, print_table, spread
 
 IMPORTS = """
     import time
-    from scripted import tell
     start = time.perf_counter()
     import itwin_profile
     root = time.perf_counter()
     from itwin_profile import measure_gpu_utilization
-    tell(root_ms=1e3 * (root - start), decorator_ms=1e3 * (time.perf_counter() - start))
+    decorator = time.perf_counter()
+    from scripted import tell
+    tell(root_ms=1e3 * (root - start), decorator_ms=1e3 * (decorator - start))
 """
 MARKS = """
     import timeit
@@ -33,9 +34,11 @@ GIL_BOUND = """
         return 100 * (1 - (time.thread_time() - cpu) / (time.perf_counter() - wall))
 
     with mlflow.start_run():
-        alone = lost_percent(5)
+        alone = lost_percent(10)
         with GPUMonitor():
-            first, then = lost_percent(8), lost_percent(12)
+            first = lost_percent(20)
+            time.sleep(40)
+            then = lost_percent(20)
     tell(first_percent=first - alone, then_percent=then - alone)
 """
 ROWS = {
@@ -43,8 +46,8 @@ ROWS = {
     "The same with the decorator, ms": "decorator_ms",
     "`with phase(...)`, µs": "phase_us",
     "`step(...)`, µs": "step_us",
-    "Time lost by a GIL-bound loop in its first 8 s, %": "first_percent",
-    "The same from 8 s to 20 s, %": "then_percent",
+    "Time lost by a GIL-bound loop in its first 20 s, %": "first_percent",
+    "The same from 60 s to 80 s, %": "then_percent",
 }
 
 

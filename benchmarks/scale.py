@@ -1,7 +1,5 @@
 """Reading long and wide jobs, the sampler's memory over a million samples, and one server under many ranks."""
 
-import os
-import subprocess
 import sys
 import threading
 import time
@@ -25,16 +23,22 @@ SITES = [
     }
     for line in range(40)
 ]
+# From a small parent: a child's peak memory starts at that of the process that forked it.
+TIMED = """
+    import resource, subprocess, sys, time
+    from scripted import tell
+    started_at = time.monotonic()
+    subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+    tell(seconds=time.monotonic() - started_at, peak_MB=resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6)
+"""
 # The sampler's own objects on a clock that runs as fast as it can, with a logger attached.
 MILLION_SAMPLES = """
     import os, time, psutil
     from itwin_profile.backends import Reading, Status
     from itwin_profile.delivery.feed import Feed
-    from itwin_profile.ranks import JobIdentity
     from itwin_profile.messages import Assignment, Begin
-    from itwin_profile.ranks import Rank
+    from itwin_profile.ranks import JobIdentity, Rank
     from itwin_profile.sampler import measurement as module
-    from itwin_profile.sampler.energy import Totals
     from itwin_profile.settings import Settings
     from scripted import tell
 
@@ -59,13 +63,9 @@ MILLION_SAMPLES = """
 
 
 def timed(lab, *arguments):
-    started_at = time.monotonic()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "itwin_profile", *arguments], cwd=lab.folder, stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return f"{time.monotonic() - started_at:.1f} s, {usage.ru_maxrss / 1e3:.0f} MB"
+    command = [sys.executable, "-m", "itwin_profile", *arguments]
+    told = lab.run(TIMED, *command).told
+    return f"{told['seconds']:.1f} s, {told['peak_MB']:.0f} MB"
 
 
 def reading(root, server, repeats):

@@ -17,15 +17,13 @@ def main(descriptor: int, assignment: Assignment) -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # They have been blocked since before the process began.
     sys.setswitchinterval(0.001)  # Readings stay punctual while another thread imports mlflow.
-    gc.disable()  # Training waits for these imports, which leave next to no garbage.
+    gc.set_threshold(20_000)  # A full collection holds up the readings for 0.1 s once mlflow is loaded.
 
     from itwin_profile.redaction import describe
     from itwin_profile.sampler.body import profile_gpu_utilization
     from itwin_profile.sampler.link import TrainerLink
     from itwin_profile.stop_flag import serve_stop_flag
 
-    gc.freeze()
-    gc.enable()
     stop_flag, address = serve_stop_flag()
     link, rank, exit_code = TrainerLink(descriptor, assignment, address), assignment.rank, 0
     try:
