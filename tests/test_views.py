@@ -49,6 +49,38 @@ def test_the_report_renders_offline_and_names_stay_text(lab, page, ranks):
     assert (page.evaluate("window.hacked"), page.locator("main img").count()) == (None, 0)
 
 
+def test_every_view_of_a_job_with_no_gpu(lab, page):
+    lab.run("""
+        import time
+        from itwin_profile import GPUMonitor, phase
+        with GPUMonitor(probing_interval=0.2, warmup_time=0), phase("epoch"):
+            time.sleep(1.5)
+    """)
+    lab.cli("report", "-o", "report.html")
+    open_offline(page, lab.folder / "report.html")
+    assert page.locator("h1").inner_text() == "No GPU was measured"
+    assert page.locator("path.js-line").count() == 2
+    assert "n/a" in lab.cli("compare", lab.savedir, lab.savedir, "-o", "compare.html").stdout
+    assert "n/a" in lab.cli("list").stdout
+    assert "No GPU was measured" in lab.cli("summary", "--watch").stdout
+    lab.cli("export", "-o", "job.csv")
+    assert "cpu_utilization_percent" in (lab.folder / "job.csv").read_text()
+
+
+def test_the_mean_utilisation_is_not_that_of_a_moment_after_the_warm_up(lab):
+    lab.gpus()
+    result = lab.run("""
+        import time, simgpu
+        from itwin_profile import GPUMonitor
+        with GPUMonitor(warmup_time=3, start_timeout=60):
+            simgpu.boards()[0].work(2.8)
+            time.sleep(0.4)
+    """)
+    percent = lab.summary().gpu_utilization_percent
+    assert percent > 70
+    assert f"{percent:.0f}% utilisation" in result.stderr
+
+
 def test_the_terminal_shows_names_as_text(lab):
     write_call(lab.savedir / "job", **with_phase(HOSTILE))
     text = lab.cli("summary").stdout

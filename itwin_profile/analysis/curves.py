@@ -50,9 +50,10 @@ def resample(traces: list[Trace], column: str, edges: Array) -> Array:
     for trace in traces:
         is_known = ~np.isnan(trace[column])
         ends, values = trace["elapsed_s"][is_known], trace[column][is_known]
-        # A slow source's reading stands for all the time since its last.
-        lengths = np.maximum(trace["duration_s"], trace["covered_s"] * ("longest_pause_s" in trace.device))[is_known]
-        lengths = np.minimum(lengths.astype(float), np.diff(ends, prepend=0.0))
+        lengths = trace["duration_s"]
+        if "longest_pause_s" in trace.device:  # A slow source's reading stands for all the time since its last.
+            lengths = np.maximum(lengths, trace["covered_s"])
+        lengths = np.minimum(lengths[is_known].astype(float), np.diff(ends, prepend=0.0))
         if len(ends):
             times = np.column_stack([ends - lengths, ends]).ravel()
             for into, amounts in ((sums, values * lengths), (seconds, lengths)):

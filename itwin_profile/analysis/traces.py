@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from itwin_profile.recording.events import Event
 from itwin_profile.recording.reader import Stream
-from itwin_profile.recording.samples import NO_DEVICE, Flag
+from itwin_profile.recording.samples import NO_DEVICE, Flag, outlasts_warmup
 
 Array = NDArray[Any]
 Item = TypeVar("Item")
@@ -49,9 +49,10 @@ class Trace:
 
     @property
     def logged(self) -> Array:
-        """Selects the rows after the warm-up, or all rows of a call that ended inside it."""
+        """Selects the rows after the warm-up, or all rows of a call that did not outlast it."""
         is_warm = (self["flags"] & int(Flag.WARMUP)) == 0
-        return np.asarray(is_warm if self["duration_s"][is_warm].sum() > 0.05 else np.ones_like(is_warm))
+        has_outlasted = outlasts_warmup(self["duration_s"][is_warm].sum(), self["duration_s"][~is_warm].sum())
+        return np.asarray(is_warm if has_outlasted else np.ones_like(is_warm))
 
     def integral(self, column: str, rows: Array | None = None) -> tuple[float, float]:
         """The column summed over time, and the seconds for which it is known."""

@@ -83,6 +83,11 @@ def or_none(value: float) -> float | None:
     return None if math.isnan(value) else value
 
 
+def outlasts_warmup(after_s: float, warmup_s: float) -> bool:
+    """Whether the mean utilisation can do without the warm-up. A moment after it says nothing about the call."""
+    return after_s >= min(warmup_s, 0.999)
+
+
 def energy_method(covered_s: float, integrated_s: float) -> str:
     if covered_s <= 0:
         return "unavailable"

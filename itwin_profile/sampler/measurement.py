@@ -12,7 +12,8 @@ from itwin_profile.messages import Assignment, Begin, Update
 from itwin_profile.notices import Notify
 from itwin_profile.recording.events import Start, read_last
 from itwin_profile.recording.layout import StreamFiles, rank_folder
-from itwin_profile.recording.samples import Flag, or_none
+from itwin_profile.recording.samples import Flag, or_none, outlasts_warmup
+from itwin_profile.recording.usage import Usage
 from itwin_profile.recording.writer import StreamWriter, read_last_interval
 from itwin_profile.sampler.diary import Diary
 from itwin_profile.sampler.extremes import interval_statistics
@@ -47,7 +48,7 @@ class Measurement:
         self._host: HostSource | None = None
         resume = resume_points(self._last_rows, resumed.at) if resumed else {}
         self.fleet = open_fleet(assignment, self.diary, self._trainer_pids, resume)
-        self._busy_s = self._seen_s = 0.0
+        self._in_warmup = self._after_warmup = Usage()
         self._is_driver_silent = False
         self.on_statistics: Callable[[Metrics], None] | None = None
 
@@ -120,8 +121,11 @@ class Measurement:
         parts = [format_duration(self._written_s)]
         if self._rows.energy_J is not None:
             parts.append(f"{format_energy(self._rows.energy_J)} of GPU energy ({self._rows.energy_method})")
-        if self._seen_s:
-            parts.append(f"{format_percent(100 * self._busy_s / self._seen_s)} utilisation")
+        usage = self._after_warmup
+        if not outlasts_warmup(usage.busy_covered_s, self._in_warmup.busy_covered_s):
+            usage = usage.plus(self._in_warmup)
+        if usage.busy_covered_s:
+            parts.append(f"{format_percent(100 * usage.busy_s / usage.busy_covered_s)} utilisation")
         return ", ".join(parts) + (" [SIMULATED]" if self.fleet.is_simulated else "")
 
     def _trainer_pids(self) -> set[int]:
@@ -134,11 +138,9 @@ class Measurement:
 
     def _write_interval(self, end_s: float, flags: Flag = Flag.NONE) -> None:
         assert self._host is not None
-        start_s, warmup_s = self._written_s, self._settings.warmup_time
-        if end_s <= warmup_s + 1e-6:
+        start_s = self._written_s
+        if end_s <= self._settings.warmup_time + 1e-6:
             flags |= Flag.WARMUP
-        elif start_s <= warmup_s + 1e-6:
-            self._busy_s = self._seen_s = 0.0
         phase = self._phases.number_for(self._origin + start_s, self._origin + end_s)
         rows = self._rows.make(self.fleet.gauges, self._host.read(), start_s, end_s, phase, flags)
         self.writer.interval(rows)
@@ -147,8 +149,11 @@ class Measurement:
             self.on_statistics(Metrics(values, 0, 0))
         for row in rows:
             if (percent := or_none(row.utilization_percent)) is not None:
-                self._busy_s += percent / 100 * row.duration_s
-                self._seen_s += row.duration_s
+                usage = Usage(busy_s=percent / 100 * row.duration_s, busy_covered_s=row.duration_s)
+                if flags & Flag.WARMUP:
+                    self._in_warmup = self._in_warmup.plus(usage)
+                else:
+                    self._after_warmup = self._after_warmup.plus(usage)
 
     def _write_profile(self, now: float) -> None:
         gauges, elapsed_s = self.fleet.gauges, now - self._origin
