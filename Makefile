@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 PEERS := .venv-peers
-PIP := -m pip install --quiet --constraint constraints.txt
+# Some of the pinned releases have dropped Python 3.10.
+PINS := $(if $(findstring 3.10.,$(shell $(PYTHON) --version)),,--constraint constraints.txt)
+PIP := -m pip install --quiet $(PINS)
 export MLFLOW_DISABLE_TELEMETRY ?= true
 # Each sampler is a new interpreter. Without bytecode, which any installed package has, it compiles ours again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -24,7 +24,7 @@ _CAUSES = {
 _PATTERNS = {cause: re.compile(pattern) for cause, pattern in _CAUSES.items()}
 _LOGGING = re.compile(r"/(mlflow|wandb|tensorboardX?|logging|loggers|tqdm|comet_ml|neptune)/")
 _COMPUTE = {
-    BACKWARD: re.compile(r"/torch/(autograd/|_tensor\.py:backward$)"),
+    BACKWARD: re.compile(r"/torch/(autograd/(?!profiler|grad_mode)|_tensor\.py:backward$)"),
     "optimizer step": re.compile(r"/torch/optim/"),
     "forward pass": re.compile(r"/torch/(nn|amp|_inductor|_functorch)/"),
 }
