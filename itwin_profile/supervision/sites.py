@@ -51,7 +51,8 @@ class Frame(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARY_ROOTS) and "-packages/" not in filename
+    is_installed = os.path.normpath(filename).startswith(_LIBRARY_ROOTS) or "-packages/" in filename
+    return not is_installed and not filename.endswith("/bin/itwin-profile")  # pipx links it from elsewhere.
 
 
 @lru_cache(maxsize=8192)
