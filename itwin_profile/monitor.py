@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itwin_profile.backends.registry import check_backend
-from itwin_profile.delivery.routing import reason_to_only_record, route, sync_command
+from itwin_profile.delivery.routing import backlog_notice, reason_to_only_record, route, sync_command
 from itwin_profile.errors import ConfigError, ProfileError
 from itwin_profile.jobs import identify_job
 from itwin_profile.loggers.collection import members
@@ -234,7 +234,7 @@ class GPUMonitor:
                 self._notify(f"only recorded, since {reason}; to deliver: {sync_command(folder)}")
             return
         if is_behind := TRACKER in undelivered:
-            self._notify(f"MLflow did not get everything; to deliver the rest: {sync_command(folder)}")
+            self._notify(backlog_notice(folder))
         finisher.finish_later(
             folder, self.rank.global_rank, target.tracking_uri, self.settings.finish_timeout, is_behind
         )

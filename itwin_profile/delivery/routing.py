@@ -56,5 +56,9 @@ def record_target(writer: StreamWriter, target: MLflowTarget) -> None:
     writer.event("tracker", **{**asdict(target), "tracking_uri": redact(target.tracking_uri)})
 
 
+def backlog_notice(job_folder: Path) -> str:
+    return f"MLflow did not get everything; to deliver the rest: {sync_command(job_folder)}"
+
+
 def sync_command(job_folder: Path) -> str:
     return shlex.join(["itwin-profile", "sync", str(job_folder)])

@@ -1,6 +1,6 @@
 """The end of a call: close the recording, and deliver the rest."""
 
-from itwin_profile.delivery.routing import sync_command
+from itwin_profile.delivery.routing import backlog_notice
 from itwin_profile.messages import TRACKER, Done
 from itwin_profile.notices import Notify
 from itwin_profile.sampler.dispatch import Dispatch
@@ -26,4 +26,4 @@ def conclude(
 
 def tell_to_sync(done: Done, notify: Notify) -> None:
     if TRACKER in done.undelivered:
-        notify(f"MLflow did not get everything; to deliver the rest: {sync_command(done.job_folder)}")
+        notify(backlog_notice(done.job_folder))
