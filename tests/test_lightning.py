@@ -3,6 +3,7 @@
 import csv
 import sys
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -104,7 +105,6 @@ def test_one_process_through_every_stage_a_failure_a_resume_and_the_cli(lab, sto
     again = loggers.MLFlowLogger(tracking_uri=uri, run_id=first.run_id)
     trainer = pl.Trainer(max_epochs=3, logger=again, callbacks=callback("resumed"), **QUIET)
     trainer.fit(Model(), ckpt_path=saver.best_model_path)
-    tell(steps_after_resuming=trainer.global_step - 7)  # Releases differ in how they resume an epoch.
 
     class Unreadable(dict):
         def values(self):
@@ -131,8 +131,8 @@ def test_one_process_through_every_stage_a_failure_a_resume_and_the_cli(lab, sto
     run, summary = store.job(), lab.summary("resumed")
     assert told["raised"] == "bad batch"
     assert [call.outcome for call in lab.recording("resumed").streams] == ["raised", "returned"]
-    assert (summary.job_id, run.info.status, store.workers()) == (run.info.run_id, "FINISHED", [])
-    assert summary.steps == 8 + told["steps_after_resuming"]
+    steps = 17 if version("lightning") == "2.1.0" else 16  # The oldest release runs one more batch after resuming.
+    assert (summary.job_id, summary.steps, run.info.status, store.workers()) == (run.info.run_id, steps, "FINISHED", [])
     energy = store.values(run, "gpu_energy_J")
     assert energy == sorted(energy)
     assert [energy[-1], run.data.metrics["job_gpu_energy_J"]] == pytest.approx([summary.gpu_energy_J] * 2, rel=1e-4)
