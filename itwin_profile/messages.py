@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from itwin_profile.loggers.mlflow_target import MLflowTarget
 
 PhasePath = tuple[str, ...]
+EPOCH = "epoch"  # the name of the phase that is also logged each time
 TRACKER = "MLflow"  # its name among the destinations
 COLLECTOR = "on_collect"
 
@@ -46,6 +47,7 @@ DATA_LOADING = "data loading"
 CHECKPOINTING = "checkpointing"
 WAITING_FOR_RANKS = "waiting for other ranks"
 BACKWARD = "backward pass"
+TOP_LEVEL = "top-level code"
 
 
 class Site(NamedTuple):
@@ -55,6 +57,17 @@ class Site(NamedTuple):
     cause: str
     location: str
     inside: str = ""  # the user's innermost line, where a library called back into their code
+
+    @property
+    def has_known_cause(self) -> bool:
+        """Whether `cause` names a kind of work, and not one of the user's functions."""
+        return self.cause in (CHECKPOINTING, "logging", "compilation") or (
+            " " in self.cause and self.cause != TOP_LEVEL
+        )
+
+
+DENSE_SAMPLE_PERIOD_S = 0.02
+MAX_DENSE_SAMPLE_GAP_S = 0.09
 
 
 class StackSample(NamedTuple):
@@ -120,6 +133,7 @@ class Ready(NamedTuple):
 class Heartbeat(NamedTuple):
     driver_silent_s: float
     has_last_update: bool = False
+    wants_dense_samples: bool = False  # of the stack
 
 
 class Notice(NamedTuple):

@@ -1,16 +1,16 @@
 """What is worth changing: each finding with its evidence, its cost, and what to try."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import median
 
 import numpy as np
 
-from itwin_profile.analysis.idle import group_key
+from itwin_profile.analysis.idle import Spent, group_key
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding, ratio, total
 from itwin_profile.analysis.traces import Trace, grouped
 from itwin_profile.backends.base import Throttle
-from itwin_profile.messages import BACKWARD, CHECKPOINTING, DATA_LOADING, Site
+from itwin_profile.messages import BACKWARD, CHECKPOINTING, DATA_LOADING, WAITING_FOR_RANKS
 from itwin_profile.units import format_duration, format_energy, format_number, format_ranks
 
 _LEAST_SHARE, _LEAST_SECONDS = 0.1, 1.5  # of the run; less is not worth a reader's time
@@ -29,25 +29,25 @@ _IDLE_KINDS = {
 }
 _THROTTLE_ADVICE = {
     Throttle.POWER: (
-        "its power limit",
+        "a lowered power limit",
         "Raise the limit if you may (nvidia-smi -pl); a power-capped GPU is slower, though often more efficient.",
     ),
     Throttle.HEAT: ("heat", "Have the node's cooling checked, or move to another node."),
+    Throttle.BRAKE: ("its power brake", "Have the node's power supply checked, or move to another node."),
 }
+_MIN_SLOWDOWN = 0.03
+_MAX_DURATION_SPREAD = 0.1
 
 
 def find(ranks: list[RankData], sees_whole_job: bool) -> list[Finding]:
     """The most costly first. Where several ranks have the same trouble, the worst speaks for them."""
-    each_rank = [
-        (finding, rank)
-        for rank in ranks
-        for check in (_idle_causes, _throttling, _memory_growth, _stalls, _idle_own_gpu)
-        for finding in check(rank)
-    ]
-    findings = [
-        _merge([finding for finding, _ in same]) for same in grouped(each_rank, lambda pair: pair[0].advice).values()
-    ]
-    findings += _straggler(ranks)
+    stragglers = list(_straggler(ranks))
+    checks = [_idle_causes, _throttling, _memory_growth, _stalls, _idle_own_gpu]
+    each_rank = [finding for rank in ranks for check in checks for finding in check(rank)]
+    if not stragglers:  # A straggler is what the others wait for.
+        each_rank += [finding for rank in ranks for finding in _waiting(rank, ranks)]
+    findings = [_merge(same) for same in grouped(each_rank, lambda finding: finding.advice).values()]
+    findings += stragglers
     findings += _unused_gpus(ranks) if sees_whole_job else ()
     return sorted(findings, key=lambda finding: (finding.kind != "stalled", -(finding.seconds or 0)))
 
@@ -85,7 +85,10 @@ def _whose(rank: RankData) -> str:
 def _idle_causes(rank: RankData) -> Iterator[Finding]:
     for cause, (kind, advice) in _IDLE_KINDS.items():
         lines = [each for each in rank.summary.idle if each.cause == cause]
-        if _matters(seconds := sum(each.seconds for each in lines), rank.duration_s):
+        seconds = sum(each.seconds for each in lines)
+        least_s = sum(each.cause_min_idle_s for each in rank.spent if each.site.cause == cause)
+        # An estimate that rests on no reading is no ground for advice.
+        if _matters(seconds, rank.duration_s) and least_s >= _LEAST_SHARE / 2 * rank.duration_s:
             worst = lines[0]
             where = worst.location + (f", mostly inside {worst.inside}" if worst.inside else "")
             share = f"{'an estimated ' if worst.estimated else ''}{seconds / rank.duration_s:.0%}"
@@ -94,25 +97,48 @@ def _idle_causes(rank: RankData) -> Iterator[Finding]:
             yield _finding(kind, rank.rank, evidence, advice, seconds, energy_J)
 
 
+def _waiting(rank: RankData, ranks: list[RankData]) -> Iterator[Finding]:
+    seconds = rank.summary.waiting_s or 0.0
+    stalled_s = sum(finding.seconds or 0 for finding in _stalls(rank))  # That finding has them already.
+    if not _matters(seconds - stalled_s, rank.duration_s):
+        return
+    trace = max(rank.gpus, key=lambda each: each.waiting_s or 0)
+    power_W = trace.profile.power.mean_W_of_lowest(trace.waiting_s or 0)
+    evidence = (
+        f"{_whose(rank)} read as busy for {seconds / rank.duration_s:.0%} of the run "
+        f"while it drew only {format_number(power_W, 'W')}, about its idle power."
+    )
+    if stopped := [each.rank for each in ranks if each.has_stopped_early]:
+        evidence += f" The recording of {format_ranks(stopped)} stopped before the call ended."
+    advice = "A GPU spins like this in a collective. Look for a slow or dead rank, or a slow network between the ranks."
+    yield _finding(
+        "waiting", rank.rank, evidence, advice, seconds, ratio(power_W, 1, seconds * len(rank.calls[0].gpus))
+    )
+
+
 def _throttling(rank: RankData) -> Iterator[Finding]:
+    """The cost comes from the clock, and is unknown unless the GPU also worked at full speed."""
     for trace in rank.gpus:
-        bits = np.nan_to_num(trace["throttle"]).astype(int)
-        free_MHz = ratio(*trace.integral("sm_clock_MHz", (bits == 0) & (trace["utilization_percent"] > 50)))
+        bits, is_working = np.nan_to_num(trace["throttle"]).astype(int), ~(trace["utilization_percent"] <= 10)
+        if "default_power_limit_W" not in trace.device:
+            bits &= ~int(Throttle.POWER)  # An earlier release set this bit at the default limit too.
+        free_MHz = ratio(
+            *trace.integral("sm_clock_MHz", (trace["throttle"] == 0) & (trace["utilization_percent"] > 50))
+        )
         for reason, (name, advice) in _THROTTLE_ADVICE.items():
-            is_held = (bits & int(reason)) != 0
+            is_held = ((bits & int(reason)) != 0) & is_working
             if not _matters(held_s := float(trace["duration_s"][is_held].sum()), trace.duration_s):
                 continue
             evidence = f"{_whose(rank)} was slowed by {name} for {held_s / trace.duration_s:.0%} of the run"
-            held_MHz, slowed = ratio(*trace.integral("sm_clock_MHz", is_held)), 1.0
-            if held_MHz and free_MHz:
+            held_MHz = ratio(*trace.integral("sm_clock_MHz", is_held))
+            if not (held_MHz and free_MHz):
+                evidence += "; it never worked at full speed, so the cost is unknown."
+                yield _finding("throttled", rank.rank, evidence, advice)
+            elif (slowed := 1 - held_MHz / free_MHz) >= _MIN_SLOWDOWN:
                 evidence += f", to {held_MHz:.0f} MHz from {free_MHz:.0f} MHz."
-                slowed = max(1 - held_MHz / free_MHz, 0.0)
-            else:
-                evidence += "; with no free clock to compare, the cost is all of that time."
-            joules, known_s = trace.integral("power_W", is_held)
-            yield _finding(
-                "throttled", rank.rank, evidence, advice, slowed * held_s, slowed * joules if known_s else None
-            )
+                joules, known_s = trace.integral("power_W", is_held)
+                energy_J = slowed * joules if known_s else None
+                yield _finding("throttled", rank.rank, evidence, advice, slowed * held_s, energy_J)
 
 
 def _memory_growth(rank: RankData) -> Iterator[Finding]:
@@ -141,6 +167,11 @@ def _steady_growth(trace: Trace, column: str) -> tuple[str, float] | None:
     floors = np.array([part.min() for part in np.array_split(values, _GROWTH_PARTS)])
     growth_MiB = float(floors[-1] - floors[0])
     if growth_MiB < _LEAST_GROWTH_MIB[column] or np.diff(floors).min() < growth_MiB / 30:
+        return None
+    # The last rises must keep pace, to the very end.
+    last = np.array_split(values, _GROWTH_PARTS)[-1]
+    mean_rise_MiB, last_rise_MiB = growth_MiB / (_GROWTH_PARTS - 1), last[len(last) // 2 :].max() - last.min()
+    if np.diff(floors)[-2:].mean() < 0.6 * mean_rise_MiB or (len(last) > 2 and last_rise_MiB < 0.25 * mean_rise_MiB):
         return None
     rate = growth_MiB / float(times[-1] - times[0]) * _GROWTH_PARTS / (_GROWTH_PARTS - 1)
     return f"from {format_number(float(values[0]))} to {format_number(float(values[-1]), 'MiB')}", rate
@@ -181,43 +212,55 @@ def _unused_gpus(ranks: list[RankData]) -> Iterator[Finding]:
 
 
 def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
-    """The rank that waits least is the one that the others wait for."""
-    ranks = [rank for rank in ranks if rank.spent]
-    if len(ranks) < 2:
+    """The rank whose GPU waits least is the one that the others wait for."""
+    durations_s = [rank.duration_s for rank in ranks]
+    if len(ranks) < 2 or min(durations_s) < (1 - _MAX_DURATION_SPREAD) * max(durations_s):
+        return  # Their times cannot be compared.
+    if any(rank.has_stopped_early for rank in ranks) or len({len(rank.calls) for rank in ranks}) > 1:
         return
+    waited = {rank.rank: _waited_s(rank) for rank in ranks}
+    slowest = min(ranks, key=lambda rank: waited[rank.rank][1])
+    others = [rank for rank in ranks if rank is not slowest]
+    lost_s = median(waited[rank.rank][0] for rank in others) - waited[slowest.rank][1]
+    if _matters(lost_s, slowest.duration_s):
+        evidence = (
+            f"Rank {slowest.rank} on {slowest.summary.host} holds the others up for "
+            f"{min(lost_s / slowest.duration_s, 1):.0%} of the run: {_why_slower(slowest, others)}."
+        )
+        energy_J = total([ratio(rank.idle_power_W, 1, lost_s) for rank in others])
+        advice = "Even out the work between ranks, or check that rank's data, disk and GPU."
+        yield _finding("straggler", slowest.rank, evidence, advice, lost_s, energy_J)
 
-    def waits_openly(site: Site) -> bool:
-        return site.activity == "collective"
 
-    def may_wait(site: Site) -> bool:  # DDP waits inside backward, and NCCL at the next synchronisation.
-        return site.activity in ("collective", "gpu_wait") or site.cause == BACKWARD
+def _waited_s(rank: RankData) -> tuple[float, float]:
+    """For how long a rank's GPU waited for other ranks: at least, and most likely.
 
-    for waits in (waits_openly, may_wait):
-        waited_s = {rank.rank: rank.seconds_where(waits) for rank in ranks}
-        slowest = min(ranks, key=lambda rank: waited_s[rank.rank])
-        others = [rank for rank in ranks if rank is not slowest]
-        lost_s = median(waited_s[rank.rank] for rank in others) - waited_s[slowest.rank]
-        if _matters(lost_s, slowest.duration_s):
-            evidence = (
-                f"Rank {slowest.rank} on {slowest.summary.host} holds the others up for "
-                f"{min(lost_s / slowest.duration_s, 1):.0%} of the run: {_why_slower(slowest, others)}."
-            )
-            energy_J = total([ratio(rank.summary.gpu_energy_J, rank.duration_s, lost_s) for rank in others])
-            advice = "Even out the work between ranks, or check that rank's data, disk and GPU."
-            yield _finding("straggler", slowest.rank, evidence, advice, lost_s, energy_J)
-            return
+    Under NCCL it spins, wherever the host is. Under Gloo it idles while the host waits, in DDP inside backward.
+    """
+    if rank.summary.idle_s is None:  # With no utilisation, only a collective that blocks the host shows.
+        return (rank.summary.collective_s or 0.0,) * 2
+    lines = [each for each in rank.spent if each.site.cause in (WAITING_FOR_RANKS, BACKWARD)]
+    spun_s = rank.summary.waiting_s or 0.0
+    return spun_s + sum(each.cause_min_idle_s for each in lines), spun_s + sum(each.idle_s for each in lines)
 
 
 def _why_slower(slowest: RankData, others: list[RankData]) -> str:
     if any(_throttling(slowest)) and not all(any(_throttling(rank)) for rank in others[:8]):
         return "its GPU is throttled"
+    has_gpus = all(rank.summary.idle_s is not None for rank in (slowest, *others))
+
+    def lost_s(lines: Iterable[Spent]) -> float:
+        return sum(each.idle_s if has_gpus else each.seconds for each in lines)
+
     own = grouped(slowest.spent, lambda each: group_key(each.site))
-    excess_s = {
-        key: sum(each.seconds for each in items)
-        - median(rank.seconds_where(lambda site: group_key(site) == key) for rank in others[:32])  # noqa: B023
-        for key, items in own.items()
-    }
-    key = max(excess_s, key=lambda each: excess_s[each])
+    theirs = [grouped(rank.spent, lambda each: group_key(each.site)) for rank in others[:32]]
+    excess_s = {key: lost_s(lines) - median(lost_s(each.get(key, [])) for each in theirs) for key, lines in own.items()}
+    key = max(excess_s, key=lambda each: excess_s[each], default=None)
+    if has_gpus:
+        longer_s = slowest.working_s - median(rank.working_s for rank in others)
+        if longer_s > max(excess_s[key] if key else 0, 0):
+            return f"its GPU works {format_duration(longer_s)} longer than theirs"
+    if key is None or excess_s[key] <= 0:
+        return "their GPUs wait while its own does not"
     site = max(own[key], key=lambda each: each.seconds).site
-    doing = "waiting for its own GPU" if site.activity == "gpu_wait" else f"in {site.cause}"
-    return f"it spends {format_duration(excess_s[key])} more {doing} ({site.location})"
+    return f"it spends {format_duration(excess_s[key])} more in {site.cause} ({site.location})"

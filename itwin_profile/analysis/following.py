@@ -15,7 +15,7 @@ from itwin_profile.recording.reader import Stream
 
 RECENT_INTERVALS = 600  # At least this many of the newest intervals are kept as they were recorded.
 _MOST_CELLS = 600
-_UNUSED_EVENTS = ("log", "epoch")  # They pile up without bound, and no live view shows them.
+_UNUSED_EVENTS = ("log", "epoch", "excerpt")  # They pile up, and no live view shows them.
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,14 @@ import numpy as np
 
 from itwin_profile.analysis.results import Gap, GPUSummary, ratio, total
 from itwin_profile.analysis.traces import Call, Trace, grouped, span_s, without_overlap
-from itwin_profile.recording.samples import energy_method
+from itwin_profile.recording.samples import FULL_COVERAGE, energy_method
 from itwin_profile.units import format_duration, format_energy, format_ranks
 
 _MOST_GAPS = 20
 _DISAGREEMENT = 0.1  # Each sensor is good to about 5%.
 _SHORTEST_COMPARISON_S = 3.0
+_USUAL_PERIOD_S, _POWER_LAG_S, _USUAL_NOISE = 0.1, 0.6, 0.01
+_NOTED_ERROR = 0.03
 
 
 def summarize_gpus(calls: list[Call]) -> list[GPUSummary]:
@@ -47,15 +49,25 @@ def _summarize(own: list[Trace], metered: list[Trace], reasons_shared: list[str]
     sensor_J, counted_J, disagree = _cross_check([trace for trace, _ in without_overlap(metered)])
 
     quality = [f"shared: {reason}" for reason in reasons_shared]
-    if energy_J is not None and coverage < 0.99:
+    if energy_J is not None and coverage < FULL_COVERAGE:
         quality.append(f"the energy covers only {coverage:.0%} of the time")
     if gaps:
-        quality.append(f"no readings for {format_duration(sum(gap.seconds for gap in gaps))}, in {len(gaps)} gap(s)")
+        bridged = "; the counter gives their energy in all, which no interval or phase gets" * (
+            coverage >= FULL_COVERAGE
+        )
+        quality.append(
+            f"no readings for {format_duration(sum(gap.seconds for gap in gaps))}, in {len(gaps)} gap(s){bridged}"
+        )
     if disagree:
         quality.append(
             f"the counter, which is used, gives {format_energy(counted_J)} where the power sensor "
             f"gives {format_energy(sensor_J)}"
         )
+    min_J, max_J, is_doubtful = _energy_range(metered, energy_J, span_s([*own, *metered]) - covered_s)
+    if is_doubtful and not disagree:
+        quality.append(f"the sensors put the energy between {format_energy(min_J)} and {format_energy(max_J)}")
+    if any(trace.profile.sensors.reads_lower_counter for trace in metered):
+        quality.append("the energy counter ran low while it was read often, so it was read seldom")
     return GPUSummary(
         uuid=own[0].device["uuid"],
         name=own[0].device["name"],
@@ -74,7 +86,34 @@ def _summarize(own: list[Trace], metered: list[Trace], reasons_shared: list[str]
         power_sensor_energy_J=sensor_J,
         sensors_disagree=disagree,
         quality=quality + _incidents(own),
+        min_energy_J=min_J,
+        max_energy_J=max_J,
+        waiting_s=total([trace.waiting_s for trace, _ in without_overlap(own)]),
+        idle_power_W=own[-1].profile.power.idle_W,
+        sensors=own[-1].profile.sensors if own[-1].profile.sensors.read_cost_s else None,
     )
+
+
+def _energy_range(
+    metered: list[Trace], energy_J: float | None, uncovered_s: float
+) -> tuple[float | None, float | None, bool]:
+    """The least and the most energy that the readings allow, and whether that is worth a note."""
+    traces = [trace for trace, _ in without_overlap(metered)]
+    if energy_J is None or not all(trace.profile.sensors.read_cost_s for trace in traces):
+        return None, None, False
+    below_J = above_J = noise_J = peak_W = 0.0
+    for trace in traces:
+        (levels, sensors), joules = trace.profile, trace.added_after("energy_J", 0) or 0.0
+        highest_W = max([float(np.nanmax(np.r_[0, trace["power_W"]])), *levels.busy_s_by_W])
+        swing_W, peak_W = max(sensors.power_swing_W, highest_W - (levels.lowest_W or 0)), max(peak_W, highest_W)
+        # The call's ends fall between two updates, and a power sensor that gives a mean trails by half a second.
+        ends_s = (sensors.power_period_s or _USUAL_PERIOD_S) / 2 + _POWER_LAG_S * bool(trace["integrated_s"].any())
+        power_share = 1 / (sensors.counter_to_power or 1.0) - 1
+        below_J += ends_s * swing_W + joules * max(-power_share, 0)
+        above_J += ends_s * swing_W + joules * max(power_share, 0)
+        noise_J += joules * (sensors.counter_to_power_error or _USUAL_NOISE)
+    is_doubtful = max(below_J, above_J) > max(_NOTED_ERROR * energy_J - noise_J, _NOTED_ERROR / 2 * energy_J, noise_J)
+    return max(energy_J - below_J - noise_J, 0.0), energy_J + above_J + noise_J + uncovered_s * peak_W, is_doubtful
 
 
 def _reasons_shared(traces: list[Trace], job_pids: set[tuple[str, int]]) -> list[str]:

@@ -1,60 +1,159 @@
 """Shares the GPU's idle time out among the lines of code. docs/idle-causes.md has the method."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from itwin_profile.analysis.excerpts import Estimate, PowerScale, estimate_idle_shares
 from itwin_profile.analysis.results import Cause
-from itwin_profile.analysis.traces import Call, grouped
-from itwin_profile.messages import Site
+from itwin_profile.analysis.traces import Array, Call, grouped
+from itwin_profile.messages import TOP_LEVEL, Site
 from itwin_profile.recording.usage import SiteTotals
 
-# How likely an activity is to leave the GPU idle, before the power readings have their say.
+# How likely an activity is to leave the GPU idle. It decides only what the sensors cannot.
 _PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "compute": 0.2}
+_KNOWN_CAUSE_BONUS = 0.4  # Any line of the user's may be a wait for the GPU. Loading and saving are not.
 _PRIOR_READINGS = 6
-# A reading averages over about as long as a short stall lasts, which halves the contrast between lines.
+_PRIOR_SD = 0.3
 _SHARPENING = 2.5
+_SDS_FOR_ADVICE, _SDS_IN_RANGE = 2.3, 3.5
+# With a context, the cards in public recordings idle at 17% to 36% of their default power limit.
+_MIN_IDLE_SHARE_OF_LIMIT, _MAX_IDLE_SHARE_OF_LIMIT = 0.15, 0.4
+_USUAL_POWER_PERIOD_S = 0.1
+_INSTANT_SHARE_OF_PERIOD = 0.25  # as on the A100 and H100
 _ESTIMATED_SHARE = 0.3
 _LEAST_SHARE, _MOST_CAUSES = 0.005, 12
+_MAX_CACHED_FITS = 256
+_fits: dict[tuple[Path, float, float], list[Estimate]] = {}  # A live view asks each second.
 
 
 class Spent(NamedTuple):
+    """The training thread's time at one line, and the GPU's idle time meanwhile."""
+
     site: Site
     seconds: float
     idle_s: float
     estimated_idle_s: float  # the part of idle_s that is inferred from partly idle windows
+    min_idle_s: float
+    max_idle_s: float
+    # The least idle time at all lines of its cause. That can exceed the sum of their own least times.
+    cause_min_idle_s: float = 0.0
 
 
 def attribute(call: Call) -> list[Spent]:
+    """Idle windows count for their lines. The idle time of partly idle windows is estimated, with a range."""
     profile = call.stream.profile
     sites = [(Site(*each["site"]), SiteTotals(**each["totals"])) for each in profile.get("sites", [])]
-    low_W, high_W = profile.get("mixed_power_range_W") or (0.0, 0.0)
-    estimates = _share_out_mixed_windows(sites, low_W, high_W)
-    return [
-        Spent(site, totals.seconds, totals.idle_s + estimate, estimate)
-        for (site, totals), estimate in zip(sites, estimates, strict=True)
-    ]
-
-
-def _share_out_mixed_windows(sites: list[tuple[Site, SiteTotals]], low_W: float, high_W: float) -> list[float]:
-    """Give the idle time of partly idle windows to the lines at which the power was lowest."""
-    # Waiting for the GPU means that it has work.
-    room_s = np.array([totals.mixed_s if site.activity in _PRIOR_IDLENESS else 0.0 for site, totals in sites])
+    if not sites:
+        return []
     idle_s = sum(totals.mixed_idle_s for _, totals in sites)
-    if not room_s.any():
-        return [0.0] * len(sites)
-    idleness = np.array([_idleness(site, totals, low_W, high_W) for site, totals in sites])
-    low, high = -1.0, 2.0
-    for _ in range(30):  # Bisect for the level at which the shares add up to what the sensor saw.
+    # Waiting for the GPU means that it has work, unless no other line has room for the idle time.
+    mixed_s = np.array([totals.mixed_s for _, totals in sites])
+    room_s = np.where([site.activity == "gpu_wait" for site, _ in sites], 0.0, mixed_s)
+    by_site = {site: estimate for estimate in (_estimates(call) if idle_s else ()) for site in estimate.sites}
+    shares, sds = np.array([by_site[site][1:] if site in by_site else (0.5, np.inf) for site, _ in sites]).T
+    priors = np.array([_prior(site, totals, profile.get("mixed_power_range_W")) for site, totals in sites])
+
+    # A fit that contradicts the utilisation is less sure than it claims.
+    sds *= next(
+        factor
+        for factor in (1, 2, 4, np.inf)
+        if factor == np.inf or _bound(room_s, shares, factor * sds).allows(idle_s)
+    )
+    likely, possible = _bound(room_s, shares, sds), _bound(room_s, shares, sds, _SDS_IN_RANGE)
+    weights = 1 / (1 + (sds / _PRIOR_SD) ** 2)
+    estimates_s = _fill(idle_s, room_s, weights * shares, 1 - weights, priors, *likely)
+
+    causes, spent = np.array([site.cause for site, _ in sites]), []
+    for index, (site, totals) in enumerate(sites):
+        estimate_s, is_own, is_same_cause = (
+            float(estimates_s[index]),
+            np.arange(len(sites)) == index,
+            causes == site.cause,
+        )
+        least_s, most_s = possible.range_s(is_own, idle_s)
+        cause_least_s = likely.range_s(is_same_cause, idle_s)[0] if index == is_same_cause.argmax() else 0.0
+        figures_s = (min(least_s, estimate_s), max(most_s, estimate_s), cause_least_s)
+        spent.append(
+            Spent(
+                site,
+                totals.seconds,
+                totals.idle_s + estimate_s,
+                estimate_s,
+                *(totals.idle_s + each for each in figures_s),
+            )
+        )
+    return spent
+
+
+class _Bounds(NamedTuple):
+    """The least and the most idle time at each line, in partly idle windows."""
+
+    low_s: Array
+    high_s: Array
+
+    def allows(self, idle_s: float) -> bool:
+        return bool(self.low_s.sum() <= 1.1 * idle_s and self.high_s.sum() >= 0.9 * idle_s)
+
+    def range_s(self, chosen: Array, idle_s: float) -> tuple[float, float]:
+        """For some lines together, given the total. What the other lines cannot take must be at these."""
+        others_s = float(self.high_s[~chosen].sum())
+        least_s = max(self.low_s[chosen].sum(), idle_s - others_s - _sampling_error_s(others_s))
+        return float(least_s), float(min(self.high_s[chosen].sum(), idle_s - self.low_s[~chosen].sum()))
+
+
+def _bound(room_s: Array, shares: Array, sds: Array, count: float = _SDS_FOR_ADVICE) -> _Bounds:
+    return _Bounds(*(room_s * np.clip(shares + sign * count * sds, 0, 1) for sign in (-1, 1)))
+
+
+def _fill(
+    idle_s: float, room_s: Array, fitted: Array, trust: Array, priors: Array, low_s: Array, high_s: Array
+) -> Array:
+    """Bisect for the level at which the lines' idle times add up to what the sensor saw.
+
+    Each line's share is its `fitted` part, and a part that follows its prior as far as that has `trust`.
+    """
+    low, high = -100.0, 100.0
+    for _ in range(40):
         level = (low + high) / 2
-        shares_s = room_s * np.clip(_SHARPENING * (idleness - level), 0, 1)
-        low, high = (level, high) if shares_s.sum() > idle_s else (low, level)
-    return [float(seconds) for seconds in shares_s]
+        estimates_s = np.clip(room_s * (fitted + trust * _SHARPENING * (priors - level)), low_s, high_s)
+        low, high = (level, high) if estimates_s.sum() > idle_s else (low, level)
+    return np.asarray(estimates_s)
 
 
-def _idleness(site: Site, totals: SiteTotals, low_W: float, high_W: float) -> float:
+def _estimates(call: Call) -> list[Estimate]:
+    stream = call.stream
+    if not (excerpts_s := stream.profile.get("excerpts_s")) or not call.gpus:
+        return []
+    key = (stream.files.events, stream.start.unix_time, excerpts_s)
+    if key not in _fits:
+        if len(_fits) >= _MAX_CACHED_FITS:
+            _fits.clear()
+        trace = call.gpus[0]
+        excerpts = [each for each in stream.excerpts() if each["device"] == trace.device["number"]]
+        levels, sensors = trace.profile
+        scale = None
+        if levels.lowest_W and not trace.device["shared"]:
+            limit_W = trace.device.get("default_power_limit_W")
+            usual_W = (
+                (_MIN_IDLE_SHARE_OF_LIMIT * limit_W, _MAX_IDLE_SHARE_OF_LIMIT * limit_W) if limit_W else (0, np.inf)
+            )
+            bounds_W = (levels.idle_W, levels.idle_W) if levels.idle_W else usual_W
+            period_s = sensors.power_period_s or _USUAL_POWER_PERIOD_S
+            instant_s = period_s if sensors.instant_power_is_mean else period_s * _INSTANT_SHARE_OF_PERIOD
+            scale = PowerScale(bounds_W, instant_s, sensors.power_window_s)
+        _fits[key] = estimate_idle_shares(excerpts, scale) if excerpts else []
+    return _fits[key]
+
+
+def _prior(site: Site, totals: SiteTotals, power_range_W: list[float] | None) -> float:
     prior = _PRIOR_IDLENESS.get(site.activity, 0.0)
+    if power_range_W is None:
+        return prior + _KNOWN_CAUSE_BONUS * (site.activity == "host" and site.has_known_cause)
+    # A recording without excerpts has the mean instant power at each line instead.
+    low_W, high_W = power_range_W or (0.0, 0.0)
     if not totals.power_readings or high_W < 1.2 * low_W or high_W == low_W:
         return prior
     seen = (high_W - totals.power_sum_W / totals.power_readings) / (high_W - low_W)
@@ -63,8 +162,8 @@ def _idleness(site: Site, totals: SiteTotals, low_W: float, high_W: float) -> fl
 
 def group_key(site: Site) -> tuple[str, str]:
     """A function of the user's is one cause, whichever of its lines runs."""
-    is_named_cause = " " in site.cause or site.cause in ("checkpointing", "logging", "compilation")
-    return site.cause, site.location if is_named_cause else site.location.rpartition(":")[0]
+    is_by_line = site.has_known_cause or site.cause == TOP_LEVEL
+    return site.cause, site.location if is_by_line else site.location.rpartition(":")[0]
 
 
 def rank_causes(spent: Iterable[Spent], duration_s: float, ranks: int = 1, idle_only: bool = True) -> list[Cause]:
@@ -80,5 +179,17 @@ def rank_causes(spent: Iterable[Spent], duration_s: float, ranks: int = 1, idle_
             by_line = grouped(items, lambda each: (each.site.location, each.site.inside))
             location, inside = max(by_line, key=lambda line: seconds_of(by_line[line]))
             is_estimate = idle_only and sum(each.estimated_idle_s for each in items) > _ESTIMATED_SHARE * seconds
-            causes.append(Cause(cause, location, seconds / ranks, inside or None, is_estimate))
+            bounds_s = _widened(items, ranks) if idle_only else (None, None)
+            causes.append(Cause(cause, location, seconds / ranks, inside or None, is_estimate, *bounds_s))
     return sorted(causes, key=lambda cause: -cause.seconds)[:_MOST_CAUSES]
+
+
+def _widened(items: list[Spent], ranks: int) -> tuple[float, float]:
+    """The lines' range, with the error that comes from knowing their time only from samples."""
+    low_s, high_s = sum(each.min_idle_s for each in items), sum(each.max_idle_s for each in items)
+    error_s = _sampling_error_s(high_s)
+    return max(low_s - error_s, 0.0) / ranks, (high_s + error_s) / ranks
+
+
+def _sampling_error_s(seconds: float) -> float:
+    return 0.05 * seconds + 0.3 * float(np.sqrt(seconds))

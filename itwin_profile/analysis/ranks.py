@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
+
 from itwin_profile.analysis.idle import Spent, attribute, rank_causes
 from itwin_profile.analysis.results import RankSummary, ratio, total
 from itwin_profile.analysis.traces import Call, Trace
@@ -29,16 +31,36 @@ class RankData:
         return sum(call.stream.profile.get(what, 0) for call in self.calls)
 
     @property
+    def has_stopped_early(self) -> bool:
+        """Whether its last call was killed, as against ended or still running."""
+        return not self.calls[-1].is_complete and not self.calls[-1].stream.is_live
+
+    @property
+    def working_s(self) -> float:
+        """The time in which its GPU was neither idle nor waiting."""
+        summary = self.summary
+        return self.duration_s - sum(each or 0.0 for each in (summary.idle_s, summary.waiting_s, summary.unmeasured_s))
+
+    @property
     def idle_power_W(self) -> float | None:
-        """The lowest that the rank's GPUs were seen to draw."""
-        profile = max((call.stream.profile for call in self.calls), key=lambda each: each.get("elapsed_s", 0))
-        return total(list(profile.get("lowest_power_W", {}).values()))
+        """That of the rank's GPUs with a context open, or else the lowest that they were seen to draw."""
+        levels = [trace.profile.power for trace in max(self.calls, key=lambda call: call.duration_s).gpus]
+        return total([each.idle_W or each.lowest_W for each in levels])
 
     @cached_property
     def summary(self) -> RankSummary:
         busy, seen_s = self._utilization(lambda trace: trace.integral("utilization_percent", trace.logged))
         all_busy, all_seen_s = self._utilization(lambda trace: trace.integral("utilization_percent"))
         gpus_per_call = len(self.gpus) / len(self.calls)
+        # A slow source's reading stands for all the time since its last.
+        slow_s = sum(
+            float(
+                np.maximum(trace["covered_s"] - trace["duration_s"], 0)[~np.isnan(trace["utilization_percent"])].sum()
+            )
+            for trace in self.gpus
+            if "longest_pause_s" in trace.device
+        )
+        measured_s = min((all_seen_s + slow_s) / gpus_per_call, self.duration_s) if all_seen_s else None
         return RankSummary(
             rank=self.rank,
             host=self.calls[-1].stream.start.host,
@@ -46,10 +68,12 @@ class RankData:
             duration_s=self.duration_s,
             gpu_energy_J=total([trace.added_after("energy_J", 0) for trace in self.gpus]),
             gpu_utilization_percent=ratio(busy, seen_s),
-            idle_s=max(all_seen_s - all_busy / 100, 0) / gpus_per_call if all_seen_s else None,
+            idle_s=max(1 - all_busy / 100 / all_seen_s, 0) * measured_s if measured_s else None,
             collective_s=self.seconds_where(lambda site: site.activity == "collective") if self.spent else None,
             steps=self.count("steps"),
             idle=rank_causes(self.spent, self.duration_s),
+            waiting_s=ratio(total([trace.waiting_s for trace in self.gpus]), gpus_per_call),
+            unmeasured_s=self.duration_s - measured_s if measured_s else None,
         )
 
     def _utilization(self, integral: Callable[[Trace], tuple[float, float]]) -> tuple[float, float]:

@@ -4,6 +4,9 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from itwin_profile.recording.usage import SensorTraits
+from itwin_profile.units import format_duration
+
 
 @dataclass(frozen=True)
 class Gap:
@@ -30,6 +33,12 @@ class GPUSummary:
     power_sensor_energy_J: float | None  # the power sensor's own account, as a check on the counter
     sensors_disagree: bool
     quality: list[str]
+    # What our reading of the sensors leaves open. Their own gain, about 5% on a real card, comes on top.
+    min_energy_J: float | None = None
+    max_energy_J: float | None = None
+    waiting_s: float | None = None
+    idle_power_W: float | None = None  # with a context open; None unless it was seen
+    sensors: SensorTraits | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,13 @@ class Cause:
     seconds: float
     inside: str | None = None  # the user's innermost line, where that is another
     estimated: bool = False  # The stalls were shorter than the sensor's window.
+    min_seconds: float | None = None
+    max_seconds: float | None = None
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the readings allow less than half of the estimate."""
+        return self.estimated and self.min_seconds is not None and self.min_seconds < self.seconds / 2
 
 
 @dataclass(frozen=True)
@@ -76,6 +92,8 @@ class RankSummary:
     collective_s: float | None
     steps: int
     idle: list[Cause]
+    waiting_s: float | None = None
+    unmeasured_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -135,10 +153,24 @@ class Summary:
     time_spent: list[Cause]  # where the training thread was, GPU busy or not
     findings: list[Finding]
     quality: list[str]
+    waiting_s: float | None = None  # in which the GPU read as busy but drew about its idle power
+    unmeasured_s: float | None = None  # for which there is no utilisation: neither busy nor idle
+    gpu_energy_coverage: float | None = None  # the share of the GPUs' time that gpu_energy_J stands for
+    gpu_utilization_coverage: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
         return dict(_tidy(asdict(self)))
+
+
+def format_cause_time(cause: Cause) -> str:
+    """Such as "6.0 s", "~6.0 s" for an estimate, or "up to 6.0 s" where the readings cannot decide."""
+    if cause.is_undecided:
+        least = (
+            f"{format_duration(cause.min_seconds)} to" if (cause.min_seconds or 0) >= 0.25 * cause.seconds else "up to"
+        )
+        return f"{least} {format_duration(cause.max_seconds)}"
+    return "~" * cause.estimated + format_duration(cause.seconds)
 
 
 def _tidy(value: Any) -> Any:

@@ -10,7 +10,16 @@ from itwin_profile.analysis.gpus import summarize_gpus
 from itwin_profile.analysis.idle import rank_causes
 from itwin_profile.analysis.phases import summarize_epochs, summarize_phases
 from itwin_profile.analysis.ranks import RankData, missing_ranks
-from itwin_profile.analysis.results import Cause, Footprint, GPUSummary, Summary, ratio, total, weighted_mean
+from itwin_profile.analysis.results import (
+    Cause,
+    Footprint,
+    GPUSummary,
+    Summary,
+    format_cause_time,
+    ratio,
+    total,
+    weighted_mean,
+)
 from itwin_profile.analysis.traces import Call, grouped, load_call, span_s, without_overlap
 from itwin_profile.errors import RecordingError
 from itwin_profile.recording.reader import Recording, read_streams
@@ -18,6 +27,7 @@ from itwin_profile.settings import Settings
 from itwin_profile.units import JOULES_PER_KWH, format_duration, format_ranks
 
 _BUSY_ENOUGH = 0.9
+_NOTED_SHARE, _NOTED_S = 0.05, 1.0
 
 
 def load_calls(recording: Recording) -> list[Call]:
@@ -90,8 +100,19 @@ def summarize_calls(
         time_spent=time_spent,
         findings=[] if is_simulated else find(ranks, sees_whole_job=not missing),
         quality=_quality(ranks, gpus, [] if one_rank else missing, is_running),
+        waiting_s=weighted_mean([(rank.summary.waiting_s, 1) for rank in ranks]),
+        unmeasured_s=weighted_mean([(rank.summary.unmeasured_s, 1) for rank in ranks]),
+        gpu_energy_coverage=_energy_coverage(gpus, len(ranks), [] if one_rank else missing),
+        gpu_utilization_coverage=weighted_mean([(gpu.utilization_coverage, gpu.duration_s) for gpu in gpus]),
     )
     return replace(summary, verdict=_verdict(summary))
+
+
+def _energy_coverage(gpus: list[GPUSummary], ranks: int, missing: list[int]) -> float | None:
+    """A missing rank counts as an unmeasured one of the usual size."""
+    own = [gpu for gpu in gpus if gpu.energy_J is not None or not gpu.shared]  # The others are counted with another.
+    coverage = weighted_mean([(gpu.coverage, gpu.duration_s) for gpu in own])
+    return ratio(coverage, ranks + len(missing), ranks) if coverage else None
 
 
 def _cpu_energy_J(calls: list[Call]) -> float | None:
@@ -132,7 +153,7 @@ def _verdict(summary: Summary) -> str:
     def listed(causes: list[Cause]) -> str:
         major = [cause for cause in causes[:3] if cause.seconds >= 0.02 * duration_s]
         return ", ".join(
-            f"{'~' * cause.estimated}{format_duration(cause.seconds)} {cause.cause} ({cause.location})"
+            f"{format_cause_time(cause)} {cause.cause}" + f" ({cause.location})" * bool(cause.location)
             for cause in major
         )
 
@@ -147,12 +168,24 @@ def _verdict(summary: Summary) -> str:
             else "No GPU was measured"
         )
         return f"{why}. The time went to: {listed(time_spent)}" if listed(time_spent) else f"{why}."
-    # A collective that waits spins on the GPU, which then reads as busy.
-    waiting_share = min((summary.collective_s or 0) / duration_s, 1.0)
-    waiting = f", and ranks wait for each other for {waiting_share:.0%}" if waiting_share > 1 - _BUSY_ENOUGH else ""
-    if (idle_share := min(idle_s / duration_s, 1.0)) <= 1 - _BUSY_ENOUGH:
-        return f"GPU busy {1 - idle_share:.0%} of the run{waiting}."
-    return f"GPU idle {idle_share:.0%} of the run" + (f": {listed(idle)}" if listed(idle) else ".")
+    # The shares are of each rank's own measured time, since ranks may have run for different times.
+    known = [rank for rank in summary.ranks if rank.idle_s is not None]
+    unmeasured_s = summary.unmeasured_s or 0.0
+    measured_s = sum(rank.duration_s for rank in known) / len(known) - unmeasured_s
+    is_partial = unmeasured_s > max(_NOTED_SHARE * duration_s, _NOTED_S)
+    span = f"of the {format_duration(measured_s)} that were measured" if is_partial else "of the run"
+    rest = f" Nothing is known of the other {format_duration(unmeasured_s)}." * is_partial
+    idle_share, waiting_share = min(idle_s / measured_s, 1.0), min((summary.waiting_s or 0) / measured_s, 1.0)
+    if waiting_share > max(idle_share, _NOTED_SHARE):
+        idle_part = f", and it was idle for {idle_share:.0%}" * (idle_share >= _NOTED_SHARE)
+        return (
+            f"GPU waiting {waiting_share:.0%} {span}: it read as busy but drew about its idle power{idle_part}.{rest}"
+        )
+    waiting = f", and waiting at idle power for {waiting_share:.0%}" * (waiting_share >= _NOTED_SHARE)
+    if idle_share <= 1 - _BUSY_ENOUGH:
+        return f"GPU busy {1 - idle_share - waiting_share:.0%} {span}{waiting}.{rest}"
+    causes = f": {listed(idle)}" + "." * is_partial if listed(idle) else "."
+    return f"GPU idle {idle_share:.0%} {span}{waiting}{causes}{rest}"
 
 
 def _quality(ranks: list[RankData], gpus: list[GPUSummary], missing: list[int], is_running: bool) -> list[str]:

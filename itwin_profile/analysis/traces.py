@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from itwin_profile.recording.events import Event
 from itwin_profile.recording.reader import Stream
 from itwin_profile.recording.samples import NO_DEVICE, Flag, outlasts_warmup
+from itwin_profile.recording.usage import MIN_BUSY_SHARE, DeviceProfile, PowerLevels, SensorTraits
 
 Array = NDArray[Any]
 Item = TypeVar("Item")
@@ -46,6 +48,34 @@ class Trace:
     @property
     def sensor_uuid(self) -> str:
         return str(self.device["sensor_uuid"] or self.device["uuid"])
+
+    @cached_property
+    def profile(self) -> DeviceProfile:
+        """Where the sampler kept no power levels, as under DCGM, they are made from the rows."""
+        recorded = DeviceProfile.from_profile(self.stream.profile, self.device["number"])
+        if recorded and recorded.power.lowest_W is not None:
+            return recorded
+        levels = PowerLevels(self.stream.profile.get("lowest_power_W", {}).get(str(self.device["number"])))
+        shares, powers_W = self["utilization_percent"] / 100, self["power_W"]
+        is_busy = (shares >= MIN_BUSY_SHARE) & (powers_W >= 1)
+        # Rows are long, so only one that follows an idle row is sure to be idle throughout.
+        if (is_idle := (shares == 0) & (np.r_[1, shares[:-1]] == 0) & (np.cumsum(is_busy) > 0) & (powers_W >= 1)).any():
+            levels.idle_W = float(np.median(powers_W[is_idle]))
+        seconds = np.maximum(self["duration_s"], self["covered_s"] * ("longest_pause_s" in self.device))[is_busy]
+        whole_W, which = np.unique(np.minimum(powers_W[is_busy], 1e5).round(), return_inverse=True)
+        busy_s, total_s = np.bincount(which, seconds * shares[is_busy]), np.bincount(which, seconds)
+        for power_W, level_busy_s, level_s in zip(whole_W, busy_s, total_s, strict=True):
+            levels.add(float(power_W), float(level_busy_s / level_s), float(level_s))
+        return DeviceProfile(levels, recorded.sensors if recorded else SensorTraits())
+
+    @property
+    def waiting_s(self) -> float | None:
+        """The time in which the GPU read as busy but drew about its idle power."""
+        if np.isnan(self["power_W"]).all() or np.isnan(self["utilization_percent"]).all():
+            return None
+        if self.device["shared"]:  # Its power is also another's.
+            return None
+        return self.profile.power.waiting_s(self.device.get("default_power_limit_W"))
 
     @property
     def logged(self) -> Array:

@@ -10,13 +10,25 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from itwin_profile.backends.base import Device, GPUBackend, Reading, Status, Throttle, parse_pci, probe
+from itwin_profile.backends.base import (
+    Device,
+    GPUBackend,
+    Reading,
+    Sensor,
+    Status,
+    Throttle,
+    is_lowered,
+    parse_pci,
+    probe,
+)
 from itwin_profile.backends.visibility import rocm_visible
 from itwin_profile.errors import NoGPUError
 from itwin_profile.units import BYTES_PER_MIB
 
 _NO_READING = (0xFFFF, 0xFFFFFFFF, 0xFFFFFFFFFFFFFFFF)
-_TWO_DIE_CARD = re.compile(r"MI2[05]0|Aldebaran", re.IGNORECASE)
+_TWO_DIE_CARD = re.compile(r"^(?!.*MI210).*(MI2[05]0|Aldebaran)", re.IGNORECASE)  # The MI210 has one.
+_DIES_SHARE = "the two dies of this card share one power sensor"
+_PARTITIONS_SHARE = "partitions of one socket share its power sensor"
 # From the MI300 on, the firmware counts the time that each limit held the clock down.
 _RESIDENCY_COUNTERS = {
     "ppt_residency_acc": Throttle.POWER,
@@ -30,6 +42,7 @@ _RESIDENCY_COUNTERS = {
 class _Handles(NamedTuple):
     own: Any
     sensor: Any  # the die or partition that reports the power
+    partition: int | None = None  # set where the driver gives each partition's activity
 
 
 @cache
@@ -102,20 +115,29 @@ class AMDBackend(GPUBackend):
         return "amdsmi does not tell HIP's order of the GPUs (it does from ROCm 6.3)"
 
     def driver_version(self) -> str | None:
-        return str(self.man_lib.amdsmi_get_gpu_driver_info(self.get_handle_by_id(0))["driver_version"])
+        answers = (self._ask("amdsmi_get_gpu_driver_info", device.handle.own) for device in self._devices)
+        return next((str(answer["driver_version"]) for answer in answers if answer), None)
 
     def read(self, device: Device) -> Reading:
-        (own, sensor), reading = device.handle, Reading()
+        sensor, reading = device.handle.sensor, Reading()
         problems = reading.problems
         reading.energy_J = probe(problems, "energy counter", self._energy_J, sensor)
         reading.power_W = probe(
             problems, "power", self._power_W, sensor, "current_socket_power", "average_socket_power"
         )
-        reading.utilization_percent = probe(problems, "utilization", self.get_gpu_utilization, own)
+        reading.utilization_percent = probe(problems, "utilization", self._utilization_percent, device.handle)
         return reading
 
+    def read_sensor(self, device: Device, sensor: Sensor) -> float:
+        handles = device.handle
+        if sensor is Sensor.UTILIZATION:
+            return self._utilization_percent(handles)
+        if sensor is Sensor.INSTANT_POWER:
+            return _number(self._power_info(handles.sensor), "current_socket_power")
+        return self._energy_J(handles.sensor) if sensor is Sensor.COUNTER else self.get_gpu_power_usage(handles.sensor)
+
     def read_status(self, device: Device) -> Status:
-        (own, sensor), status = device.handle, Status()
+        (own, sensor, _), status = device.handle, Status()
         problems = status.problems
         status.average_power_W = probe({}, "power", self.get_gpu_power_usage, sensor)
         status.memory_used_MiB = probe(problems, "memory", self._memory_used_MiB, own)
@@ -141,30 +163,40 @@ class AMDBackend(GPUBackend):
     @cached_property
     def _devices(self) -> list[Device]:
         devices = [self._describe(*each) for each in enumerate(self.man_lib.amdsmi_get_processor_handles())]
-        for index, device in enumerate(devices):
-            if found := self._find_sensor(device, devices):
-                owner, reason = found
-                devices[owner.index] = replace(owner, shared=reason)
-                # Partitions may repeat their socket's UUID.
-                uuid = f"{device.uuid}/{index}" if device.uuid == owner.uuid else device.uuid
-                handles = _Handles(device.handle.own, owner.handle.own)
-                devices[index] = replace(device, uuid=uuid, handle=handles, sensor_uuid=owner.uuid, shared=reason)
+        for device in list(devices):
+            siblings = [other for other in devices if device.pci and other.pci == device.pci]
+            if len(siblings) > 1:
+                devices[device.index] = self._as_partition(device, siblings)
+            elif _TWO_DIE_CARD.search(device.name):
+                devices[device.index] = self._as_die(device, devices[device.index - 1] if device.index else None)
         return devices
 
-    def _find_sensor(self, device: Device, devices: list[Device]) -> tuple[Device, str] | None:
-        for other in devices[: device.index]:
-            if device.pci and other.pci == device.pci:
-                return other, "partitions of one socket share its power sensor"
-        is_second_die = device.index % 2 and _TWO_DIE_CARD.search(device.name)
-        if is_second_die and not probe({}, "power", self.get_gpu_power_usage, device.handle.own):
-            return devices[device.index - 1], "the two dies of this card share one power sensor"
-        return None
+    def _as_partition(self, device: Device, partitions: list[Device]) -> Device:
+        """The first partition of a socket holds the metrics of them all."""
+        first, position = partitions[0], [each.index for each in partitions].index(device.index)
+        handles, shared = _Handles(device.handle.own, first.handle.own, position), _PARTITIONS_SHARE
+        if probe({}, "utilization", self._utilization_percent, handles) is None:
+            handles, shared = handles._replace(partition=None), f"{shared}, and this driver gives only its utilisation"
+        if not position:
+            return replace(device, handle=handles, shared=shared)
+        uuid = f"{device.uuid}/{device.index}" if device.uuid == first.uuid else device.uuid  # They may repeat it.
+        return replace(device, uuid=uuid, handle=handles, sensor_uuid=first.uuid, shared=shared)
+
+    def _as_die(self, device: Device, previous: Device | None) -> Device:
+        """The first die of a card reports the power of both. Slurm may show a job either die without the other."""
+        if previous and previous.shared == _DIES_SHARE and self._has_power(previous) and not self._has_power(device):
+            handles = _Handles(device.handle.own, previous.handle.own)
+            return replace(device, handle=handles, sensor_uuid=previous.uuid, shared=_DIES_SHARE)
+        return replace(device, shared=_DIES_SHARE)
+
+    def _has_power(self, device: Device) -> bool:
+        return probe({}, "power", self.get_gpu_power_usage, device.handle.own) is not None
 
     def _describe(self, index: int, handle: Any) -> Device:
         pci = self._ask("amdsmi_get_gpu_device_bdf", handle)
         asic = self._ask("amdsmi_get_gpu_asic_info", handle) or {}
         serial = str(asic.get("asic_serial", "")).lower().removeprefix("0x")
-        limit = probe({}, "limit", _number, self._ask("amdsmi_get_power_cap_info", handle), "power_cap")
+        limit_W, default_limit_W = self._limits_W(handle)
         return Device(
             self._ask("amdsmi_get_gpu_device_uuid", handle) or (f"{socket.gethostname()}-{pci}" if pci else ""),
             asic.get("market_name", "AMD GPU"),
@@ -172,9 +204,16 @@ class AMDBackend(GPUBackend):
             _Handles(handle, handle),
             parse_pci(pci) if pci else None,
             instance_uuid=(self._ask("amdsmi_get_gpu_enumeration_info", handle) or {}).get("hip_uuid", f"GPU-{serial}"),
-            power_limit_W=limit / 1e6 if limit and limit > 1e4 else limit,  # microwatts from 6.1.2, watts before
+            power_limit_W=limit_W,
             memory_total_MiB=probe({}, "memory", _number, self._ask("amdsmi_get_gpu_vram_usage", handle), "vram_total"),
+            default_power_limit_W=default_limit_W,
         )
+
+    def _limits_W(self, handle: Any) -> list[float | None]:
+        """The power limit, and its default. amdsmi gives microwatts from 6.1.2, and watts before."""
+        answer = self._ask("amdsmi_get_power_cap_info", handle)
+        limits = [probe({}, "limit", _number, answer, key) for key in ("power_cap", "default_power_cap")]
+        return [limit / 1e6 if limit and limit > 1e4 else limit for limit in limits]
 
     @cached_property
     def _in_hip_order(self) -> list[Device]:
@@ -189,13 +228,23 @@ class AMDBackend(GPUBackend):
         """None where this release lacks the call, or this GPU the answer."""
         try:
             return getattr(self.man_lib, call)(handle)
-        except (AttributeError, self.man_lib.AmdSmiException):
+        except (AttributeError, UnicodeError, self.man_lib.AmdSmiException):
             return None
 
     def _power_W(self, handle: Any, *keys: str) -> float:
+        return _number(self._power_info(handle), *keys, "socket_power")
+
+    def _power_info(self, handle: Any) -> dict[str, Any]:
         # A running GPU never draws nothing: zero is how the second die of a card says "none".
-        answer = {key: value for key, value in self.man_lib.amdsmi_get_power_info(handle).items() if value}
-        return _number(answer, *keys, "socket_power")
+        return {key: value for key, value in self.man_lib.amdsmi_get_power_info(handle).items() if value}
+
+    def _utilization_percent(self, handles: _Handles) -> float:
+        if handles.partition is None:
+            return self.get_gpu_utilization(handles.own)
+        by_partition = self.man_lib.amdsmi_get_gpu_metrics_info(handles.sensor)["xcp_stats.gfx_busy_inst"]
+        if not (percents := [each for each in by_partition[handles.partition] if isinstance(each, int)]):
+            raise LookupError("not reported for this partition")
+        return sum(percents) / len(percents)  # one for each of its compute dies
 
     def _energy_J(self, handle: Any) -> float:
         answer = self.man_lib.amdsmi_get_energy_count(handle)
@@ -223,6 +272,14 @@ class AMDBackend(GPUBackend):
             key: value for key in _RESIDENCY_COUNTERS if (value := probe({}, key, _number, metrics, key)) is not None
         }
         if not now:
-            return Throttle.OTHER if _number(metrics, "throttle_status") else Throttle.NONE
+            # Older cards set one flag for every limit, the default power limit included.
+            if _number(metrics, "throttle_status"):
+                if is_lowered(*self._limits_W(device.handle.sensor)):
+                    return Throttle.POWER
+                raise LookupError("this GPU does not tell which limit it has reached")
+            return Throttle.NONE
         before, self._residencies[device.uuid] = self._residencies.get(device.uuid, now), now
-        return sum({_RESIDENCY_COUNTERS[key] for key in now if now[key] > before.get(key, now[key])})
+        kinds = {_RESIDENCY_COUNTERS[key] for key in now if now[key] > before.get(key, now[key])}
+        if Throttle.POWER in kinds and not is_lowered(*self._limits_W(device.handle.sensor)):
+            kinds.remove(Throttle.POWER)
+        return sum(kinds)

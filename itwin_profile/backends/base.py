@@ -15,10 +15,22 @@ EXPORTER_PERIOD_S = 30.0  # between dcgm-exporter's updates, by default
 
 
 class Throttle(enum.IntFlag):
+    """Why a GPU's clock is held down. Running at the default power limit is normal, and sets no bit."""
+
     NONE = 0
-    POWER = 1
+    POWER = 1  # a power limit below the default
     HEAT = 2
     OTHER = 4
+    BRAKE = 8  # the power supply has told the board to slow down
+
+
+class Sensor(str, enum.Enum):
+    """A sensor that the sampler reads on its own schedule. The value is its name in messages."""
+
+    COUNTER = "energy counter"
+    POWER = "power"  # the driver's usual reading: the mean of a second on most cards, instantaneous on some
+    INSTANT_POWER = "instant power"
+    UTILIZATION = "utilization"
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,7 @@ class Device:
     shared: str | None = None  # why the power is not this device's alone
     power_limit_W: float | None = None
     memory_total_MiB: float | None = None
+    default_power_limit_W: float | None = None
 
     @classmethod
     def unreadable(cls, index: int, reason: str) -> "Device":
@@ -132,6 +145,23 @@ class GPUBackend(ABC):
         reading.utilization_percent = probe(reading.problems, "utilization", self.get_gpu_utilization, device.handle)
         return reading
 
+    def read_sensor(self, device: Device, sensor: Sensor) -> float | None:
+        """One sensor's value, in joules, watts or percent. None if the source has no such sensor.
+
+        It raises if the sensor fails. Override it where the driver can read one sensor without the others: on
+        some cards, each read of the counter or of instant power is slow, and lowers the counter.
+        """
+        if sensor is Sensor.INSTANT_POWER:
+            return None
+        reading = self.read(device)
+        if sensor.value in reading.problems:
+            raise LookupError(reading.problems[sensor.value])
+        return {
+            Sensor.COUNTER: reading.energy_J,
+            Sensor.POWER: reading.power_W,
+            Sensor.UTILIZATION: reading.utilization_percent,
+        }[sensor]
+
     def read_status(self, device: Device) -> Status:
         return Status()
 
@@ -146,7 +176,9 @@ class GPUBackend(ABC):
 def probe(problems: dict[str, str], sensor: str, read: Callable[..., Any], *arguments: Any) -> float | None:
     """One sensor's value, or None with the reason in `problems`. One bad sensor must not cost the others."""
     try:
-        value = float(read(*arguments))
+        if (answer := read(*arguments)) is None:
+            return None
+        value = float(answer)
     except Exception as error:
         problems[sensor] = " ".join(str(error).split()) or type(error).__name__
         return None
@@ -154,6 +186,11 @@ def probe(problems: dict[str, str], sensor: str, read: Callable[..., Any], *argu
         problems[sensor] = f"the driver gave {value}"
         return None
     return value
+
+
+def is_lowered(limit_W: float | None, default_limit_W: float | None) -> bool:
+    """Whether someone has set a GPU's power limit below its default. Drivers round both."""
+    return limit_W is not None and default_limit_W is not None and limit_W < 0.99 * default_limit_W
 
 
 def parse_pci(address: str) -> PciAddress:

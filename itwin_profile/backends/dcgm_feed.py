@@ -4,20 +4,22 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from statistics import fmean
 from typing import NamedTuple
 
 from itwin_profile.backends.base import EXPORTER_PERIOD_S, Device, Reading, Status
-from itwin_profile.backends.dcgm_labels import Place, Selection
-from itwin_profile.backends.prometheus import Prometheus, TooManySamplesError, matches_any
+from itwin_profile.backends.dcgm_labels import UUID_LABELS, Place, Selection
+from itwin_profile.backends.prometheus import Prometheus, QueryRefusedError, Series, TooManySamplesError, matches_any
 
 _Fields = dict[str, float]
 _Scrape = dict[Place, _Fields]
 
+_POWER_METRIC = "DCGM_FI_DEV_POWER_USAGE"
 # metric: (field, factor to our unit)
 _METRICS = {
     "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": ("energy", 1e-3),
-    "DCGM_FI_DEV_POWER_USAGE": ("power", 1.0),
+    _POWER_METRIC: ("power", 1.0),
     "DCGM_FI_PROF_GR_ENGINE_ACTIVE": ("engine activity", 100.0),
     "DCGM_FI_DEV_GPU_UTIL": ("utilization", 1.0),
     "DCGM_FI_DEV_FB_USED": ("memory", 1.0),
@@ -40,10 +42,14 @@ class Sample(NamedTuple):
     place: Place
     reading: Reading
     status: Status
+    other_pods: tuple[str, ...] = ()  # unselected pods that have had the GPU at the same time
 
     def device(self) -> Device:
-        place = self.place
-        shared = "a MIG instance has no power of its own, so this is the whole GPU's" if place.instance else None
+        place, shared = self.place, None
+        if place.instance:
+            shared = "a MIG instance has no power of its own, so this is the whole GPU's"
+        elif self.other_pods:
+            shared = f"the GPU is time-sliced, and the figures include the pod(s) {', '.join(self.other_pods)}"
         return Device(place.uuid, place.model, place.index, place.uuid, shared=shared)
 
 
@@ -57,6 +63,8 @@ class DCGMFeed:
         self._scraped_at: dict[tuple[str, str], float] = {}
         self._updates: dict[tuple[str, str], tuple[float, _Fields]] = {}
         self._places: set[Place] = set()
+        self._other_pods: dict[str, set[str]] = defaultdict(set)  # by UUID
+        self._asks_by_metric = False
 
     def pages(self, until: float) -> Iterator[list[Sample]]:
         """What is new up to `until`, oldest first. After a `PrometheusError`, the next call goes on from there."""
@@ -94,8 +102,7 @@ class DCGMFeed:
     def _read(self, start: float, end: float) -> dict[tuple[str, str], dict[float, _Scrape]]:
         scrapes: dict[tuple[str, str], dict[float, _Scrape]] = defaultdict(lambda: defaultdict(dict))
         for matcher in self._selection.matchers():
-            matchers = [matches_any("__name__", _METRICS), matcher]
-            for labels, samples in self._prometheus.stored_samples(matchers, start, end):
+            for labels, samples in self._series(matcher, start, end):
                 if labels.get("__name__") not in _METRICS or not self._selection.accepts(labels):
                     continue
                 place, (field, factor) = Place.from_labels(labels), _METRICS[labels["__name__"]]
@@ -104,7 +111,36 @@ class DCGMFeed:
                 blank = _BLANK_COUNTER if field == "energy" else _BLANK
                 for at, value in samples:
                     own[at].setdefault(place, {})[field] = value * factor if 0 <= value < blank else math.nan
+        if scrapes and (self._selection.pods or self._selection.namespace):
+            self._find_other_pods(scrapes, start, end)
         return scrapes
+
+    def _series(self, matcher: str, start: float, end: float) -> list[Series]:
+        """All metrics in one query, unless the server refuses a regex on their name, as Google's does."""
+        if not self._asks_by_metric:
+            with suppress(QueryRefusedError):
+                return self._prometheus.stored_samples([matches_any("__name__", _METRICS), matcher], start, end)
+        series = [each for name in _METRICS for each in self._metric(name, matcher, start, end)]
+        self._asks_by_metric = True
+        return series
+
+    def _metric(self, name: str, matcher: str, start: float, end: float) -> list[Series]:
+        return self._prometheus.stored_samples([f'__name__="{name}"', matcher], start, end)
+
+    def _find_other_pods(self, scrapes: dict[tuple[str, str], dict[float, _Scrape]], start: float, end: float) -> None:
+        """A time-sliced GPU is listed under each of its pods in the same scrape, with its whole power."""
+        times: dict[str, set[float]] = defaultdict(set)
+        for (_, uuid), own in scrapes.items():
+            times[uuid].update(own)
+        for label in UUID_LABELS:
+            for labels, samples in self._metric(_POWER_METRIC, matches_any(label, times), start, end):
+                place = Place.from_labels(labels)
+                if (
+                    place.pod
+                    and not self._selection.accepts(labels)
+                    and any(at in times[place.uuid] for at, _ in samples)
+                ):
+                    self._other_pods[place.uuid].add(place.pod)
 
     def _new_updates(self, gpu: tuple[str, str], scrapes: dict[float, _Scrape]) -> Iterator[Sample]:
         times = sorted(at for at in scrapes if at > self._scraped_at.get(gpu, 0.0))
@@ -116,7 +152,7 @@ class DCGMFeed:
             self._scraped_at[gpu] = at
             if last is None or _is_update(_known(fields), _known(last[1]), at - last[0]):
                 self._updates[gpu] = (at, fields)
-                yield _sample(at, min(scrapes[at]), fields)
+                yield _sample(at, min(scrapes[at]), fields)._replace(other_pods=tuple(sorted(self._other_pods[gpu[1]])))
 
 
 def _known(fields: _Fields) -> _Fields:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itwin_profile.backends.prometheus import matches_any
 from itwin_profile.settings import Settings
 
-_UUID_LABELS = ("UUID", "uuid")
+UUID_LABELS = ("UUID", "uuid")
 _NODE_LABELS = ("node", "kubernetes_node", "Hostname", "hostname")
 
 
@@ -38,7 +38,7 @@ class Place:
             pod=first("exported_pod", "pod"),
             node=first(*_NODE_LABELS, "instance"),
             index=int(index) if (index := first("gpu")).isdecimal() else 0,
-            uuid=first(*_UUID_LABELS) or f"unidentified-{first(*_NODE_LABELS, 'instance')}-{index}",
+            uuid=first(*UUID_LABELS) or f"unidentified-{first(*_NODE_LABELS, 'instance')}-{index}",
             instance=first("GPU_I_ID"),
             namespace=first("exported_namespace", "namespace"),
             model=first("modelName") or "GPU",
@@ -68,7 +68,7 @@ class Selection:
         if self.pods:
             return [matches_any(label, self.pods) for label in ("pod", "exported_pod")]
         if self.uuids:
-            return [matches_any(label, self.uuids) for label in _UUID_LABELS]
+            return [matches_any(label, self.uuids) for label in UUID_LABELS]
         if self.namespace:
             return [matches_any(label, [self.namespace]) for label in ("namespace", "exported_namespace")]
         return [matches_any(label, self.nodes) for label in _NODE_LABELS]

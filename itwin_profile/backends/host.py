@@ -12,6 +12,7 @@ from itwin_profile.units import BYTES_PER_MIB
 
 POWERCAP = Path("/sys/class/powercap")
 _RESCAN_S = 2.0  # Listing children reads every process of the machine.
+_PAGE_WALK_SHARE = 0.001  # of the time. Finding shared pages walks the page tables, and holds up page faults.
 
 
 class HostReading(NamedTuple):
@@ -46,6 +47,15 @@ class RaplMeter:
         return self._total_uJ / 1e6 if self._last_uJ else None
 
 
+def _read_bytes(pid: int, name: str, *fields: str) -> int:
+    """The sum of some sizes in a process's file under /proc, and 0 where the kernel does not give them."""
+    try:
+        lines = Path(f"/proc/{pid}/{name}").read_text(errors="replace").splitlines()
+    except OSError:
+        return 0
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(fields))
+
+
 class HostSource:
     """Sums over the trainer and its children, less this process and any other rank that the trainer started."""
 
@@ -56,11 +66,19 @@ class HostSource:
         self._cpu_s: dict[int, float] = {}
         self._read_at = self._scanned_at = time.monotonic()
         self._newest_pid = ""
+        self._correction_bytes, self._corrected_pids, self._correction_due = 0, set[int](), 0.0
         self._read_processes()
 
     @property
     def pids(self) -> set[int]:
         return {process.pid for process in self._processes}
+
+    @property
+    def is_trainer_stopped(self) -> bool:
+        """Whether a signal has suspended the trainer."""
+        with suppress(psutil.Error):
+            return self._trainer.status() == psutil.STATUS_STOPPED
+        return False
 
     def read(self) -> HostReading:
         now = time.monotonic()
@@ -74,14 +92,27 @@ class HostSource:
             return HostReading(None, None, self._rapl.read())
         # The kernel counts CPU time in ticks of 10 ms, too coarse for a shorter look.
         cpu_percent = 100 * used_s / elapsed_s if elapsed_s > 0.04 else None
-        return HostReading(cpu_percent, resident_bytes / BYTES_PER_MIB, self._rapl.read())
+        return HostReading(cpu_percent, self._count_once(resident_bytes, now) / BYTES_PER_MIB, self._rapl.read())
+
+    def _count_once(self, resident_bytes: int, now: float) -> int:
+        """Take off the pages that forked workers share with the trainer, which each of them reports."""
+        if len(self._processes) == 1:
+            return resident_bytes
+        if now >= self._correction_due or self.pids != self._corrected_pids:
+            proportional = [_read_bytes(pid, "smaps_rollup", "Pss_Anon:", "Pss_Shmem:") for pid in self.pids]
+            self._correction_bytes = sum(proportional) - resident_bytes if any(proportional) else 0
+            self._corrected_pids = self.pids
+            self._correction_due = now + (time.monotonic() - now) / _PAGE_WALK_SHARE
+        return max(resident_bytes + self._correction_bytes, 0)
 
     def _read_processes(self) -> tuple[float, int]:
         before, self._cpu_s, resident_bytes = self._cpu_s, {}, 0
         for process in self._processes:
             with suppress(psutil.Error):
                 times = process.cpu_times()
-                resident_bytes += process.memory_info().rss
+                # Mapped files are left out: their pages are the kernel's cache, and it takes them back at need.
+                allocated_bytes = _read_bytes(process.pid, "status", "RssAnon:", "RssShmem:")
+                resident_bytes += allocated_bytes or process.memory_info().rss
                 self._cpu_s[process.pid] = times.user + times.system
         return sum(max(cpu_s - before.get(pid, cpu_s), 0) for pid, cpu_s in self._cpu_s.items()), resident_bytes
 

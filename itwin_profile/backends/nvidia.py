@@ -1,13 +1,24 @@
 """NVIDIA GPUs, through NVML."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from itwin_profile.backends.base import Device, GPUBackend, Reading, Status, Throttle, parse_pci, probe
+from itwin_profile.backends.base import (
+    Device,
+    GPUBackend,
+    Reading,
+    Sensor,
+    Status,
+    Throttle,
+    is_lowered,
+    parse_pci,
+    probe,
+)
 from itwin_profile.backends.nvidia_gpm import ActivityMeter
 from itwin_profile.backends.visibility import cuda_visible, cuda_visible_mig
 from itwin_profile.errors import NoGPUError
@@ -15,8 +26,8 @@ from itwin_profile.units import BYTES_PER_MIB
 
 _POWER_INSTANT_FIELD = 186
 _GPU_SCOPE, _MODULE_SCOPE = 0, 1
-# Idle, application clocks, sync boost and display are reasons too, but slow no work.
-_THROTTLE_REASONS = {Throttle.POWER: 0x4 | 0x80, Throttle.HEAT: 0x20 | 0x40, Throttle.OTHER: 0x8 | 0x200 | 0x400}
+# The other reasons (idle, application clocks, sync boost, display, board and reliability limits) are a healthy GPU's.
+_THROTTLE_REASONS = {Throttle.POWER: 0x4, Throttle.HEAT: 0x20 | 0x40, Throttle.BRAKE: 0x80, Throttle.OTHER: 0x8}
 
 
 class _Handles(NamedTuple):
@@ -80,15 +91,25 @@ class NvidiaBackend(GPUBackend):
         return "this machine has mixed cards, which CUDA may order unlike the driver (set CUDA_DEVICE_ORDER=PCI_BUS_ID)"
 
     def driver_version(self) -> str | None:
-        return str(self.man_lib.nvmlSystemGetDriverVersion())
+        return self._text(self.man_lib.nvmlSystemGetDriverVersion)
 
     def read(self, device: Device) -> Reading:
         board, reading = self._handles(device).board, Reading()
         problems = reading.problems
         reading.energy_J = probe(problems, "energy counter", self._energy_J, board)
-        reading.power_W = probe(problems, "power", self._instant_power_W, board)
+        instant_W = probe({}, "power", self._instant_power_W, board)
+        reading.power_W = probe(problems, "power", self._power_W, board) if instant_W is None else instant_W
         reading.utilization_percent = probe(problems, "utilization", self.get_gpu_utilization, board)
         return reading
+
+    def read_sensor(self, device: Device, sensor: Sensor) -> float:
+        read = {
+            Sensor.COUNTER: self._energy_J,
+            Sensor.POWER: self._power_W,
+            Sensor.INSTANT_POWER: self._instant_power_W,
+            Sensor.UTILIZATION: self.get_gpu_utilization,
+        }[sensor]
+        return read(self._handles(device).board)
 
     def read_status(self, device: Device) -> Status:
         handles, status = self._handles(device), Status()
@@ -97,7 +118,7 @@ class NvidiaBackend(GPUBackend):
         status.memory_used_MiB = probe(problems, "memory", lambda: self._memory(handles.own).used / BYTES_PER_MIB)
         status.temperature_C = probe(problems, "temperature", self._temperature_C, board)
         status.sm_clock_MHz = probe(problems, "clock", self.man_lib.nvmlDeviceGetClockInfo, board, 1)
-        status.throttle = probe(problems, "throttling", self._throttle, board)
+        status.throttle = probe(problems, "throttling", self._throttle, device)
         if self.settings.extra_metrics:
             self._read_activity(device, status)
         return status
@@ -126,24 +147,35 @@ class NvidiaBackend(GPUBackend):
 
     def _describe(self, index: int) -> Device:
         nvml, handle = self.man_lib, self.get_handle_by_id(index)
-        pci = None
-        with suppress(nvml.NVMLError):
-            pci = parse_pci(nvml.nvmlDeviceGetPciInfo(handle).busId)
+        address = self._text(lambda: nvml.nvmlDeviceGetPciInfo(handle).busId)
         is_partitioned = probe({}, "MIG", lambda: nvml.nvmlDeviceGetMigMode(handle)[0])
         return Device(
-            nvml.nvmlDeviceGetUUID(handle),
-            nvml.nvmlDeviceGetName(handle),
+            self._text(nvml.nvmlDeviceGetUUID, handle) or f"{socket.gethostname()}-{address or index}",
+            self._text(nvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
             index,
             _Handles(handle),
-            pci,
+            parse_pci(address) if address else None,
             shared="MIG: the power is that of the whole board" if is_partitioned else None,
-            power_limit_W=probe({}, "limit", lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(handle) / 1e3),
+            power_limit_W=self._limit_W(nvml.nvmlDeviceGetEnforcedPowerLimit, handle),
             memory_total_MiB=probe({}, "memory", lambda: self._memory(handle).total / BYTES_PER_MIB),
+            default_power_limit_W=self._limit_W(nvml.nvmlDeviceGetPowerManagementDefaultLimit, handle),
         )
+
+    def _text(self, query: Callable[..., Any], *arguments: Any) -> str | None:
+        """A description that measuring can do without. Under WSL, a GPU's name may not be UTF-8."""
+        try:
+            return str(query(*arguments))
+        except self.man_lib.NVMLError_GpuIsLost:
+            raise
+        except (self.man_lib.NVMLError, UnicodeError):
+            return None
+
+    def _limit_W(self, query: Callable[[Any], int], board: Any) -> float | None:
+        return probe({}, "limit", lambda: query(board) / 1e3)
 
     def _instances(self, board: Device) -> Iterator[Device]:
         nvml, parent = self.man_lib, board.handle.board
-        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        for slot in range(int(probe({}, "MIG", nvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0)):
             with suppress(nvml.NVMLError):  # An empty slot, or another tenant's.
                 handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, slot)
                 total_MiB = probe({}, "memory", lambda own: self._memory(own).total / BYTES_PER_MIB, handle)
@@ -168,19 +200,17 @@ class NvidiaBackend(GPUBackend):
     def _energy_J(self, board: Any) -> float:
         return float(self.man_lib.nvmlDeviceGetTotalEnergyConsumption(board) / 1e3)
 
-    def _instant_power_W(self, board: Any) -> float:
-        def field(scope: int) -> float:
-            (answer,) = self.man_lib.nvmlDeviceGetFieldValues(board, [(_POWER_INSTANT_FIELD, scope)])
-            if answer.nvmlReturn:
-                raise self.man_lib.NVMLError(answer.nvmlReturn)
-            return float(answer.value.uiVal / 1e3)
-
+    def _power_W(self, board: Any) -> float:
         # Grace Hopper may offer only the power of the whole module.
         return float(
-            self._first_of(
-                lambda: field(_GPU_SCOPE), lambda: self.get_gpu_power_usage(board), lambda: field(_MODULE_SCOPE)
-            )
+            self._first_of(lambda: self.get_gpu_power_usage(board), lambda: self._instant_power_W(board, _MODULE_SCOPE))
         )
+
+    def _instant_power_W(self, board: Any, scope: int = _GPU_SCOPE) -> float:
+        (answer,) = self.man_lib.nvmlDeviceGetFieldValues(board, [(_POWER_INSTANT_FIELD, scope)])
+        if answer.nvmlReturn:
+            raise self.man_lib.NVMLError(answer.nvmlReturn)
+        return float(answer.value.uiVal / 1e3)
 
     def _memory(self, handle: Any) -> Any:
         read = self.man_lib.nvmlDeviceGetMemoryInfo  # Version 1 counts the driver's reservation as used.
@@ -192,12 +222,19 @@ class NvidiaBackend(GPUBackend):
             lambda: nvml.nvmlDeviceGetTemperatureV(board, 0), lambda: nvml.nvmlDeviceGetTemperature(board, 0)
         )
 
-    def _throttle(self, board: Any) -> int:
+    def _throttle(self, device: Device) -> int:
+        nvml, board = self.man_lib, self._handles(device).board
         reasons = self._first_of(
-            lambda: self.man_lib.nvmlDeviceGetCurrentClocksEventReasons(board),
-            lambda: self.man_lib.nvmlDeviceGetCurrentClocksThrottleReasons(board),
+            lambda: nvml.nvmlDeviceGetCurrentClocksEventReasons(board),
+            lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(board),
         )
-        return sum(kind for kind, bits in _THROTTLE_REASONS.items() if reasons & bits)
+        kinds = {kind for kind, bits in _THROTTLE_REASONS.items() if reasons & bits}
+        # The limit is asked for each time, since an operator can change it while the job runs.
+        if Throttle.POWER in kinds and not is_lowered(
+            self._limit_W(nvml.nvmlDeviceGetEnforcedPowerLimit, board), device.default_power_limit_W
+        ):
+            kinds.remove(Throttle.POWER)
+        return sum(kinds)
 
     def _first_of(self, *calls: Callable[[], Any]) -> Any:
         """Bindings and drivers of different ages offer different calls. The first failure is the one reported."""

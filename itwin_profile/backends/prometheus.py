@@ -31,6 +31,10 @@ class TooManySamplesError(PrometheusError):
     """The server's limit for one query is lower than what was asked for."""
 
 
+class QueryRefusedError(PrometheusError):
+    """The server understood the request, and does not run such a query."""
+
+
 class Series(NamedTuple):
     labels: dict[str, str]
     samples: list[tuple[float, float]]  # Unix time and value
@@ -96,13 +100,17 @@ class Prometheus:
             )
         if 300 <= status < 400:
             raise self._error(f"redirects (HTTP {status}), perhaps to a login page; give the API's own address")
+        kind = QueryRefusedError if status in (400, 422, 501) else PrometheusError
         if not isinstance(answer, dict):
             what = "a web page" if body.lstrip().startswith(b"<") else "something else"
-            raise self._error(f"answered HTTP {status} with {what}, not JSON; check the URL, and any proxy before it")
+            raise self._error(
+                f"answered HTTP {status} with {what}, not JSON; check the URL, and any proxy before it", kind
+            )
         if answer.get("status") != "success":
             reason = self._quote(answer.get("error") or answer.get("message") or "no reason given")
-            kind = TooManySamplesError if "too many samples" in reason else PrometheusError
-            raise self._error(f"answered HTTP {status}: {reason}", kind)
+            raise self._error(
+                f"answered HTTP {status}: {reason}", TooManySamplesError if "too many samples" in reason else kind
+            )
         return answer
 
     def _post(self, form: Mapping[str, str]) -> tuple[int, bytes]:

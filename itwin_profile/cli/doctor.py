@@ -12,7 +12,7 @@ from itwin_profile.settings import Settings
 def doctor(
     tracking_uri: TrackingUri = None,
     self_test: Annotated[
-        bool, typer.Option("--self-test", help="Also load a real GPU for 40 s, and check the figures.")
+        bool, typer.Option("--self-test", help="Also load a real GPU for a minute, and check the figures.")
     ] = False,
     *,
     settings: dict[str, Any],

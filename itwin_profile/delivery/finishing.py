@@ -87,6 +87,7 @@ def _totals(summary: Summary, calls: list[Call]) -> Metrics:
     footprint = summary.footprint
     values = {
         "job_gpu_energy_J": summary.gpu_energy_J,
+        "job_gpu_energy_coverage": summary.gpu_energy_coverage,
         "job_carbon_g": footprint.carbon_g if footprint else None,
         "job_cost": footprint.cost if footprint else None,
     }

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from itwin_profile.backends.base import Device, GPUBackend
+from itwin_profile.backends.base import Device, GPUBackend, Sensor, probe
 from itwin_profile.backends.registry import open_backend
 from itwin_profile.backends.selection import guess_device, match_torch_device
 from itwin_profile.children import exit_now, follow_parent
@@ -21,6 +22,8 @@ from itwin_profile.settings import Settings
 from itwin_profile.units import BYTES_PER_MIB
 
 IDLE_EXIT_S = 120.0
+_COUNTER_PERIOD_S = 1.0  # A loop may ask at every step, and on some cards each read lowers the counter.
+_counters: dict[str, tuple[float, float | None]] = {}  # by UUID: when it was read, and its joules
 
 
 class Question(NamedTuple):
@@ -64,7 +67,7 @@ def _answer(backend: GPUBackend, question: Question) -> Answer:
     in_use = list(filter(None, by_torch)) or [device for device, pids in listed.items() if os.getppid() in pids]
     in_use = in_use or [guess_device(visible, question.local_rank)]
     devices = [
-        _device(backend, device, ordinal, device in in_use)
+        _device(backend, device, ordinal, device in in_use, with_counter=not question.only_in_use)
         for ordinal, device in enumerate(dict.fromkeys([*visible, *in_use]))
         if device.uuid and (device in in_use or not question.only_in_use)
     ]
@@ -73,8 +76,13 @@ def _answer(backend: GPUBackend, question: Question) -> Answer:
     return Answer(devices, [_process(pid, device, MiB) for device in listed for pid, MiB in listed[device].items()])
 
 
-def _device(backend: GPUBackend, device: Device, ordinal: int, in_use: bool) -> DeviceSnapshot:
-    reading, status = backend.read(device), backend.read_status(device)
+def _device(backend: GPUBackend, device: Device, ordinal: int, in_use: bool, with_counter: bool) -> DeviceSnapshot:
+    def read(sensor: Sensor) -> float | None:
+        return probe({}, sensor.value, backend.read_sensor, device, sensor)
+
+    status, now = backend.read_status(device), time.monotonic()
+    if with_counter and (device.uuid not in _counters or now - _counters[device.uuid][0] >= _COUNTER_PERIOD_S):
+        _counters[device.uuid] = (now, read(Sensor.COUNTER))
     return DeviceSnapshot(
         index=device.index,
         ordinal=ordinal,
@@ -82,10 +90,10 @@ def _device(backend: GPUBackend, device: Device, ordinal: int, in_use: bool) -> 
         name=device.name,
         in_use=in_use,
         simulated=backend.simulated,
-        power_W=reading.power_W if status.average_power_W is None else status.average_power_W,
+        power_W=read(Sensor.POWER) if status.average_power_W is None else status.average_power_W,
         power_limit_W=device.power_limit_W,
-        utilization_percent=reading.utilization_percent,
-        energy_counter_J=reading.energy_J,
+        utilization_percent=read(Sensor.UTILIZATION),
+        energy_counter_J=_counters[device.uuid][1] if with_counter else None,
         memory_used_MiB=status.memory_used_MiB,
         memory_total_MiB=device.memory_total_MiB,
         temperature_C=status.temperature_C,

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _SILENT_FOR_GOOD_S = 60.0
+_LOG, _EXCERPT = b'{"event":"log",', b'{"event":"excerpt",'
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,14 @@ class Stream:
 
     @cached_property
     def _events(self) -> list[Event]:
-        """All but what is only there to be delivered, which a trainer may write by the million."""
+        """All but the bulky ones: excerpts, and what is only there to be delivered."""
         with self.files.events.open("rb") as file:
-            return list(events.decode(b"".join(line for line in file if not line.startswith(b'{"event":"log",'))))
+            return list(events.decode(b"".join(line for line in file if not line.startswith((_LOG, _EXCERPT)))))
+
+    def excerpts(self) -> list[Event]:
+        """Read each time, so that a job of many ranks does not hold them all."""
+        with self.files.events.open("rb") as file:
+            return list(events.decode(b"".join(line for line in file if line.startswith(_EXCERPT))))
 
     def events(self, *names: str) -> Iterator[Event]:
         return (event for event in self._events if event["event"] in names)

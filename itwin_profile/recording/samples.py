@@ -12,6 +12,7 @@ from itwin_profile.recording.layout import FORMAT_VERSION
 ABSENT = math.nan
 NO_DEVICE = -1
 NO_PHASE = -1
+FULL_COVERAGE = 0.985  # A figure that covers less of its time is shown with its coverage.
 # Ends every row, so that the zeros which a crashed network file system leaves are not read as data.
 ROW_MARK = 0x5AA5
 

@@ -2,12 +2,14 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from itwin_profile.notices import Notify
 from itwin_profile.recording import events, samples
+from itwin_profile.recording.events import Event
 from itwin_profile.recording.journal import FileSource, Journal, Scribe
 from itwin_profile.recording.layout import StreamFiles
 
@@ -29,7 +31,10 @@ class StreamWriter:
             self._append(self.events, events.encode(start.to_event()))
 
     def event(self, event: str, **content: Any) -> None:
-        self._append(self.events, events.encode({"event": event, **content}))
+        self.events_at_once([{"event": event, **content}])
+
+    def events_at_once(self, several: Iterable[Event]) -> None:
+        self._append(self.events, b"".join(map(events.encode, several)))
 
     def interval(self, rows: list[samples.Row]) -> None:
         header = b"" if self.samples.size else samples.HEADER

@@ -82,7 +82,7 @@ def _follow_trainer(stop_flag: StopFlag, link: TrainerLink, measurement: Measure
                 last = message
                 link.send(Heartbeat(0.0, has_last_update=True))
             else:
-                link.send(Heartbeat(measurement.fleet.driver_silent_s))
+                link.send(Heartbeat(measurement.fleet.driver_silent_s, False, measurement.wants_dense_samples))
         if last is None and not link.assignment.ended_at:
             due = measurement.advance()
 

@@ -12,9 +12,9 @@ from itwin_profile.messages import Assignment, TorchDevice
 from itwin_profile.recording.reader import read_streams
 from itwin_profile.redaction import describe
 from itwin_profile.sampler.dcgm_panel import DCGMPanel
+from itwin_profile.sampler.devices.energy import EnergyTotals
+from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.diary import Diary
-from itwin_profile.sampler.energy import Totals
-from itwin_profile.sampler.gauge import Gauge
 
 _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.25, 5.0
 _POLLS_PER_UPDATE = 6
@@ -28,7 +28,7 @@ class DCGMFleet:
     is_simulated = False
     driver_silent_s = 0.0  # A new sampler would not cure a silent server.
 
-    def __init__(self, assignment: Assignment, diary: Diary, resume: dict[int, Totals]) -> None:
+    def __init__(self, assignment: Assignment, diary: Diary, resume: dict[int, EnergyTotals]) -> None:
         self.is_ready = threading.Event()
         self._assignment, self._diary = assignment, diary
         self._clock_offset_s = time.time() - time.monotonic()
@@ -51,14 +51,17 @@ class DCGMFleet:
         impatience.start()
 
     @property
-    def gauges(self) -> list[Gauge]:
+    def histories(self) -> list[DeviceHistory]:
         with self._lock:
-            return self._panel.gauges
+            return self._panel.histories
 
     def follow_torch(self, torch_devices: list[TorchDevice]) -> None:
         self._torch_uuids |= {_bare(device.uuid) for device in torch_devices if device.uuid}
 
-    def stop(self) -> None:
+    def begin(self, at: float) -> None:
+        """Prometheus keeps the history, so the start of the call needs no reading of its own."""
+
+    def finalize(self, at: float) -> None:
         """Asks once more, for the updates since the last poll."""
         self._stopping.set()
         if self._thread.is_alive():
@@ -137,7 +140,9 @@ def _bare(uuid: str) -> str:
     return uuid.lower().removeprefix("gpu-")
 
 
-def _recorded_gpus(assignment: Assignment, resume: dict[int, Totals]) -> dict[str, tuple[int, Totals | None]]:
+def _recorded_gpus(
+    assignment: Assignment, resume: dict[int, EnergyTotals]
+) -> dict[str, tuple[int, EnergyTotals | None]]:
     """The numbers that the dead sampler gave its GPUs, and where it left each one's account."""
     streams = read_streams(Path(assignment.settings.savedir, assignment.job.job_id), assignment.rank.global_rank)
     return {

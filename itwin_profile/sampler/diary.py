@@ -12,7 +12,7 @@ from itwin_profile.backends.base import Device, GPUBackend
 from itwin_profile.delivery.feed import log_event
 from itwin_profile.loggers.entries import Entry, Params, Tags
 from itwin_profile.notices import Notify
-from itwin_profile.recording.events import Start
+from itwin_profile.recording.events import Event, Start
 from itwin_profile.recording.writer import StreamWriter
 from itwin_profile.redaction import redact
 
@@ -57,6 +57,11 @@ class Diary:
                 self._writer.event(event, **content)
             else:
                 self._held.append((event, content))
+
+    def events(self, *events: Event) -> None:
+        """Record several events at once, after the call has begun."""
+        with self._lock:
+            self._writer.events_at_once(events)
 
     def log(self, entry: Entry) -> None:
         self.event(**log_event(entry))

@@ -2,20 +2,20 @@
 
 from itwin_profile.delivery.points import combine, is_cumulative
 from itwin_profile.recording.samples import Row
-from itwin_profile.sampler.gauge import Gauge
+from itwin_profile.sampler.devices.history import DeviceHistory
 
 
-def interval_statistics(rows: list[Row], gauges: list[Gauge], origin: float) -> dict[str, float]:
+def interval_statistics(rows: list[Row], histories: list[DeviceHistory], origin: float) -> dict[str, float]:
     """Power and utilisation take their extremes from every reading; the rest are read once an interval."""
-    by_number = {gauge.number: gauge for gauge in gauges}
+    by_number = {history.number: history for history in histories}
     lows, highs = [], []
     for row in rows:
         powers, percents = [row.power_W], [row.utilization_percent]
-        if gauge := by_number.get(row.device):
-            with gauge.lock:
-                points = gauge.utilization.between(origin + row.elapsed_s - row.duration_s, origin + row.elapsed_s)
-            powers += [point.power_W for point in points if point.power_W is not None]
-            percents += [100 * point.busy_share for point in points]
+        if history := by_number.get(row.device):
+            with history.lock:
+                span = (origin + row.elapsed_s - row.duration_s, origin + row.elapsed_s)
+                powers += [point.power_W for point in history.power.between(*span)]
+                percents += [100 * point.busy_share for point in history.utilization.between(*span)]
         lows.append(row._replace(power_W=min(powers), utilization_percent=min(percents)))
         highs.append(row._replace(power_W=max(powers), utilization_percent=max(percents)))
     return {

@@ -1,4 +1,4 @@
-"""Makes each interval's rows from the gauges."""
+"""Makes each interval's rows from the histories."""
 
 import math
 from functools import reduce
@@ -7,45 +7,45 @@ from statistics import fmean
 
 from itwin_profile.backends.base import Status
 from itwin_profile.backends.host import HostReading
-from itwin_profile.recording.samples import ABSENT, NO_DEVICE, Flag, Row, energy_method, or_absent, or_none
-from itwin_profile.sampler.energy import Totals
-from itwin_profile.sampler.gauge import Gauge
+from itwin_profile.recording.samples import ABSENT, NO_DEVICE, Flag, Row, or_absent, or_none
+from itwin_profile.sampler.devices.energy import EnergyTotals
+from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.slow_gauge import SlowGauge, Stretch
 from itwin_profile.units import format_duration
 
+_MIN_ROW_COVERAGE = 0.5  # A reading of less than this share of an interval does not stand for it.
 _MEAN_COLUMNS = ("sm_clock_MHz", "sm_activity_percent", "tensor_activity_percent", "dram_activity_percent")
 _PEAK_COLUMNS = ("memory_used_MiB", "temperature_C")
 
 
-def resume_points(last_rows: list[Row], origin: float) -> dict[int, Totals]:
+def resume_points(last_rows: list[Row], origin: float) -> dict[int, EnergyTotals]:
     """Where a dead sampler left each device's account."""
     return {
-        row.device: Totals(origin + row.elapsed_s - row.age_s, counter_J=or_none(row.counter_J))
+        row.device: EnergyTotals(origin + row.elapsed_s - row.age_s, counter_J=or_none(row.counter_J))
         for row in last_rows
         if row.device != NO_DEVICE
     }
 
 
 class _Account:
-    """One gauge's totals at the end of its last row."""
+    """One history's totals at the end of its last row."""
 
-    def __init__(self, gauge: Gauge, origin: float, energy_before_J: float) -> None:
-        self.gauge, self._origin = gauge, origin
+    def __init__(self, history: DeviceHistory, origin: float, energy_before_J: float) -> None:
+        self.history, self._origin = history, origin
         self.energy_J = energy_before_J
-        self.covered_s = self.integrated_s = 0.0
-        self._totals: Totals | None = None
+        self._totals: EnergyTotals | None = None
         self._busy = (0.0, 0.0)
         self._status: tuple[float, list[Status]] = (-math.inf, [])
 
     def fill(self, row: Row) -> Row:
-        gauge, end = self.gauge, self._origin + row.elapsed_s
-        with gauge.lock:
+        history, end = self.history, self._origin + row.elapsed_s
+        with history.lock:
             if self._totals is None:
-                self._totals = gauge.energy.totals_at(self._origin)
-                self._busy = gauge.utilization.totals_at(max(self._origin, end - row.duration_s))
-            before, after = self._totals, gauge.energy.totals_at(end)
-            (busy_before, seen_before), self._busy = self._busy, gauge.utilization.totals_at(end)
-        if (seen_s := self._busy[1] - seen_before) > 1e-6:
+                self._totals = history.energy.totals_at(self._origin)
+                self._busy = history.utilization.totals_at(max(self._origin, end - row.duration_s))
+            before, after = self._totals, history.energy.totals_at(end)
+            (busy_before, seen_before), self._busy = self._busy, history.utilization.totals_at(end)
+        if (seen_s := self._busy[1] - seen_before) >= _MIN_ROW_COVERAGE * row.duration_s:
             row = row._replace(utilization_percent=100 * (self._busy[0] - busy_before) / seen_s)
         if before is not None and after is not None:
             self._totals, added_J = after, after.energy_J - before.energy_J
@@ -53,15 +53,16 @@ class _Account:
             if (covered_s := after.covered_s - before.covered_s) > 1e-6:
                 integrated_s = after.integrated_s - before.integrated_s
                 self.energy_J = (or_none(self.energy_J) or 0.0) + added_J
-                self.covered_s += covered_s
-                self.integrated_s += integrated_s
-                row = row._replace(power_W=added_J / covered_s, covered_s=covered_s, integrated_s=integrated_s)
-        return row._replace(device=gauge.number, energy_J=self.energy_J, **self._status_columns(end))  # type: ignore[arg-type]
+                row = row._replace(covered_s=covered_s, integrated_s=integrated_s)
+                # Energy from across a gap adds to the total, and says nothing of this interval's power.
+                if (read_s := covered_s - after.bridged_s + before.bridged_s) >= _MIN_ROW_COVERAGE * row.duration_s:
+                    row = row._replace(power_W=max(added_J - after.bridged_J + before.bridged_J, 0.0) / read_s)
+        return row._replace(device=history.number, energy_J=self.energy_J, **self._status_columns(end))  # type: ignore[arg-type]
 
     def _status_columns(self, end: float) -> dict[str, float]:
-        if statuses := self.gauge.take_statuses():
+        if statuses := self.history.take_statuses(end):
             self._status = (end, statuses[-1:])
-        elif self.gauge.read_at >= end and end - self._status[0] < 1.5:
+        elif self.history.read_at >= end and end - self._status[0] < 1.5:
             statuses = self._status[1]  # The interval was shorter than the time between two readings.
         return _combine_statuses(statuses)
 
@@ -69,18 +70,18 @@ class _Account:
 class _SlowAccount:
     """An update goes into the first row after it arrives, with its age. The rows between hold no readings."""
 
-    def __init__(self, gauge: SlowGauge, origin: float, energy_before_J: float) -> None:
-        self.gauge, self._origin = gauge, origin
+    def __init__(self, history: SlowGauge, origin: float, energy_before_J: float) -> None:
+        self.history, self._origin = history, origin
         self.energy_J = energy_before_J
-        self.covered_s = self.integrated_s = 0.0
+        self.covered_s = 0.0
         self.holds_back = False
-        self._latest = gauge.resume
+        self._latest = history.resume
         self._covered_from = self._covered_until = math.nan
 
     def fill(self, row: Row) -> Row:
         end = self._origin + row.elapsed_s
-        if stretches := [] if self.holds_back else self.gauge.take_stretches(end):
-            self._latest = Totals(stretches[-1].at, counter_J=stretches[-1].reading.energy_J)
+        if stretches := [] if self.holds_back else self.history.take_stretches(end):
+            self._latest = EnergyTotals(stretches[-1].at, counter_J=stretches[-1].reading.energy_J)
         # A stretch that began before the call cannot be divided between the two.
         if inside := [each for each in stretches if each.since >= self._origin]:
             row = self._add(row, inside)
@@ -88,7 +89,7 @@ class _SlowAccount:
             row = row._replace(counter_J=or_absent(self._latest.counter_J), age_s=max(end - self._latest.at, 0))
         if row.flags & Flag.FINAL:
             self._report_span(end)
-        return row._replace(device=self.gauge.number, energy_J=self.energy_J)
+        return row._replace(device=self.history.number, energy_J=self.energy_J)
 
     def _add(self, row: Row, stretches: list[Stretch]) -> Row:
         if percents := [percent for each in stretches if (percent := each.reading.utilization_percent) is not None]:
@@ -100,18 +101,19 @@ class _SlowAccount:
             self._covered_until = metered[-1].at
             self.energy_J = (or_none(self.energy_J) or 0.0) + added_J
             self.covered_s += covered_s
-            self.integrated_s += integrated_s
             row = row._replace(power_W=added_J / covered_s, covered_s=covered_s, integrated_s=integrated_s)
         return row._replace(**_combine_statuses([each.status for each in stretches]))  # type: ignore[arg-type]
 
     def _report_span(self, end: float) -> None:
         if math.isnan(self.energy_J):
-            self.gauge.on_incident("span", "there is no energy: it takes two of the exporter's updates inside the call")
+            self.history.on_incident(
+                "span", "there is no energy: it takes two of the exporter's updates inside the call"
+            )
         elif self.covered_s and self.covered_s < end - self._origin - 0.01:
             since = f"{format_duration(self._covered_from - self._origin)} after the start"
-            since = "the first update" if self.gauge.resume else since
+            since = "the first update" if self.history.resume else since
             until = f"{format_duration(end - self._covered_until)} before the end"
-            self.gauge.on_incident("span", f"the energy covers the span from {since} to {until}")
+            self.history.on_incident("span", f"the energy covers the span from {since} to {until}")
 
 
 def _combine_statuses(statuses: list[Status]) -> dict[str, float]:
@@ -133,20 +135,9 @@ class RowMaker:
         self._energy_before_J = {row.device: row.energy_J for row in last_rows}
         self._cpu_energy_before_J = (or_none(last_rows[0].cpu_energy_J) if last_rows else None) or 0.0
         self._accounts: dict[int, _Account | _SlowAccount] = {}
-        self.latest = last_rows
-
-    @property
-    def energy_J(self) -> float | None:
-        known = [row.energy_J for row in self.latest if not math.isnan(row.energy_J)]
-        return sum(known) if known else None
-
-    @property
-    def energy_method(self) -> str:
-        accounts = self._accounts.values()
-        return energy_method(sum(each.covered_s for each in accounts), sum(each.integrated_s for each in accounts))
 
     def make(
-        self, gauges: list[Gauge], host: HostReading, start_s: float, end_s: float, phase: int, flags: int
+        self, histories: list[DeviceHistory], host: HostReading, start_s: float, end_s: float, phase: int, flags: int
     ) -> list[Row]:
         common = Row(
             end_s,
@@ -157,20 +148,19 @@ class RowMaker:
             phase=phase,
             flags=flags,
         )
-        self._accounts = {gauge.number: self._account(gauge) for gauge in gauges}
+        self._accounts = {history.number: self._account(history) for history in histories}
         # Each node's exporter has its own beat. Its updates wait for the others', or a row's sum would lack GPUs.
         slow = [account for account in self._accounts.values() if isinstance(account, _SlowAccount)]
-        is_partial = not flags & Flag.FINAL and any(each.gauge.is_awaited(self._origin + end_s) for each in slow)
+        is_partial = not flags & Flag.FINAL and any(each.history.is_awaited(self._origin + end_s) for each in slow)
         for each in slow:
             each.holds_back = is_partial
-        self.latest = [account.fill(common) for account in self._accounts.values()] or [common]
-        return self.latest
+        return [account.fill(common) for account in self._accounts.values()] or [common]
 
-    def _account(self, gauge: Gauge) -> _Account | _SlowAccount:
-        account = self._accounts.get(gauge.number)
-        if account is not None and account.gauge is gauge:
+    def _account(self, history: DeviceHistory) -> _Account | _SlowAccount:
+        account = self._accounts.get(history.number)
+        if account is not None and account.history is history:
             return account
-        energy_before_J = self._energy_before_J.get(gauge.number, ABSENT)
-        if isinstance(gauge, SlowGauge):
-            return _SlowAccount(gauge, self._origin, energy_before_J)
-        return _Account(gauge, self._origin, energy_before_J)
+        energy_before_J = self._energy_before_J.get(history.number, ABSENT)
+        if isinstance(history, SlowGauge):
+            return _SlowAccount(history, self._origin, energy_before_J)
+        return _Account(history, self._origin, energy_before_J)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from itwin_profile.backends.base import EXPORTER_PERIOD_S, Reading, Status
 from itwin_profile.recording.usage import Usage
-from itwin_profile.sampler.energy import EnergyMeter, Totals
-from itwin_profile.sampler.gauge import Gauge
+from itwin_profile.sampler.devices.energy import EnergyMeter, EnergyTotals
+from itwin_profile.sampler.devices.history import Cut, DeviceHistory
 
 _USUAL_PAUSES = 3  # A silence of this many periods is a gap.
 _LONGEST_BRIDGE_S = 600.0  # In a longer silence the GPU may well have been another pod's.
@@ -38,19 +38,24 @@ def usual_period_s(times: Sequence[float]) -> float:
     return fmean(pause for pause in pauses if pause <= longest_s)
 
 
-class SlowGauge(Gauge):
+class SlowGauge(DeviceHistory):
     """Updates wait here until a row takes them. `delay_s` is how much longer than the source we take to see one.
 
     The base's utilisation track stays empty, so that no line of code is blamed for half a minute's mean.
     """
 
     def __init__(
-        self, number: int, on_incident: Callable[[str, str], None], delay_s: float = 0.0, resume: Totals | None = None
+        self,
+        number: int,
+        on_incident: Callable[[str, str], None],
+        delay_s: float = 0.0,
+        resume: EnergyTotals | None = None,
     ) -> None:
-        super().__init__(number, on_incident, resume=resume, longest_gap_s=math.inf)
-        self.on_incident, self.resume, self._delay_s = on_incident, resume, delay_s
+        super().__init__(number, on_incident)
+        self.energy = EnergyMeter(on_incident, resume=resume, max_pause_s=math.inf)
+        self.resume, self._delay_s = resume, delay_s
         self.period_s = EXPORTER_PERIOD_S
-        self.update_period_s = _UPDATES_PER_PHASE_STEP * self.period_s
+        self.resolution_s = _UPDATES_PER_PHASE_STEP * self.period_s
         self.read_at = resume.at if resume else -math.inf
         self._times: deque[float] = deque(maxlen=21)
         self._waiting: deque[Stretch] = deque()
@@ -71,12 +76,12 @@ class SlowGauge(Gauge):
                 return
             since, is_gap = self.read_at, at - self.read_at > self.longest_pause_s
             if at - since > max(_LONGEST_BRIDGE_S, self.longest_pause_s):
-                since, self.energy = -math.inf, EnergyMeter(self.on_incident, longest_gap_s=math.inf)
+                since, self.energy = -math.inf, EnergyMeter(self.on_incident, max_pause_s=math.inf)
             elif is_gap:
                 # The counter may bridge a gap. Power and utilisation say nothing of it.
                 self.energy.add(at - 0.001, None, None)
                 reading = replace(reading, utilization_percent=None)
-            before = self.energy.totals_at(at) or Totals(at)
+            before = self.energy.totals_at(at) or EnergyTotals(at)
             self.energy.add(at, reading.energy_J, reading.power_W)
             after = self.energy.totals_at(at) or before
             self.energy.forget_before(at)
@@ -87,7 +92,7 @@ class SlowGauge(Gauge):
                 self._timely = self._timely.plus(added)
             self._times.append(at)
             self.period_s = usual_period_s(self._times)
-            self.update_period_s = _UPDATES_PER_PHASE_STEP * self.period_s
+            self.resolution_s = _UPDATES_PER_PHASE_STEP * self.period_s
             self.read_at, self._first_seen_at = at, min(self._first_seen_at, now)
 
     def is_awaited(self, end: float) -> bool:
@@ -100,10 +105,10 @@ class SlowGauge(Gauge):
         with self.lock:
             return [self._waiting.popleft() for _ in range(sum(each.at <= end + 1e-6 for each in self._waiting))]
 
-    def knows(self, at: float) -> bool:
+    def settled_until(self, now: float) -> float:
         """Nobody waits for an update that may be half a minute away."""
-        return True
+        return now
 
-    def usage_at(self, at: float) -> Usage:
+    def cut(self, at: float) -> Cut:
         """For phases: energy alone, and none that came too late to tell which phase it belongs to."""
-        return self._timely if at >= self._first_seen_at else Usage()
+        return Cut(at, self._timely if at >= self._first_seen_at else Usage(), 0.0)

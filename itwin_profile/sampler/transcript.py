@@ -21,6 +21,7 @@ from itwin_profile.sampler.dcgm_panel import DCGMPanel
 from itwin_profile.sampler.diary import Diary
 from itwin_profile.sampler.rows import RowMaker
 from itwin_profile.sampler.slow_gauge import usual_period_s
+from itwin_profile.sampler.totals.call import CallTotals
 from itwin_profile.settings import Settings
 
 _NO_HOST = HostReading(None, None, None)
@@ -103,6 +104,7 @@ class _OwnerStream:
         self.diary.backend(backend)
         self.diary.log(Tags({"host": host}))
         self._panel, self._rows = DCGMPanel(self.diary), RowMaker(self._origin, [])
+        self._totals = CallTotals()
 
     def add(self, samples: list[Sample]) -> None:
         for at, together in groupby(samples, lambda sample: sample.unix_time):
@@ -116,13 +118,15 @@ class _OwnerStream:
         span = f"{_utc(self._origin)} to {_utc(self._written_until)} UTC"
         self.diary.incident("span", f"fetched from Prometheus; the figures cover the updates from {span}")
         self._write_row(self._written_until + 1e-3, Flag.FINAL)
-        self.diary.log(Tags({"gpu_energy_method": self._rows.energy_method}))
+        self.diary.log(Tags({"gpu_energy_method": self._totals.energy_method}))
         self.diary.event("end", outcome="returned", elapsed_s=self._written_until - self._origin)
         return self._writer.close() == self._writer.files and self._writer.samples.is_written
 
     def _write_row(self, end: float, flags: Flag = Flag.NONE) -> None:
         start_s, end_s = self._written_until - self._origin, end - self._origin
-        self._writer.interval(self._rows.make(self._panel.gauges, _NO_HOST, start_s, end_s, NO_PHASE, flags))
+        rows = self._rows.make(self._panel.histories, _NO_HOST, start_s, end_s, NO_PHASE, flags)
+        self._writer.interval(rows)
+        self._totals.add(rows)
         self._written_until = end
 
 

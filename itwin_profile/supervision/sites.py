@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
-from itwin_profile.messages import BACKWARD, CHECKPOINTING, DATA_LOADING, WAITING_FOR_RANKS, Site
+from itwin_profile.messages import BACKWARD, CHECKPOINTING, DATA_LOADING, TOP_LEVEL, WAITING_FOR_RANKS, Site
 
 # Matched against "<file>:<function>". The first cause with a matching frame anywhere in the stack wins.
 _CAUSES = {
@@ -26,14 +26,20 @@ _LOGGING = re.compile(r"/(mlflow|wandb|tensorboardX?|logging|loggers|tqdm|comet_
 _COMPUTE = {
     BACKWARD: re.compile(r"/torch/(autograd/(?!profiler|grad_mode)|_tensor\.py:backward$)"),
     "optimizer step": re.compile(r"/torch/optim/"),
-    "forward pass": re.compile(r"/torch/(nn|amp|_inductor|_functorch)/"),
+    "forward pass": re.compile(r"/torch/(nn|amp|_inductor|_functorch|fx)/|/c[a-z2-7]{51}\.py:|^<eval_with_key>"),
 }
 # These have no Python frame, so only the calling line shows them.
 _WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|synchronize|block_until_ready)\(")
 _WRAPPERS = re.compile(r"/(tqdm/|contextlib\.py|torch/utils/_contextlib\.py|itwin_profile/phases\.py)")
+# Code that a compiler or `exec` made. Inductor and Triton name their files by hash, in a folder that users can move.
+_GENERATED = re.compile(
+    r"^<(?!stdin>|console>|cell |ipython-input-|python-input-|command-)|/torchinductor_|/c[a-z2-7]{51}\.py$"
+    r"|/\.triton/|/torch_compile_(cache|debug)/|/__autograph_generated_file|/_remote_module_non_scriptable\.py$"
+)
+_RESUMED_FUNCTION = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")  # after a graph break
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY_ROOTS = (_STDLIB, _THIS_PACKAGE, sysconfig.get_path("scripts") + os.sep, "<frozen")
+_LIBRARY_ROOTS = (_STDLIB, _THIS_PACKAGE, sysconfig.get_path("scripts") + os.sep)
 
 
 class Frame(NamedTuple):
@@ -51,6 +57,8 @@ class Frame(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _is_users(filename: str) -> bool:
+    if _GENERATED.search(filename):
+        return False
     is_installed = os.path.normpath(filename).startswith(_LIBRARY_ROOTS) or "-packages/" in filename
     return not is_installed and not filename.endswith("/bin/itwin-profile")  # pipx links it from elsewhere.
 
@@ -64,7 +72,8 @@ def classify(frames: Sequence[Frame]) -> Site:
     """`frames` run from the innermost outwards."""
     users = [depth for depth, frame in enumerate(frames) if _is_users(frame.code.co_filename)]
     # Where all code is installed, the nearest thing to the user's line is whatever called torch.
-    own_depth = next(iter(users or [depth for depth, frame in enumerate(frames) if "/torch/" not in frame.name]), 0)
+    written = [depth for depth, frame in enumerate(frames) if not _GENERATED.search(frame.code.co_filename)]
+    own_depth = next(iter(users or [depth for depth in written if "/torch/" not in frames[depth].name] or written), 0)
     own, called = frames[own_depth], frames[: own_depth if users else None]
     causes = [_cause_of(frame.name) for frame in frames]
     for cause in _CAUSES:
@@ -73,7 +82,7 @@ def classify(frames: Sequence[Frame]) -> Site:
             location = _direct_caller(frames, depths, users) or own.location
             return Site(activity, cause, location, own.location if own.location != location else "")
 
-    function = "top-level code" if own.code.co_name == "<module>" else own.code.co_name
+    function = TOP_LEVEL if own.code.co_name == "<module>" else _RESUMED_FUNCTION.sub(r"\1", own.code.co_name)
     innermost = frames[0]
     if innermost.code.co_name == "synchronize" or _WAITS_FOR_GPU.search(
         linecache.getline(innermost.code.co_filename, innermost.line)

@@ -6,10 +6,10 @@ import time
 import traceback
 from types import FrameType
 
-from itwin_profile.messages import Site, StackSample
+from itwin_profile.messages import DENSE_SAMPLE_PERIOD_S, Site, StackSample
 from itwin_profile.supervision.sites import Frame, classify
 
-_FASTEST_PERIOD_S, _SLOWEST_PERIOD_S = 0.02, 0.5
+_MAX_PERIOD_S = 0.5
 _SAMPLES_WANTED = 400  # The period grows with the call's age: a long call has samples enough.
 _MOST_CACHED_STACKS = 5000
 
@@ -17,7 +17,8 @@ _MOST_CACHED_STACKS = 5000
 class StackSampler:
     def __init__(self, thread_id: int, origin: float) -> None:
         self._thread_id = thread_id
-        self._origin = self._sampled_at = self._slot = self.due = origin
+        self._origin = self._sampled_at = self._slot_end = self.due = origin
+        self.is_dense = False  # The sampler asks for this while it cannot tell the lines of a step apart.
         self._random = random.Random()  # Not the global one, whose sequence the user may have seeded.
         self._samples: list[StackSample] = []
         self._sites: dict[tuple[int, ...], tuple[Site, list[Frame]]] = {}
@@ -26,10 +27,12 @@ class StackSampler:
         frame, now = sys._current_frames().get(self._thread_id), time.monotonic()
         if frame is not None:
             self._samples.append(StackSample(now, now - self._sampled_at, self._site(frame)))
-        period_s = min(max((now - self._origin) / _SAMPLES_WANTED, _FASTEST_PERIOD_S), _SLOWEST_PERIOD_S)
+        period_s = 0.0 if self.is_dense else (now - self._origin) / _SAMPLES_WANTED
+        period_s = min(max(period_s, DENSE_SAMPLE_PERIOD_S), _MAX_PERIOD_S)
         # At a random point of each slot, so as not to beat with a loop of the same period.
-        self._sampled_at, self._slot = now, max(self._slot + period_s, now)
-        self.due = self._slot + self._random.uniform(0, period_s / 2)
+        slot_start = max(self._slot_end, now)
+        self._sampled_at, self._slot_end = now, slot_start + period_s
+        self.due = slot_start + self._random.uniform(0, period_s)
 
     def take(self) -> list[StackSample]:
         samples, self._samples = self._samples, []

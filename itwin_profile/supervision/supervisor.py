@@ -8,13 +8,28 @@ import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from itwin_profile.children import ConnectedProcess
 from itwin_profile.clock import next_tick
 from itwin_profile.loggers.entries import Entry
-from itwin_profile.messages import Assignment, Attach, Begin, Delivered, Done, Heartbeat, Notice, Ready, Relayed, Update
+from itwin_profile.messages import (
+    EPOCH,
+    Assignment,
+    Attach,
+    Begin,
+    Delivered,
+    Done,
+    Heartbeat,
+    Notice,
+    Ready,
+    Relayed,
+    Span,
+    Update,
+)
 from itwin_profile.notices import Notify
 from itwin_profile.phases import PhaseBook
 from itwin_profile.ranks import JobIdentity, Rank
@@ -42,6 +57,7 @@ class SamplerHandle(ConnectedProcess):
         self.unanswered_updates = 0
         self.driver_silent_s = 0.0
         self.has_last_update = False
+        self.is_informed = assignment.resumes is None  # of the epochs that ended before it started
 
 
 class Supervisor:
@@ -59,6 +75,8 @@ class Supervisor:
         self._sampler: SamplerHandle | None = None
         self._sent: set[str] = set()
         self._steps_sent = -1
+        # A sampler that dies may not have recorded the last epochs. Its successor gets them again, and checks.
+        self._recent_epochs: deque[Span] = deque(maxlen=2000)
         self._is_ready, self._has_begun, self._is_ending = threading.Event(), threading.Event(), threading.Event()
         self._is_abandoned = False
         self._thread = threading.Thread(target=self._run, name="itwin-profile", daemon=True)
@@ -164,7 +182,7 @@ class Supervisor:
         try:
             self._receive(sampler, 0)
             self._send_attachments(sampler)
-            sampler.send(update)
+            self._send_update(sampler, update)
         except (OSError, EOFError):
             return "died"
         # Counted in updates, not read off the clock: a job that was suspended has lost none.
@@ -185,7 +203,7 @@ class Supervisor:
     def _stop_sampler(self, sampler: SamplerHandle, last: Update, patience_s: float) -> None:
         deadline = time.monotonic() + patience_s
         self._send_attachments(sampler)
-        sampler.send(last)
+        self._send_update(sampler, last)
         while not (sampler.has_last_update and sampler.stop_flag_address):
             if time.monotonic() > deadline:
                 raise TimeoutError("the sampler does not answer")
@@ -196,10 +214,18 @@ class Supervisor:
 
     def _update(self, now: float) -> Update:
         progress = self._book.collect(now)
+        self._recent_epochs.extend(span for span in progress.ended if span.path[-1] == EPOCH)
         is_still, self._steps_sent = progress.steps == self._steps_sent != 0, progress.steps
         stack = self._stacks.current_stack() if is_still else []
         samples = [sample for sample in self._stacks.take() if sample.at <= now]
         return Update(now, progress, samples, stack, self._torch_devices.look())
+
+    def _send_update(self, sampler: SamplerHandle, update: Update) -> None:
+        if not sampler.is_informed:
+            others = [span for span in update.progress.ended if span.path[-1] != EPOCH]
+            update = update._replace(progress=replace(update.progress, ended=[*self._recent_epochs, *others]))
+            sampler.is_informed = True
+        sampler.send(update)
 
     def _send_attachments(self, sampler: SamplerHandle) -> None:
         for name in [name for name in list(self._attached) if name not in self._sent]:
@@ -213,7 +239,7 @@ class Supervisor:
                 sampler.stop_flag_address = message.stop_flag_address
             elif isinstance(message, Heartbeat):
                 sampler.unanswered_updates = 0
-                sampler.driver_silent_s, sampler.has_last_update = message
+                sampler.driver_silent_s, sampler.has_last_update, self._stacks.is_dense = message
             elif isinstance(message, Notice):
                 self._notify(message.text)
             elif isinstance(message, Delivered):

@@ -10,7 +10,7 @@ def headline(snapshot: Snapshot, summary: Summary) -> list[tuple[str, str]]:
     if snapshot.has_ended:
         return tables.totals(summary)[:5]
     return [
-        ("Energy so far", format_energy(summary.gpu_energy_J)),
+        ("Energy so far", tables.job_energy(summary)),
         ("Power now", format_number(snapshot.power_W, "W")),
         ("Utilisation now", format_percent(snapshot.utilization_percent)),
         ("Duration", format_duration(summary.duration_s)),

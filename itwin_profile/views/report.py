@@ -1,5 +1,6 @@
 """The report: one HTML file with everything inside it, so that it works offline and in MLflow's sandbox."""
 
+import re
 from datetime import datetime, timezone
 from importlib import resources
 from pathlib import Path
@@ -20,7 +21,7 @@ _PLOT_OPTIONS = {"displayModeBar": False, "responsive": True}
 def write_report(summary: Summary, calls: list[Call], path: Path) -> Path:
     measured = [call for call in calls if call.duration_s]
     has_heatmap = len(summary.ranks) > 1 and summary.gpu_utilization_percent is not None
-    headline, _, detail = summary.verdict.partition(": " if summary.verdict.startswith("GPU") else ". ")
+    headline, detail = [*re.split(r"[:.] ", summary.verdict, maxsplit=1), ""][:2]
     started = datetime.fromtimestamp(summary.started_at or 0, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
     return _write(
         "report.html",
@@ -35,8 +36,9 @@ def write_report(summary: Summary, calls: list[Call], path: Path) -> Path:
             tables.state(summary),
         ],
         headline=headline.rstrip("."),
-        detail=detail,
+        detail=detail[:1].upper() + detail[1:],
         shares=_shares(summary),
+        is_healthy=summary.verdict.startswith("GPU busy") and not summary.failed and summary.complete,
         timeline=_plot(figures.timeline(measured)) if measured else None,
         heatmap=_plot(figures.rank_heatmap(measured)) if has_heatmap else None,
     )
@@ -64,7 +66,9 @@ def _shares(summary: Summary) -> list[tuple[str, float, str]]:
     causes = summary.idle[: len(_IDLE_COLORS)]
     # The causes come from sampled stacks, and may add up to a little more than the sensor's idle time.
     scale = min(idle_s / sum(cause.seconds for cause in causes), 1.0) if causes else 1.0
-    parts = [("busy", summary.duration_s - idle_s, figures.BLUE)]
+    waiting_s, unmeasured_s = summary.waiting_s or 0.0, summary.unmeasured_s or 0.0
+    parts = [("busy", max(summary.duration_s - idle_s - waiting_s - unmeasured_s, 0.0), figures.BLUE)]
+    parts += [("waiting at idle power", waiting_s, "#0891b2"), ("not measured", unmeasured_s, "#e2e8f0")]
     parts += [(cause.cause, scale * cause.seconds, color) for cause, color in zip(causes, _IDLE_COLORS, strict=False)]
     parts.append(("other idle time", summary.duration_s - sum(seconds for _, seconds, _ in parts), "#94a3b8"))
     shares = [(name, 100 * seconds / summary.duration_s, color) for name, seconds, color in parts]

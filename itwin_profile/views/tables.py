@@ -6,6 +6,7 @@ from datetime import datetime
 from itwin_profile.analysis.comparison import Compared, sweep_total
 from itwin_profile.analysis.results import Cause, Summary, ratio
 from itwin_profile.analysis.traces import grouped
+from itwin_profile.recording.samples import FULL_COVERAGE
 from itwin_profile.units import (
     JOULES_PER_KWH,
     UNKNOWN,
@@ -17,7 +18,9 @@ from itwin_profile.units import (
 )
 
 SIMULATED_NOTE = "SIMULATED: the GPU readings are made up, and say nothing about this job."
-ESTIMATE_NOTE = "~ marks an estimate: these stalls are shorter than the sensor's window."
+ESTIMATE_NOTE = (
+    "~ marks an estimate: these stalls are shorter than the sensor's window. The range is what the readings allow."
+)
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,27 @@ def state(summary: Summary) -> str:
     return "incomplete" if not summary.complete else "failed" if summary.failed else "complete"
 
 
+def with_coverage(figure: str, coverage: float | None) -> str:
+    """A figure that stands for only a part of its time says so."""
+    return (
+        f"{figure} (covers {coverage:.0%})" if coverage and coverage < FULL_COVERAGE and figure != UNKNOWN else figure
+    )
+
+
+def job_energy(summary: Summary) -> str:
+    return with_coverage(format_energy(summary.gpu_energy_J), summary.gpu_energy_coverage)
+
+
 def totals(summary: Summary) -> list[tuple[str, str]]:
     """The headline figures. Those that need what the user did not give are left out."""
     methods = ", ".join(sorted({gpu.energy_method for gpu in summary.gpus if gpu.energy_J is not None}))
     figures = [
         ("Duration", format_duration(summary.duration_s)),
-        (f"GPU energy ({methods})" if methods else "GPU energy", format_energy(summary.gpu_energy_J)),
-        ("GPU utilisation", format_percent(summary.gpu_utilization_percent)),
+        (f"GPU energy ({methods})" if methods else "GPU energy", job_energy(summary)),
+        (
+            "GPU utilisation",
+            with_coverage(format_percent(summary.gpu_utilization_percent), summary.gpu_utilization_coverage),
+        ),
     ]
     footprint = summary.footprint
     optional = [
@@ -50,6 +67,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         ("Energy per step", summary.energy_per_step_J, "J"),
         ("Energy per sample", summary.energy_per_sample_J, "J"),
         ("Energy per token", summary.energy_per_token_J, "J"),
+        ("GPU waiting", summary.waiting_s if (summary.waiting_s or 0) >= 0.01 * summary.duration_s > 0 else None, "s"),
         ("In collectives", summary.collective_s or None, "s"),
         ("Carbon", footprint.carbon_g if footprint else None, "g CO2e"),
         ("Electricity cost", footprint.cost if footprint else None, ""),
@@ -76,7 +94,7 @@ def gpu_table(summary: Summary) -> Table:
             gpu.energy_method,
             format_percent(100 * gpu.coverage),
             format_number(gpu.mean_power_W, "W"),
-            format_percent(gpu.utilization_percent),
+            with_coverage(format_percent(gpu.utilization_percent), gpu.utilization_coverage),
             format_number(gpu.peak_memory_MiB, "MiB"),
         ]
         for gpu in summary.gpus
@@ -92,30 +110,39 @@ def rank_table(summary: Summary) -> Table:
             format_energy(rank.gpu_energy_J),
             format_percent(rank.gpu_utilization_percent),
             format_duration(rank.idle_s),
+            format_duration(rank.waiting_s),
             format_duration(rank.collective_s),
             f"{rank.idle[0].cause} ({rank.idle[0].location})" if rank.idle else "",
         ]
         for rank in summary.ranks
     ]
-    return Table("Ranks", ["Rank", "Host", "Energy", "Busy", "Idle", "In collectives", "Main idle cause"], rows)
+    return Table(
+        "Ranks", ["Rank", "Host", "Energy", "Busy", "Idle", "Waiting", "In collectives", "Main idle cause"], rows
+    )
 
 
 def cause_table(summary: Summary) -> Table:
     """Why the GPU was idle; or, where that is unknown, where the time went."""
     knows_idle = summary.idle_s is not None and not summary.simulated
     causes: list[Cause] = summary.idle if knows_idle else summary.time_spent
+    has_estimates = any(cause.estimated for cause in causes)
     rows = [
         [
             cause.cause,
             cause.location + (f" > {cause.inside}" if cause.inside else ""),
             "~" * cause.estimated + format_duration(cause.seconds),
             format_percent(ratio(cause.seconds, summary.duration_s, 100)),
+            *[_range(cause)] * has_estimates,
         ]
         for cause in causes
     ]
     title = "Why the GPU was idle" if knows_idle else "Where the time went"
-    note = ESTIMATE_NOTE if any(cause.estimated for cause in causes) else ""
-    return Table(title, ["Cause", "Your line", "Time", "Of the run"], rows, note)
+    columns = ["Cause", "Your line", "Time", "Of the run", *["Range"] * has_estimates]
+    return Table(title, columns, rows, ESTIMATE_NOTE * has_estimates)
+
+
+def _range(cause: Cause) -> str:
+    return f"{format_duration(cause.min_seconds)} to {format_duration(cause.max_seconds)}" * cause.estimated
 
 
 def phase_table(summary: Summary) -> Table:
@@ -124,7 +151,7 @@ def phase_table(summary: Summary) -> Table:
             "\N{NO-BREAK SPACE}" * 2 * phase.depth + phase.name,
             f"{phase.count:,}",
             format_duration(phase.duration_s),
-            format_energy(phase.gpu_energy_J),
+            with_coverage(format_energy(phase.gpu_energy_J), phase.coverage),
             format_percent(phase.gpu_utilization_percent),
             (phase.reason or "") if summary.gpu_energy_J is not None else "",
         ]
@@ -151,8 +178,11 @@ def epoch_table(summary: Summary) -> Table:
 def job_table(summaries: list[Summary]) -> Table:
     """Simulated jobs stay out of the total."""
 
-    def figures(gpu_hours: float, percent: float | None, energy_J: float | None) -> list[str]:
-        return [format_number(gpu_hours), format_percent(percent), format_number(ratio(energy_J, JOULES_PER_KWH))]
+    def figures(
+        gpu_hours: float, percent: float | None, energy_J: float | None, coverage: float | None = None
+    ) -> list[str]:
+        kWh = with_coverage(format_number(ratio(energy_J, JOULES_PER_KWH)), coverage)
+        return [format_number(gpu_hours), format_percent(percent), kWh]
 
     rows = [
         [
@@ -161,7 +191,9 @@ def job_table(summaries: list[Summary]) -> Table:
             state(summary) + ", SIMULATED" * summary.simulated,
             str(len(summary.gpus)),
             format_duration(summary.duration_s),
-            *figures(summary.gpu_hours, summary.gpu_utilization_percent, summary.gpu_energy_J),
+            *figures(
+                summary.gpu_hours, summary.gpu_utilization_percent, summary.gpu_energy_J, summary.gpu_energy_coverage
+            ),
         ]
         for summary in summaries
     ]
@@ -183,7 +215,7 @@ def comparison_tables(rows: list[Compared]) -> list[Table]:
             label(row),
             str(row.gpus),
             changed(format_duration(row.summary.duration_s), row.duration_change_percent, row),
-            changed(format_energy(row.summary.gpu_energy_J), row.energy_change_percent, row),
+            changed(job_energy(row.summary), row.energy_change_percent, row),
             format_percent(row.summary.gpu_utilization_percent),
             format_number(row.summary.energy_per_sample_J),
         ]

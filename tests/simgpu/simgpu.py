@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Simulated GPUs with known true energy, behind the real pynvml and amdsmi bindings.
 
-    python simgpu.py [--vendor amd] [--gpus 4] -- COMMAND...
+    python simgpu.py [--vendor amd] [--card h100] [--gpus 4] -- COMMAND...
 
 runs COMMAND on idle simulated boards. See README.md for the Python interface.
 """
@@ -20,12 +20,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-IDLE_WATTS = 70.0
 MAX_STEPS = 262144
 
 
@@ -50,25 +49,64 @@ class Step(ctypes.Structure):
     _fields_ = [(n, ctypes.c_double) for n in ("start", "watts", "util", "joules_before", "util_before")]
 
 
-class Board(ctypes.Structure):
-    """One GPU. Set `name`, `faults`, `throttle`, `celsius`, `memory_used`, `pid` or `hip_id` at any time."""
+class Card(ctypes.Structure):
+    """How one model's sensors behave. Times are in seconds. README.md has the sources."""
 
     _fields_ = [
-        *[(n, ctypes.c_int64) for n in ("faults", "throttle", "celsius", "memory_used", "pid", "hip_id")],
-        ("counter_joules", ctypes.c_int64),
-        ("steps", ctypes.c_int64),
+        ("idle_watts", ctypes.c_double),  # with a CUDA context open
+        ("default_limit_watts", ctypes.c_double),
+        ("period", ctypes.c_double),  # between updates of power and energy
+        ("instant_window", ctypes.c_double),  # what instant power averages over
+        ("util_period", ctypes.c_double),
+        ("util_window", ctypes.c_double),
+        ("noise", ctypes.c_double),  # largest relative error of one power reading
+        ("call_seconds", ctypes.c_double),  # CPU time of a read of the counter or of instant power
+        ("lost_per_read", ctypes.c_double),  # the time whose energy such a read hides from the counter
+    ]
+
+
+CARDS = {
+    "ideal": Card(70, 700, 0.1, 0.025, 0.1, 1 / 6, 0, 0, 0),
+    "h100": Card(122, 700, 0.1, 0.025, 0.2, 0.2, 0.02, 0, 0),
+    "a100": Card(80, 400, 0.10115, 0.025, 0.2023, 0.2023, 0.02, 0, 0),
+    "v100": Card(55, 300, 0.02, 0.01, 1 / 6, 1 / 6, 0.02, 0, 0),
+    "geforce": Card(100, 350, 0.1, 0.1, 1.0, 1.0, 0.02, 0.004, 0.013),
+}
+NAMES = {
+    "ideal": b"Simulated NVIDIA H100",
+    "h100": b"Simulated NVIDIA H100 80GB HBM3",
+    "a100": b"Simulated NVIDIA A100-SXM4-80GB",
+    "v100": b"Simulated Tesla V100-SXM2-32GB",
+    "geforce": b"Simulated NVIDIA GeForce RTX 3090",
+}
+
+
+class Board(ctypes.Structure):
+    """One GPU. README.md lists the fields that may be set, at any time."""
+
+    _fields_ = [
+        *[(n, ctypes.c_int64) for n in ("faults", "throttle", "celsius", "memory_used", "pid", "other_pid", "hip_id")],
+        *[(n, ctypes.c_int64) for n in ("counter_joules", "steps", "limit_watts", "busy_mhz", "counter_reads")],
+        *[(n, ctypes.c_double) for n in ("lost_joules", "shown_lost_joules", "shown_at", "read_at")],
+        ("card", Card),
         ("name", ctypes.c_char * 64),
         ("step", Step * MAX_STEPS),
     ]
 
-    def load(self, watts: float = IDLE_WATTS, util: float = 0) -> None:
+    def load(self, watts: float | None = None, util: float = 0) -> None:
         """Draw this load from now on, or from the end of queued work. One process drives a board."""
-        self._append(max(time.monotonic(), self._last.start), watts, util)
+        self._append(max(time.monotonic(), self._last.start), self.card.idle_watts if watts is None else watts, util)
+
+    def play(self, start: float, busy_shares: Sequence[float], bin_s: float) -> None:
+        """Follow a recorded timeline from the `time.monotonic()` instant `start`, then fall idle."""
+        idle, busy = self.card.idle_watts, 0.85 * self.card.default_limit_watts
+        for index, share in enumerate([*busy_shares, 0]):
+            self._append(start + index * bin_s, idle + share * (busy - idle), 100 * share)
 
     def launch(self, seconds: float, watts: float = 600, util: float = 100) -> None:
         """Queue work behind earlier work and return at once, as a CUDA kernel launch does."""
         self.load(watts, util)
-        self._append(self._last.start + seconds, IDLE_WATTS, 0)
+        self._append(self._last.start + seconds, self.card.idle_watts, 0)
 
     def synchronize(self) -> None:
         time.sleep(max(0, self._last.start - time.monotonic()))
@@ -124,7 +162,7 @@ def build(vendor: str, folder: Path) -> None:
 
 @contextmanager
 def rig(
-    gpus: int = 1, vendor: str = "nvidia", built: Path | None = None
+    gpus: int = 1, vendor: str = "nvidia", built: Path | None = None, card: str = "h100"
 ) -> Iterator[tuple[list[Board], dict[str, str]]]:
     """Yield idle boards, and the environment in which a new process finds them. `built` has the driver already."""
     with tempfile.TemporaryDirectory(prefix="simgpu-") as name:
@@ -139,8 +177,9 @@ def rig(
             file.truncate(gpus * ctypes.sizeof(Board))
         made = boards(state)
         for index, board in enumerate(made):
-            board.step[0] = Step(time.monotonic() - 3600, IDLE_WATTS, 0, 0, 0)
-            board.name = b"Simulated NVIDIA H100" if vendor == "nvidia" else b"Simulated AMD Instinct"
+            board.card, board.limit_watts = CARDS[card], int(CARDS[card].default_limit_watts)
+            board.step[0] = Step(time.monotonic() - 3600, board.card.idle_watts, 0, 0, 0)
+            board.name = NAMES[card] if vendor == "nvidia" else b"Simulated AMD Instinct"
             board.steps, board.celsius, board.memory_used, board.hip_id = 1, 40, 1 << 30, index
         env = {**os.environ, "SIMGPU_STATE": str(state), "SIMGPU_VENDOR": vendor}
         for variable, first in (("LD_LIBRARY_PATH", built or folder), ("PATH", folder), ("PYTHONPATH", HERE)):
@@ -151,10 +190,11 @@ def rig(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vendor", choices=["nvidia", "amd"], default="nvidia")
+    parser.add_argument("--card", choices=CARDS, default="h100")
     parser.add_argument("--gpus", type=int, default=1)
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
-    with rig(options.gpus, options.vendor) as (_, env):
+    with rig(options.gpus, options.vendor, card=options.card) as (_, env):
         return subprocess.run(options.command, env=env, check=False).returncode
 
 

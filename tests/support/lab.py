@@ -20,6 +20,7 @@ from tests.support.programs import free_port, require_program
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "tests/programs"
 _MARK = "ITWIN_TEST_LAB"
 
 
@@ -99,9 +100,9 @@ class Lab:
         self._cleanup = ExitStack()
         self._started = []
 
-    def gpus(self, count=1, vendor="nvidia", watts=None):
+    def gpus(self, count=1, vendor="nvidia", watts=None, card="h100"):
         """Install simulated boards. With `watts`, each draws its entry from now on."""
-        boards, env = self._cleanup.enter_context(simgpu.rig(count, vendor, _driver(vendor, self._temp_root)))
+        boards, env = self._cleanup.enter_context(simgpu.rig(count, vendor, _driver(vendor, self._temp_root), card))
         self.env.update({name: env[name] for name in ("SIMGPU_STATE", "SIMGPU_VENDOR", "LD_LIBRARY_PATH")})
         self.env.pop("CUDA_VISIBLE_DEVICES", None)
         if vendor == "nvidia":  # Some tools take an nvidia-smi on the path as proof of a GPU.
@@ -128,9 +129,16 @@ class Lab:
     def run(self, source, *arguments, exit_code=0, **env):
         return self.start(source, *arguments, **env).finish(exit_code)
 
+    def start_program(self, name, *arguments, **env):
+        """Start a file of `tests/programs`, without waiting."""
+        return self.spawn(sys.executable, PROGRAMS / name, *arguments, **env)
+
+    def run_program(self, name, *arguments, exit_code=0, **env):
+        return self.start_program(name, *arguments, **env).finish(exit_code)
+
     def start_ranks(self, source, count, per_node=None, **env):
         """Start each rank with torchrun's variables. `{node}` in a variable is replaced."""
-        script, per_node = self.write("train.py", source), per_node or count
+        script, per_node = source if isinstance(source, Path) else self.write("train.py", source), per_node or count
         shared = {
             "WORLD_SIZE": count,
             "LOCAL_WORLD_SIZE": per_node,

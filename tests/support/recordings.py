@@ -1,5 +1,8 @@
 """Writes recordings of any shape without running a job."""
 
+import os
+import time
+
 import numpy as np
 
 from itwin_profile.ranks import JobIdentity, Rank
@@ -12,7 +15,7 @@ EPOCH_START = 1_790_000_000.0
 
 def write_call(
     job, rank=0, world_size=1, seconds=20, power_W=300.0, utilization=90.0, start=EPOCH_START, gpu=None,
-    strategy="torch-ddp", profile=None, outcome="returned", extra_events=(), simulated=False, **settings,
+    strategy="torch-ddp", profile=None, outcome="returned", extra_events=(), simulated=False, columns=None, age_s=0, **settings,
 ):  # fmt: skip
     """One rank's call, at one sample a second. `power_W` and `utilization` are numbers or arrays."""
     files = StreamFiles(rank_folder(job, rank), f"call-{start:.0f}")
@@ -45,6 +48,10 @@ def write_call(
     rows["memory_used_MiB"], rows["flags"] = 8000, samples.Flag.LAST_DEVICE
     rows["phase"] = 0 if any(event["event"] == "phase" for event in extra_events) else samples.NO_PHASE
     rows["flags"][-1] |= int(samples.Flag.FINAL) * bool(outcome)
+    for name, values in (columns or {}).items():
+        rows[name] = values
     files.samples.write_bytes(samples.HEADER + rows.tobytes())
     files.profile.write_bytes(events.encode({"event": "profile", "elapsed_s": seconds, **(profile or {})}))
+    for path in (files.events, files.samples) if age_s else ():
+        os.utime(path, (time.time() - age_s,) * 2)
     return files

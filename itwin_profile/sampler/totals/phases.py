@@ -1,29 +1,33 @@
-"""Sets the trainer's phases against the gauges. It keeps totals, so its size does not grow with the job."""
+"""Sets the trainer's phases against the histories. It keeps totals, so its size does not grow with the job."""
 
 from collections import deque
 from typing import Any
 
+from itwin_profile.delivery.feed import log_event
 from itwin_profile.loggers.entries import Metrics
-from itwin_profile.messages import Begin, PhasePath, Progress, Span
+from itwin_profile.messages import EPOCH, Begin, PhasePath, Progress, Span
 from itwin_profile.recording.samples import NO_PHASE
 from itwin_profile.recording.usage import LEAST_COVERAGE, Usage
+from itwin_profile.sampler.devices.history import Cut, DeviceHistory
 from itwin_profile.sampler.diary import Diary
-from itwin_profile.sampler.gauge import Gauge
 
-EPOCH = "epoch"
 _UPDATES_PER_SPAN = 2.5  # A shorter span has no sensor update to itself.
 _Usages = dict[int, Usage]  # by device number
 
 
-class PhaseAccount:
-    """`profile` is the last that a dead sampler wrote."""
+class PhaseTotals:
+    """Accumulates GPU energy and busy time per phase, and records each epoch.
 
-    def __init__(self, begin: Begin, diary: Diary, profile: dict[str, Any]) -> None:
+    After a restart, `profile` holds the previous sampler's totals, and `epoch_starts_s` the epochs that it recorded.
+    """
+
+    def __init__(self, begin: Begin, diary: Diary, profile: dict[str, Any], epoch_starts_s: set[float]) -> None:
+        self._epoch_starts_s = epoch_starts_s
         self._begin, self._diary = begin, diary
         self.progress = Progress()
         self._waiting: deque[Span] = deque()
         self._recent: deque[Span] = deque(maxlen=2000)
-        self._at_start: dict[tuple[PhasePath, float], _Usages] = {}  # Spans can outlast a gauge's memory.
+        self._at_start: dict[tuple[PhasePath, float], dict[int, Cut]] = {}  # Spans can outlast a history's memory.
         self._numbers: dict[PhasePath, int] = {tuple(path): n for n, path in enumerate(profile.get("numbered", []))}
         self._measured: dict[PhasePath, _Usages] = {
             tuple(phase["path"]): {int(number): Usage(*usage) for number, usage in phase["usage"].items()}
@@ -35,18 +39,20 @@ class PhaseAccount:
         self._waiting.extend(progress.ended)
         self._recent.extend(progress.ended)
 
-    def settle(self, gauges: list[Gauge], until: float) -> None:
-        """Account for what lies before `until`, up to which the gauges are complete."""
+    def settle(self, histories: list[DeviceHistory], until: float) -> None:
+        """Account for what lies before `until`, up to which the histories are complete."""
         for span in self.progress.running:
             if span.start <= until and (span.path, span.start) not in self._at_start:
-                self._at_start[span.path, span.start] = {gauge.number: gauge.usage_at(span.start) for gauge in gauges}
+                self._at_start[span.path, span.start] = {
+                    history.number: history.cut(span.start) for history in histories
+                }
         while self._waiting and self._waiting[0].end <= until:
             span = self._waiting.popleft()
-            usages = self._usages(span, gauges)
+            usages = self._usages(span, histories)
             self._at_start.pop((span.path, span.start), None)
             _add(self._measured.setdefault(span.path, {}), usages)
-            if span.path[-1] == EPOCH:
-                self._record_epoch(span, usages)
+            if span.path[-1] == EPOCH and span.start - self._begin.at not in self._epoch_starts_s:
+                self._record_epoch(span, usages, sum(history.energy.settled_until > 0 for history in histories))
         wanted = {(span.path, span.start) for span in (*self.progress.running, *self._waiting)}
         self._at_start = {key: usages for key, usages in self._at_start.items() if key in wanted}
 
@@ -65,7 +71,7 @@ class PhaseAccount:
             self._diary.event("phase", number=self._numbers[path], path="/".join(path))
         return self._numbers[path]
 
-    def snapshot(self, gauges: list[Gauge]) -> dict[str, Any]:
+    def snapshot(self, histories: list[DeviceHistory]) -> dict[str, Any]:
         """The totals so far, open phases included."""
         progress, tallies = self.progress, dict(self.progress.tallies)
         measured = {path: dict(usages) for path, usages in self._measured.items()}
@@ -73,12 +79,12 @@ class PhaseAccount:
             count, seconds = tallies.get(span.path, (0, 0.0))
             tallies[span.path] = (count + 1, seconds + span.end - span.start)
         for span in (*self._waiting, *progress.running):
-            _add(measured.setdefault(span.path, {}), self._usages(span, gauges))
+            _add(measured.setdefault(span.path, {}), self._usages(span, histories))
         return {
             "steps": progress.steps,
             "samples": progress.samples,
             "tokens": progress.tokens,
-            "shortest_span_s": _UPDATES_PER_SPAN * max((gauge.update_period_s for gauge in gauges), default=0),
+            "shortest_span_s": _UPDATES_PER_SPAN * max((history.resolution_s for history in histories), default=0),
             "numbered": list(self._numbers),
             "phases": [
                 {"path": path, "count": count, "seconds": seconds, "usage": measured.get(path, {})}
@@ -86,30 +92,35 @@ class PhaseAccount:
             ],
         }
 
-    def _usages(self, span: Span, gauges: list[Gauge]) -> _Usages:
+    def _usages(self, span: Span, histories: list[DeviceHistory]) -> _Usages:
         at_start = self._at_start.get((span.path, span.start), {})
         return {
-            gauge.number: gauge.usage_at(span.end).plus(at_start.get(gauge.number) or gauge.usage_at(span.start), -1)
-            for gauge in gauges
-            if span.end - span.start >= _UPDATES_PER_SPAN * gauge.update_period_s
+            history.number: history.usage_between(
+                at_start.get(history.number) or history.cut(span.start), history.cut(span.end)
+            )
+            for history in histories
+            if span.end - span.start >= _UPDATES_PER_SPAN * history.resolution_s
         }
 
-    def _record_epoch(self, span: Span, usages: _Usages) -> None:
+    def _record_epoch(self, span: Span, usages: _Usages, sensors: int) -> None:
         seconds = span.end - span.start
         counts = {"step": span.steps, "sample": span.samples, "token": span.tokens}
-        self._diary.event(
-            "epoch", number=span.occurrence, start_s=span.start - self._begin.at, seconds=seconds, usage=usages,
-            **{f"{unit}s": count for unit, count in counts.items()},
-        )  # fmt: skip
         values = {"epoch_duration_s": seconds}
         values.update({f"epoch_{unit}s_per_s": count / seconds for unit, count in counts.items() if count})
-        if metered := [usage for usage in usages.values() if usage.energy_covered_s >= LEAST_COVERAGE * seconds]:
+        metered = [usage for usage in usages.values() if usage.energy_covered_s >= LEAST_COVERAGE * seconds]
+        if metered and len(metered) >= sensors:  # A sum that lacks a GPU would pass for the whole.
             energy_J = values["epoch_gpu_energy_J"] = sum(usage.energy_J for usage in metered)
             values.update({f"epoch_energy_per_{unit}_J": energy_J / count for unit, count in counts.items() if count})
-        if seen_s := sum(usage.busy_covered_s for usage in usages.values()):
+        seen_s = sum(usage.busy_covered_s for usage in usages.values())
+        if seen_s >= LEAST_COVERAGE * seconds * sum(usage.busy_covered_s > 0 for usage in usages.values()) > 0:
             values["epoch_gpu_utilization_percent"] = 100 * sum(usage.busy_s for usage in usages.values()) / seen_s
         timestamp_ms = round((self._begin.unix_time + span.end - self._begin.at) * 1e3)
-        self._diary.log(Metrics(values, span.occurrence, timestamp_ms, EPOCH))
+        epoch = {"number": span.occurrence, "start_s": span.start - self._begin.at, "seconds": seconds, "usage": usages}
+        epoch.update({f"{unit}s": count for unit, count in counts.items()})
+        # In one write, so that a restarted sampler finds both or neither.
+        self._diary.events(
+            log_event(Metrics(values, span.occurrence, timestamp_ms, EPOCH)), {"event": "epoch", **epoch}
+        )
 
 
 def _add(totals: _Usages, usages: _Usages) -> None:

@@ -1,16 +1,19 @@
-"""Energy accounting: the counter where it can be trusted, integrated power where it cannot."""
+"""A GPU's cumulative energy over time: from the counter where it can be trusted, and else from integrated power."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from typing import NamedTuple
 
-_STUCK_AFTER_S = 1.2  # Some counters update only once a second.
-_SHORTEST_UPDATE_S = 0.1
+_STUCK_AFTER_S = 1.3  # Some counters update only once a second.
+_MIN_UPDATE_S = 0.1
+_MAX_FINE_SEGMENT_S = 0.35
 _IMPOSSIBLE_W = 3000.0
+_POWER_LAG_S = 0.55  # of a sensor that gives the mean of the last second
 
 
-class Totals(NamedTuple):
-    """Where the account stood at an instant."""
+class EnergyTotals(NamedTuple):
+    """The cumulative figures of an `EnergyMeter` at one instant."""
 
     at: float
     energy_J: float = 0.0
@@ -18,10 +21,13 @@ class Totals(NamedTuple):
     integrated_s: float = 0.0
     counter_J: float | None = None
     power_W: float | None = None
+    # What the counter gained across gaps. It counts in the two totals above, but belongs to no interval or phase.
+    bridged_J: float = 0.0
+    bridged_s: float = 0.0
 
 
 class EnergyMeter:
-    """Builds the curve of cumulative energy from readings. Time with no usable reading stays uncovered.
+    """Builds the curve of cumulative energy from dated readings. Time with no usable reading stays uncovered.
 
     `resume` is an earlier reading of the same counter, from which the counter bridges the gap.
     """
@@ -30,28 +36,32 @@ class EnergyMeter:
         self,
         on_incident: Callable[[str, str], None],
         power_limit_W: float | None = None,
-        resume: Totals | None = None,
-        longest_gap_s: float = 2.0,
+        resume: EnergyTotals | None = None,
+        max_pause_s: float = 1.3,
     ) -> None:
         self._on_incident = on_incident
         self._impossible_W = max(_IMPOSSIBLE_W, 3 * (power_limit_W or 0))
-        self._longest_gap_s = longest_gap_s
+        self._max_pause_s = max_pause_s
         self._knots = [resume] if resume else []
         self._is_counter_trusted = True
         self._is_stuck = False
         self._power: tuple[float, float] | None = None  # the last reading, and when
         self._pending_J = self._pending_s = 0.0  # integrated since the last knot
+        self._read_at = resume.at if resume else math.inf
+        self._has_gap = False  # since the last knot
 
     @property
     def settled_until(self) -> float:
         return self._knots[-1].at if self._knots else 0.0
 
     def add(self, at: float, counter_J: float | None, power_W: float | None) -> None:
+        """Add both sensors' readings, of which None has failed."""
         self._integrate(at, power_W)
         if counter_J is None and power_W is None:
             return
+        self._note_reading(at)
         if not self._knots:
-            self._knots.append(Totals(at, counter_J=counter_J, power_W=power_W))
+            self._knots.append(EnergyTotals(at, counter_J=counter_J, power_W=power_W))
             return
         last = self._knots[-1]
         if at <= last.at:
@@ -67,43 +77,71 @@ class EnergyMeter:
         else:
             self._add_change(last, at, counter_J, power_W)
 
-    def date_first_reading(self, period_s: float) -> None:
-        """Once the counter's period is known, so is the age that the first reading had."""
-        if len(self._knots) > 1 and self._knots[1].covered_s and not self._knots[1].integrated_s:
-            first, second = self._knots[:2]
-            if (earlier_s := period_s - (second.at - first.at)) > 0:
-                self._knots[0] = first._replace(at=first.at - earlier_s, covered_s=first.covered_s - earlier_s)
+    def add_power(self, at: float, power_W: float | None) -> None:
+        """Add a reading of power from between two reads of the counter."""
+        if not self._knots or self._knots[-1].counter_J is None:
+            self.add(at, None, power_W)
+            return
+        self._integrate(at, power_W)
+        if power_W is not None:
+            self._note_reading(at)
 
-    def settle(self) -> None:
-        """The call is over: do not wait for the counter any longer."""
+    def close(self) -> None:
+        """Stop waiting for the counter, and integrate what has come since it last moved."""
         if self._pending_s and self._power and self._power[0] > self.settled_until:
             self._commit_integral(self._power[0], self._knots[-1].counter_J, self._power[1])
 
-    def totals_at(self, at: float) -> Totals | None:
+    def totals_at(self, at: float) -> EnergyTotals | None:
         """Interpolated, and held at the ends of the curve."""
-        knots = self._knots
-        index = bisect_left(knots, at, key=lambda knot: knot.at)
+        knots, index = self._knots, self._index(at)
         if index in (0, len(knots)):
             return knots[min(index, len(knots) - 1)] if knots else None
         left, right = knots[index - 1], knots[index]
         share = (at - left.at) / (right.at - left.at)
-        added_J = (right.energy_J - left.energy_J) * self._energy_share(index, share)
+        energy_share = self._energy_share(index, share)
+        added_J = (right.energy_J - left.energy_J) * energy_share
         is_counted = left.counter_J is not None and right.integrated_s == left.integrated_s
-        return Totals(
+        return EnergyTotals(
             at,
             left.energy_J + added_J,
             left.covered_s + (right.covered_s - left.covered_s) * share,
             left.integrated_s + (right.integrated_s - left.integrated_s) * share,
             (left.counter_J or 0) + added_J if is_counted else None,
+            bridged_J=left.bridged_J + (right.bridged_J - left.bridged_J) * energy_share,
+            bridged_s=left.bridged_s + (right.bridged_s - left.bridged_s) * share,
         )
 
+    def cut_error_J(self, at: float) -> float:
+        """About how much energy a cut of the curve at `at` may put on the wrong side. Infinite in a gap."""
+        knots, index = self._knots, self._index(at)
+        if index in (0, len(knots)):
+            is_near = knots and abs(at - knots[min(index, len(knots) - 1)].at) <= _MAX_FINE_SEGMENT_S
+            return 0.0 if is_near else math.inf
+        left, right = knots[index - 1], knots[index]
+        distance_s = max(min(at - left.at, right.at - at) - _MIN_UPDATE_S, 0.0)
+        if (
+            right.bridged_s > left.bridged_s
+            or right.covered_s - left.covered_s < right.at - left.at - _MAX_FINE_SEGMENT_S
+        ):
+            return math.inf if distance_s else 0.0
+        if right.integrated_s > left.integrated_s:
+            distance_s += _POWER_LAG_S
+        elif right.at - left.at <= _MAX_FINE_SEGMENT_S:
+            return 0.0
+        nearby = range(min(self._index(at - 1), index - 1), max(self._index(at + 1), index + 1) + 1)
+        powers_W = [power_W for each in nearby if (power_W := self._mean_power_W(each)) is not None]
+        return distance_s * (max(powers_W) - min(powers_W)) if powers_W else math.inf
+
     def forget_before(self, at: float) -> None:
-        del self._knots[: max(bisect_left(self._knots, at, key=lambda knot: knot.at) - 1, 0)]
+        del self._knots[: max(self._index(at) - 1, 0)]
+
+    def _index(self, at: float) -> int:
+        return bisect_left(self._knots, at, key=lambda knot: knot.at)
 
     def _energy_share(self, index: int, time_share: float) -> float:
         """Phases end where the load changes, so each side of the cut is weighted by the power on that side."""
         knots = self._knots
-        if knots[index].at - knots[index - 1].at > 3 * _SHORTEST_UPDATE_S:
+        if knots[index].at - knots[index - 1].at > _MAX_FINE_SEGMENT_S:
             return time_share
         before_W = self._mean_power_W(index - 1) or knots[index - 1].power_W
         after_W = self._mean_power_W(index + 1) or knots[index].power_W
@@ -118,21 +156,25 @@ class EnergyMeter:
         covered_s = right.covered_s - left.covered_s
         return (right.energy_J - left.energy_J) / covered_s if covered_s > 0 else None
 
+    def _note_reading(self, at: float) -> None:
+        self._has_gap |= at - self._read_at > self._max_pause_s
+        self._read_at = at
+
     def _integrate(self, at: float, power_W: float | None) -> None:
         if self._power and at <= self._power[0]:
             return
-        if power_W is not None and self._power and at - self._power[0] <= self._longest_gap_s:
+        if power_W is not None and self._power and at - self._power[0] <= self._max_pause_s:
             self._pending_s += at - self._power[0]
             self._pending_J += (power_W + self._power[1]) / 2 * (at - self._power[0])
         self._power = None if power_W is None else (at, power_W)
 
-    def _add_change(self, last: Totals, at: float, counter_J: float, power_W: float | None) -> None:
+    def _add_change(self, last: EnergyTotals, at: float, counter_J: float, power_W: float | None) -> None:
         added_J, seconds = counter_J - (last.counter_J or 0), at - last.at
-        is_plausible = 0 < added_J <= self._impossible_W * max(seconds, _SHORTEST_UPDATE_S)
+        is_plausible = 0 < added_J <= self._impossible_W * max(seconds, _MIN_UPDATE_S)
         if is_plausible and self._is_counter_trusted:
-            self._commit(
-                Totals(at, last.energy_J + added_J, last.covered_s + seconds, last.integrated_s, counter_J, power_W)
-            )
+            if self._has_gap:
+                last = last._replace(bridged_J=last.bridged_J + added_J, bridged_s=last.bridged_s + seconds)
+            self._commit(last._replace(at=at, counter_J=counter_J, power_W=power_W), added_J, seconds)
         else:
             if added_J < 0 and self._is_counter_trusted:
                 self._on_incident("counter_reset", "the energy counter went back; integrated power for that interval")
@@ -143,10 +185,13 @@ class EnergyMeter:
         self._is_counter_trusted, self._is_stuck = is_plausible, False
 
     def _commit_integral(self, at: float, counter_J: float | None, power_W: float | None) -> None:
-        last, seconds = self._knots[-1], self._pending_s
-        energy_J = last.energy_J + self._pending_J
-        self._commit(Totals(at, energy_J, last.covered_s + seconds, last.integrated_s + seconds, counter_J, power_W))
+        last, added_J, seconds = self._knots[-1], self._pending_J, self._pending_s
+        last = last._replace(at=at, integrated_s=last.integrated_s + seconds, counter_J=counter_J, power_W=power_W)
+        if self._has_gap:  # It was drawn on one side of the gap, and must not be spread across it.
+            last = last._replace(bridged_J=last.bridged_J + added_J, bridged_s=last.bridged_s + seconds)
+        self._commit(last, added_J, seconds)
 
-    def _commit(self, knot: Totals) -> None:
-        self._knots.append(knot)
+    def _commit(self, knot: EnergyTotals, added_J: float, seconds: float) -> None:
+        self._knots.append(knot._replace(energy_J=knot.energy_J + added_J, covered_s=knot.covered_s + seconds))
         self._pending_J = self._pending_s = 0.0
+        self._has_gap = False

@@ -2,14 +2,14 @@
 
 from itwin_profile.messages import Site, Update
 from itwin_profile.recording.usage import Usage
+from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.diary import Diary
-from itwin_profile.sampler.gauge import Gauge
 
 _USUAL_PAUSES = 3  # A stall is this many times longer than any pause so far.
 _BUSY_SHARE = 0.9
 
 
-class StallWatch:
+class StallDetector:
     def __init__(self, origin: float, timeout_s: float, diary: Diary) -> None:
         self._origin, self._timeout_s, self._diary = origin, timeout_s, diary
         self._last_step_at = self._longest_pause_s = 0.0
@@ -19,13 +19,13 @@ class StallWatch:
         self._usage_then: dict[int, Usage] = {}
         self._stack: list[str] | None = None  # set while stalled
 
-    def observe(self, update: Update, gauges: list[Gauge]) -> None:
+    def observe(self, update: Update, histories: list[DeviceHistory]) -> None:
         progress = update.progress
         marks = (progress.steps, sum(count for count, _ in progress.tallies.values()))
         sites = {sample.site for sample in update.stack_samples}
         has_moved = marks != self._marks or bool(sites - {self._site})
         if self._stack is not None and (has_moved or update.outcome):
-            self._record(update.at, gauges, has_ended=True)
+            self._record(update.at, histories, has_ended=True)
             self._stack = None
         elif progress.last_step_at > self._last_step_at > 0:
             steps = max(progress.steps - self._marks[0], 1)
@@ -34,16 +34,16 @@ class StallWatch:
         if has_moved:
             self._site = update.stack_samples[-1].site if update.stack_samples else None
             self._still_since = update.at
-            self._usage_then = {gauge.number: gauge.usage_at(update.at) for gauge in gauges}
-        elif self._stack is None and not update.outcome and self._is_stalled(update, gauges):
+            self._usage_then = {history.number: history.cut(update.at).usage for history in histories}
+        elif self._stack is None and not update.outcome and self._is_stalled(update, histories):
             self._stack = update.stack
-            seconds = self._record(update.at, gauges, has_ended=False)
+            seconds = self._record(update.at, histories, has_ended=False)
             where = "".join(f"\n    {line}" for line in update.stack[-8:])
             self._diary.warn(
                 f"stalled? No step for {seconds:.0f} s while the GPU is busy. The training thread is at:{where}"
             )
 
-    def _is_stalled(self, update: Update, gauges: list[Gauge]) -> bool:
+    def _is_stalled(self, update: Update, histories: list[DeviceHistory]) -> bool:
         still_s = update.at - self._still_since
         if update.progress.steps < 2 or still_s < max(self._timeout_s, _USUAL_PAUSES * self._longest_pause_s):
             return False
@@ -53,18 +53,18 @@ class StallWatch:
                 count, seconds = update.progress.tallies.get(span.path, (0, 0.0))
                 if span.steps == 0 and (count == 0 or still_s < _USUAL_PAUSES * seconds / count):
                     return False
-        usage = self._usage_since(update.at, gauges)
+        usage = self._usage_since(update.at, histories)
         return usage.busy_covered_s > still_s / 2 and usage.busy_s >= _BUSY_SHARE * usage.busy_covered_s
 
-    def _usage_since(self, now: float, gauges: list[Gauge]) -> Usage:
+    def _usage_since(self, now: float, histories: list[DeviceHistory]) -> Usage:
         usage = Usage()
-        for gauge in gauges:
-            if then := self._usage_then.get(gauge.number):
-                usage = usage.plus(gauge.usage_at(now)).plus(then, -1)
+        for history in histories:
+            if then := self._usage_then.get(history.number):
+                usage = usage.plus(history.cut(now).usage).plus(then, -1)
         return usage
 
-    def _record(self, now: float, gauges: list[Gauge], has_ended: bool) -> float:
-        seconds, usage = now - self._still_since, self._usage_since(now, gauges)
+    def _record(self, now: float, histories: list[DeviceHistory], has_ended: bool) -> float:
+        seconds, usage = now - self._still_since, self._usage_since(now, histories)
         self._diary.event(
             "stall",
             start_s=self._still_since - self._origin,

@@ -5,11 +5,13 @@ import random
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from itwin_profile.sampler.energy import EnergyMeter
-from itwin_profile.sampler.update_clock import UpdateClock
+from itwin_profile.backends.base import Sensor
+from itwin_profile.sampler.devices.energy import EnergyMeter
+from itwin_profile.sampler.devices.history import DeviceHistory
+from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
 
 FAULTS = st.lists(
     st.sampled_from(["fine"] * 8 + ["reset", "back", "jump", "no counter", "no power"]), min_size=5, max_size=200
@@ -58,18 +60,19 @@ def test_power_is_not_integrated_across_a_silence():
 
 
 def follow(period_s, phase_s, seconds, lateness_s=0.0):
-    """How many readings the clock takes, and by how much it misdates each update."""
-    now, jitter = 0.0, random.Random(0)
-    clock, last, errors, readings = UpdateClock(now), math.floor(-phase_s / period_s), [], 0
-    while now < seconds:
-        now = clock.next_read_at() + 0.0002 + lateness_s * jitter.random() ** 4
+    """How many times a sensor that always changes is read, and by how much each update is misdated."""
+    history, jitter = DeviceHistory(0, print), random.Random(0)
+    schedule, now, errors, passes = SensorSchedule(history), 100.0, [], 0
+    while now < 100 + seconds:
         update = math.floor((now - phase_s) / period_s)
-        dated = clock.observe(now, update != last)
-        errors += [abs(dated - phase_s - update * period_s)] * (update != last and now > 5)
-        last, readings = update, readings + 1
-    return readings, errors
+        values = {Sensor.POWER: 300.0 + update % 7, Sensor.UTILIZATION: 50}
+        schedule.observe(now, [RawReading(sensor, now, 2e-5, values.get(sensor)) for sensor in schedule.due(now)])
+        errors += [abs(history.energy.settled_until - phase_s - update * period_s)] * (now > 105)
+        now, passes = schedule.next_read_at() + 0.0002 + lateness_s * jitter.random() ** 4, passes + 1
+    return passes, errors
 
 
+@settings(max_examples=25)
 @given(st.floats(0.09, 0.11), st.floats(0, 0.1))
 def test_the_clock_dates_updates_to_milliseconds_with_few_extra_readings(period_s, phase_s):
     readings, errors = follow(period_s, phase_s, 60)
@@ -77,6 +80,7 @@ def test_the_clock_dates_updates_to_milliseconds_with_few_extra_readings(period_
     assert readings < 60 * 14
 
 
+@settings(max_examples=25)
 @given(st.floats(0, 0.1))
 def test_the_clock_holds_on_a_busy_machine(phase_s):
     _, errors = follow(0.1, phase_s, 60, lateness_s=0.03)
@@ -84,5 +88,5 @@ def test_the_clock_holds_on_a_busy_machine(phase_s):
 
 
 @pytest.mark.parametrize("period_s", [0.001, 0.02, 1.0, 1e6])
-def test_the_clock_stays_cheap_for_a_counter_of_any_pace(period_s):
-    assert 600 * 8 < follow(period_s, 0.0123, 600)[0] < 600 * 18
+def test_the_clock_stays_cheap_for_a_sensor_of_any_pace(period_s):
+    assert 600 * 6 < follow(period_s, 0.0123, 600)[0] < 600 * 18

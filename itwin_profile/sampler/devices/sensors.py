@@ -1,0 +1,350 @@
+"""Decides when to read each sensor of one GPU, from what its readings have shown. docs/sensors.md has the method.
+
+Nothing here reads a driver or a clock, so recorded readings can be replayed through it.
+"""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from itwin_profile.backends.base import Sensor
+from itwin_profile.recording.usage import SensorTraits
+from itwin_profile.sampler.devices.counter_check import MEAN_WINDOW_S, CounterCheck, InstantPowerCheck
+from itwin_profile.sampler.devices.history import DeviceHistory
+from itwin_profile.sampler.devices.power import PowerPoint
+from itwin_profile.sampler.devices.update_clock import MAX_PERIOD_S, UpdateClock
+from itwin_profile.sampler.devices.utilization import DEFAULT_PERIOD_S
+
+READ_PERIOD_S = 0.1
+INSTANT_WINDOW_S = 0.1  # the longest that an instantaneous reading averages over
+_GENTLE_PERIOD_S, _MAX_COUNTER_PERIOD_S = 1.0, 3.0
+_MAX_COUNTER_LOSS = 0.01
+_CPU_BUDGET = 0.005  # of a core, for each sensor
+_MAX_READ_S = 0.25  # A read that took longer was interrupted, and nobody knows when its value was taken.
+_MAX_PAUSE_S = 1.3
+_AFTER_UPDATE_S = 0.004
+_RETRY_INSTANT_S = 60.0
+_QUIET_POWER_S, _COUNTER_SEARCH_S, _COUNTER_SEARCH_STEP_S = 0.25, 0.5, 0.018
+_MAX_HOLD_S = 2.5
+
+
+class RawReading(NamedTuple):
+    """One read of one sensor. The value is None if it failed."""
+
+    sensor: Sensor
+    at: float
+    seconds: float
+    value: float | None
+
+
+class _ReadLog:
+    """The last read of one sensor, and what its reads cost."""
+
+    def __init__(self) -> None:
+        self.at, self.changed_at = -math.inf, -math.inf
+        self.value: float | None = None
+        self._durations_s: deque[float] = deque(maxlen=8)
+
+    @property
+    def cost_s(self) -> float | None:
+        """The quickest of the recent reads: a busy machine makes any of them slow."""
+        return min(self._durations_s, default=None)
+
+    @property
+    def affordable_period_s(self) -> float:
+        return min((self.cost_s or 0.0) / _CPU_BUDGET, _GENTLE_PERIOD_S)
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.affordable_period_s <= READ_PERIOD_S
+
+    def add(self, reading: RawReading, clock: UpdateClock | None) -> None:
+        if self.value is not None and reading.value is not None:
+            self.changed_at = reading.at if reading.value != self.value else self.changed_at
+            if clock:
+                clock.observe(self.at, reading.at + reading.seconds, reading.value != self.value)
+        self.at, self.value = reading.at, reading.value
+        self._durations_s.append(reading.seconds)
+
+
+class _EnergyReadings(NamedTuple):
+    """The sensors that update together, as one pass read them."""
+
+    read_at: float
+    values: dict[Sensor, float | None]
+
+
+class SensorSchedule:
+    """Plans the reads of one GPU, and puts their values into its history with the times at which they were made.
+
+    Power and utilisation are harmless to read. The counter is read once a second, and instant power not at all,
+    until they have proved cheap and `CounterCheck` sees no harm. With `reads_power` false, another schedule has the
+    power sensor that two GPUs share.
+    """
+
+    def __init__(self, history: DeviceHistory, reads_power: bool = True) -> None:
+        self._history, self._reads_power = history, reads_power
+        self._logs = {sensor: _ReadLog() for sensor in Sensor}
+        self._power_clock, self._utilization_clock = UpdateClock(search_s=1.2), UpdateClock(search_s=4.0)
+        self._check, self._instant_check = CounterCheck(), InstantPowerCheck()
+        self._began_at: float | None = None
+        self._read_at = -math.inf
+        self._held: list[_EnergyReadings] | None = []  # until they can be dated, and the counter has been checked
+        self._marks: list[float] = []
+        self._is_counter_used = True
+        self._traits_due = -math.inf
+        self._power_range_W = (math.inf, 0.0)
+
+    def mark(self, at: float) -> None:
+        """Read the counter on both sides of `at`, the start or the end of the call."""
+        self._marks.append(at)
+
+    def next_read_at(self) -> float:
+        power, utilization = self._logs[Sensor.POWER], self._logs[Sensor.UTILIZATION]
+        period_s = min(self._power_clock.period_s or 0.0, READ_PERIOD_S)
+        regular = self._after_update(max(power.at, utilization.at) + READ_PERIOD_S - period_s + 1e-3)
+        times = [min(regular, self._read_at + 1.5 * READ_PERIOD_S), self._counter_due()]
+        if power.is_cheap and self._reads_power:
+            times.append(self._power_clock.next_probe())
+        if utilization.is_cheap:
+            times.append(self._utilization_clock.next_probe())
+        return max(min(times), self._read_at + _AFTER_UPDATE_S)
+
+    def due(self, now: float) -> list[Sensor]:
+        """The sensors to read now, in order."""
+        harmless = [Sensor.POWER] * self._reads_power + [Sensor.UTILIZATION]
+        due = [each for each in harmless if self._logs[each].is_cheap or self._is_affordable(each, now)]
+        if now >= self._counter_due():
+            due.append(Sensor.COUNTER)
+        if now >= self._instant_power_due():
+            due.append(Sensor.INSTANT_POWER)
+        return due
+
+    def observe(self, now: float, readings: list[RawReading]) -> None:
+        """Take the readings of the pass that began at `now`."""
+        if self._began_at is None:
+            self._began_at = now
+            self._power_clock.search(now)
+        self._read_at, history = now, self._history
+        readings = [each._replace(value=None) if each.seconds > _MAX_READ_S else each for each in readings]
+        if readings and readings[-1].at - readings[0].at > _MAX_READ_S:
+            readings = [each._replace(value=None) for each in readings]
+        values: dict[Sensor, float | None] = {}
+        with history.lock:
+            for reading in readings:
+                if reading.sensor is Sensor.UTILIZATION:
+                    self._add_utilization(reading)
+                else:
+                    values[reading.sensor] = reading.value
+                    self._log_energy_read(reading)
+                history.read_at = now if reading.value is not None else history.read_at
+            if values:
+                self._add_energy(_EnergyReadings(readings[0].at + readings[0].seconds, values))
+            history.lock.notify_all()
+
+    def close(self, at: float) -> None:
+        """Hand over all that is held back, since the call ended at `at` and no more readings will come."""
+        history = self._history
+        with history.lock:
+            if self._held is not None:
+                self._release(is_last=True)
+            if not history.knows_energy(at):
+                history.energy.close()
+            history.utilization.hold_until(min(at, self._logs[Sensor.UTILIZATION].at + 2 * READ_PERIOD_S))
+            history.power.classify(history.utilization)
+            history.traits = self._traits()
+
+    def has_passed(self, at: float) -> bool:
+        """Whether the energy is known up to `at`, or would be if `close` were called."""
+        if self._held:
+            is_read = not self._marks or self._logs[Sensor.COUNTER].value is None
+            is_dated = self._power_clock.period_s is not None or not self._power_clock.is_searching
+            return is_read and self._read_at > at and is_dated
+        return self._history.knows_energy(at) and self._read_at > at - _MAX_PAUSE_S
+
+    # When to read
+
+    def _is_affordable(self, sensor: Sensor, now: float) -> bool:
+        return now - self._logs[sensor].at >= self._logs[sensor].affordable_period_s
+
+    def _after_update(self, at: float) -> float:
+        """The first instant from `at` on that is just after an update of power and energy."""
+        update = self._power_clock.next_update(at - _AFTER_UPDATE_S)
+        return update.latest + _AFTER_UPDATE_S if update else at
+
+    def _spaced(self, sensor: Sensor, period_s: float) -> float:
+        """The update that is nearest to `period_s` after the sensor's last read."""
+        read_at = self._logs[sensor].at
+        slack_s = min(self._power_clock.period_s or 0.0, period_s) / 2
+        return self._after_update(read_at + period_s - slack_s) if read_at > -math.inf else read_at
+
+    @property
+    def _counter_period_s(self) -> float:
+        counter, check = self._logs[Sensor.COUNTER], self._check
+        if check.allows_fast_reads and counter.is_cheap and counter.value is not None:
+            return READ_PERIOD_S
+        period_s = check.loss_per_read_s / _MAX_COUNTER_LOSS if check.is_usable else _MAX_COUNTER_PERIOD_S
+        return min(max(round(period_s, 0), _GENTLE_PERIOD_S), _MAX_COUNTER_PERIOD_S)
+
+    def _counter_due(self) -> float:
+        counter = self._logs[Sensor.COUNTER]
+        if not self._reads_power:
+            return math.inf
+        if self._is_searching_on_counter:
+            return counter.at + _COUNTER_SEARCH_STEP_S
+        due = self._spaced(Sensor.COUNTER, self._counter_period_s)
+        if self._marks and counter.value is not None:
+            mark = self._marks[0]
+            if counter.at < mark - READ_PERIOD_S:
+                return mark
+            update = self._power_clock.next_update(mark)
+            return min(due, update.latest + _AFTER_UPDATE_S if update else max(mark, counter.at + READ_PERIOD_S))
+        return due
+
+    @property
+    def _is_searching_on_counter(self) -> bool:
+        """A power reading that never changes shows no updates, and leaves a few dense reads of the counter."""
+        counter, age_s = self._logs[Sensor.COUNTER], self._read_at - (self._began_at or 0.0)
+        return (
+            _QUIET_POWER_S < age_s < _QUIET_POWER_S + _COUNTER_SEARCH_S
+            and self._logs[Sensor.POWER].changed_at < (self._began_at or 0.0)
+            and counter.is_cheap
+            and counter.value is not None
+            and self._power_clock.period_s is None
+        )
+
+    def _instant_power_due(self) -> float:
+        instant = self._logs[Sensor.INSTANT_POWER]
+        if not self._check.allows_fast_reads and not (self._reads_power and self._has_no_counter):
+            return math.inf
+        if instant.value is not None and instant.is_cheap:
+            return self._spaced(Sensor.INSTANT_POWER, READ_PERIOD_S) - READ_PERIOD_S / 10 * (
+                not self._power_clock.period_s
+            )
+        # One read can be slow by chance, but not where the counter's are slow too.
+        is_settled = not self._logs[Sensor.COUNTER].is_cheap and instant.value is not None
+        return instant.at + (_RETRY_INSTANT_S if is_settled else _GENTLE_PERIOD_S)
+
+    @property
+    def _has_no_counter(self) -> bool:
+        return self._held is None and self._logs[Sensor.COUNTER].value is None
+
+    # What the readings mean
+
+    def _add_utilization(self, reading: RawReading) -> None:
+        log, clock, track = self._logs[Sensor.UTILIZATION], self._utilization_clock, self._history.utilization
+        previous_at, has_changed = log.at, log.value not in (None, reading.value)
+        if reading.value is None or reading.at - previous_at > _MAX_PAUSE_S:
+            track.interrupt()
+            has_changed = False
+        log.add(reading, clock)
+        self._history.has_utilization = reading.value is not None
+        if reading.value is not None:
+            track.period_s = min(clock.likely_period_s or DEFAULT_PERIOD_S, MAX_PERIOD_S)
+            read_at = reading.at + reading.seconds
+            guess = (previous_at + read_at) / 2 if has_changed else read_at - track.period_s
+            track.add(clock.last_update(read_at) or guess, reading.value)
+
+    def _log_energy_read(self, reading: RawReading) -> None:
+        # Power and the counter update together. Only one of them feeds the clock, or an update would count twice.
+        is_power_quiet = self._logs[Sensor.POWER].changed_at < self._logs[Sensor.COUNTER].at - _QUIET_POWER_S
+        feeds_clock = reading.sensor is Sensor.POWER or (reading.sensor is Sensor.COUNTER and is_power_quiet)
+        self._logs[reading.sensor].add(reading, self._power_clock if feeds_clock else None)
+        if reading.sensor is not Sensor.POWER:
+            self._check.count_read()
+
+    def _add_energy(self, readings: _EnergyReadings) -> None:
+        self._history.has_energy = any(self._logs[each].value is not None for each in (Sensor.POWER, Sensor.COUNTER))
+        if Sensor.COUNTER in readings.values:
+            made_at = self._date(readings.read_at)
+            self._marks = [mark for mark in self._marks if mark >= made_at and readings.read_at - mark < _MAX_PAUSE_S]
+        if self._held is None:
+            self._compare(readings)
+            self._record(readings)
+            return
+        self._held.append(readings)
+        age_s = readings.read_at - self._held[0].read_at
+        has_block = Sensor.COUNTER in readings.values and age_s > 0.95 * _GENTLE_PERIOD_S
+        if has_block or age_s > _MAX_HOLD_S:
+            self._release(is_last=False)
+
+    def _release(self, is_last: bool) -> None:
+        held, self._held = self._held or [], None
+        for readings in held:
+            self._compare(readings)
+        if not self._check.has_compared and (is_last or len(held) > 1):
+            self._check.close_block()
+        for readings in held:
+            self._record(readings)
+
+    def _date(self, read_at: float) -> float:
+        return self._power_clock.last_update(read_at) or read_at
+
+    def _compare(self, readings: _EnergyReadings) -> None:
+        at, values = self._date(readings.read_at), readings.values
+        if Sensor.POWER in values:
+            self._check.add_power(at, values[Sensor.POWER])
+        if Sensor.COUNTER in values:
+            self._check.add_counter(at, values[Sensor.COUNTER], min(self._power_clock.period_s or 1, READ_PERIOD_S))
+
+    def _record(self, readings: _EnergyReadings) -> None:
+        at, values, history = self._date(readings.read_at), readings.values, self._history
+        power_W = values.get(Sensor.POWER, self._logs[Sensor.POWER].value)
+        self._choose_method()
+        if not self._is_counter_used:
+            history.energy.add(at, None, power_W)
+        elif Sensor.COUNTER in values:
+            history.energy.add(at, values[Sensor.COUNTER], power_W)
+        else:
+            history.energy.add_power(at, power_W)
+        if (instant_W := values.get(Sensor.INSTANT_POWER)) is not None:
+            history.power.add(PowerPoint(at, instant_W, INSTANT_WINDOW_S))
+            if (counter_J := values.get(Sensor.COUNTER)) is not None:
+                self._instant_check.add(at, counter_J, instant_W)
+        elif power_W is not None and not self._reads_instant_power(readings.read_at):
+            is_instant = self._check.power_window_s == 0
+            history.power.add(PowerPoint(at, power_W, INSTANT_WINDOW_S if is_instant else MEAN_WINDOW_S))
+        if power_W is not None:
+            self._power_range_W = (min(self._power_range_W[0], power_W), max(self._power_range_W[1], power_W))
+        if at >= self._traits_due:
+            self._traits_due = at + _GENTLE_PERIOD_S
+            history.resolution_s = self._power_clock.period_s or READ_PERIOD_S
+            history.is_power_dated = self._power_clock.period_s is not None or self._changes_at_each_read
+            history.traits = self._traits()
+
+    @property
+    def _changes_at_each_read(self) -> bool:
+        """A sensor that is too fast for the clock to follow is dated well enough by its reads."""
+        return (
+            self._logs[Sensor.POWER].changed_at >= self._read_at
+            and (self._power_clock.confirmed_period_s or 0) < READ_PERIOD_S / 2
+        )
+
+    def _reads_instant_power(self, now: float) -> bool:
+        instant = self._logs[Sensor.INSTANT_POWER]
+        return instant.value is not None and instant.is_cheap and 0 <= now - instant.at < 2 * READ_PERIOD_S
+
+    def _choose_method(self) -> None:
+        was_used, self._is_counter_used = self._is_counter_used, self._check.is_usable
+        if was_used and not self._is_counter_used and (slow := self._check.slow):
+            fault = f"gives {slow.ratio:.0%} of what the power sensor does" if slow.ratio else "stands still"
+            self._history.on_incident("counter_stuck", f"the energy counter {fault}; integrating power instead")
+
+    def _traits(self) -> SensorTraits:
+        check, overall, has_counter = self._check, self._check.overall, self._logs[Sensor.COUNTER].value is not None
+        low_W, high_W = self._power_range_W
+        return SensorTraits(
+            power_period_s=self._power_clock.confirmed_period_s,
+            power_window_s=check.power_window_s,
+            instant_power_is_mean=self._instant_check.is_mean,
+            utilization_period_s=self._utilization_clock.confirmed_period_s,
+            utilization_window_s=self._utilization_clock.confirmed_period_s
+            and self._history.utilization.measured_window_s,
+            read_cost_s={each.value: log.cost_s for each, log in self._logs.items() if log.cost_s is not None},
+            counter_read_period_s=self._counter_period_s if has_counter else None,
+            reads_lower_counter=check.reads_lower_it,
+            counter_to_power=overall.ratio if overall else None,
+            counter_to_power_error=overall.error if overall else None,
+            reads_instant_power=self._reads_instant_power(self._read_at + _MAX_READ_S / 10),
+            power_swing_W=max(high_W - low_W, 0.0),
+        )

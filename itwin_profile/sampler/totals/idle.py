@@ -1,0 +1,155 @@
+"""Sets the training thread's stack samples against the GPU's idle time. docs/idle-causes.md has the method."""
+
+import math
+from collections import deque
+from dataclasses import asdict
+from typing import Any
+
+from itwin_profile.messages import MAX_DENSE_SAMPLE_GAP_S, Site, StackSample
+from itwin_profile.recording.usage import SiteTotals
+from itwin_profile.sampler.devices.history import DeviceHistory
+from itwin_profile.sampler.devices.sensors import INSTANT_WINDOW_S
+from itwin_profile.sampler.diary import Diary
+
+_MAX_SITES = 300
+_CERTAIN = 0.97  # A window this idle, or this busy, was so throughout.
+_MAX_SAMPLE_S, _PIECE_S = 1.2, 0.2
+_MIN_EXCERPT_S, _MAX_EXCERPT_S = 1.0, 5.0
+# Excerpts may cover the first of these, and the second more each time that the call's age doubles.
+_FIRST_EXCERPTS_S, _FURTHER_EXCERPTS_S = 20.0, 12.0
+_DENSE_FOR_S = 5.0
+_MAX_MOVES_PER_SAMPLE = 0.33  # With more, the samples are too far apart to show how long each line takes.
+_MIXED = "mixed"
+
+
+class IdleTracker:
+    """Accumulates the time at each line, and how idle the GPU was meanwhile. `profile` is a previous sampler's.
+
+    A sensor's window is often longer than a step, and then cannot tell which line the GPU waited for. For such
+    stretches it records excerpts of dense stack samples and readings, which `analysis.idle` fits.
+    """
+
+    def __init__(self, origin: float, diary: Diary, profile: dict[str, Any]) -> None:
+        self._origin, self._diary = origin, diary
+        self._waiting: deque[StackSample] = deque()
+        self._sites = {Site(*each["site"]): SiteTotals(**each["totals"]) for each in profile.get("sites", [])}
+        self._excerpts_s: float = profile.get("excerpts_s", 0.0)
+        self._excerpt: list[tuple[float, Site | str]] = []  # Outside mixed windows, the line is of no interest.
+        self._mixed_at = self._blurred_at = -math.inf
+        self._settled_at = origin
+        self._last_site: Site | None = None
+        self._moves_per_sample = 0.0  # a moving average
+        self._suspended_at = -math.inf
+
+    @property
+    def wants_dense_samples(self) -> bool:
+        has_room = self._excerpts_s < self._allowance_s(self._settled_at)
+        return has_room and self._settled_at - min(self._mixed_at, self._blurred_at) < _DENSE_FOR_S
+
+    def add(self, samples: list[StackSample]) -> None:
+        self._waiting.extend(samples)
+
+    def note_suspension(self, at: float) -> None:
+        self._suspended_at = at
+
+    def settle(self, histories: list[DeviceHistory], until: float) -> None:
+        """Account for the samples before `until`, up to which the histories are complete."""
+        while self._waiting and self._waiting[0].at <= until:
+            at, seconds, site = self._waiting.popleft()
+            self._settled_at = at
+            if site not in self._sites and len(self._sites) >= _MAX_SITES:
+                site = Site(site.activity, "other code", "")
+            if seconds > _MAX_SAMPLE_S:
+                self._count_long(histories, at, seconds, site)
+            else:
+                idle_share = _idle_share(histories, at)
+                window = self._count(site, seconds, idle_share)
+                self._mixed_at = at if window == _MIXED else self._mixed_at
+                self._moves_per_sample += ((site != self._last_site) - self._moves_per_sample) / 40
+                self._blurred_at = at if self._moves_per_sample > _MAX_MOVES_PER_SAMPLE else self._blurred_at
+                self._last_site = site
+                self._extend_excerpt(histories, at, site if window == _MIXED else window)
+        if until == math.inf:
+            self._close_excerpt(histories)
+
+    def snapshot(self) -> dict[str, Any]:
+        sites = [{"site": site, "totals": asdict(totals)} for site, totals in self._sites.items()]
+        return {"sites": sites, "excerpts_s": self._excerpts_s}
+
+    def _count(self, site: Site, seconds: float, idle_share: float | None) -> str:
+        """Returns the kind of window that the time fell in."""
+        totals = self._sites.get(site) or self._sites.setdefault(site, SiteTotals())
+        totals.seconds += seconds
+        if idle_share is None:
+            return "unknown"
+        if idle_share >= _CERTAIN:
+            totals.idle_s += seconds * idle_share
+            return "idle"
+        if idle_share <= 1 - _CERTAIN:
+            return "busy"
+        totals.mixed_s += seconds
+        totals.mixed_idle_s += seconds * idle_share
+        return _MIXED
+
+    def _count_long(self, histories: list[DeviceHistory], at: float, seconds: float, site: Site) -> None:
+        """No sample could be taken for a while: native code held the interpreter lock, or the job was suspended."""
+        if self._suspended_at > at - seconds:
+            site = Site("host", "suspended by a signal", "")
+        pieces = min(math.ceil(seconds / _PIECE_S), 1000)
+        for piece in range(pieces):
+            idle_share = _idle_share(histories, at - (piece + 0.5) * seconds / pieces)
+            if idle_share is not None or not histories:
+                self._count(site, seconds / pieces, idle_share)
+
+    def _allowance_s(self, at: float) -> float:
+        doublings = math.floor(math.log2(max((at - self._origin) / 10, 1)))
+        return _FIRST_EXCERPTS_S + _FURTHER_EXCERPTS_S * doublings
+
+    def _extend_excerpt(self, histories: list[DeviceHistory], at: float, place: Site | str) -> None:
+        if self._excerpt and at - self._excerpt[-1][0] > MAX_DENSE_SAMPLE_GAP_S:
+            self._close_excerpt(histories)
+        self._excerpt.append((at, place))
+        if at - self._excerpt[0][0] >= _MAX_EXCERPT_S:
+            self._close_excerpt(histories)
+            self._excerpt.append((at, place))
+
+    def _close_excerpt(self, histories: list[DeviceHistory]) -> None:
+        samples, self._excerpt = self._excerpt, []
+        places = list(dict.fromkeys(place for _, place in samples))
+        if not any(isinstance(place, Site) for place in places):
+            return
+        start, end, history = samples[0][0], samples[-1][0], histories[0]
+        if end - start < _MIN_EXCERPT_S or self._excerpts_s >= self._allowance_s(start):
+            return
+        self._excerpts_s += end - start
+        with history.lock:
+            updates, powers = history.utilization.between(start, end), history.power.between(start, end)
+            window_s, is_dated = history.utilization.window_s, history.is_power_dated
+
+        def series(points: list[tuple[float, float]]) -> dict[str, list[float]]:
+            return {
+                "ms": [round(1e3 * (at - self._origin)) for at, _ in points],
+                "values": [round(value, 2) for _, value in points],
+            }
+
+        instant = [(each.at, each.power_W) for each in powers if each.window_s <= INSTANT_WINDOW_S and is_dated]
+        mean = [(each.at, each.power_W) for each in powers if each.window_s > INSTANT_WINDOW_S and is_dated]
+        self._diary.event(
+            "excerpt",
+            device=history.number,
+            places=places,
+            stack=series([(at, places.index(place)) for at, place in samples]),
+            busy_share=series([(each.at, each.busy_share) for each in updates]),
+            busy_window_s=window_s,
+            instant_power_W=series(instant),
+            mean_power_W=series(mean),
+        )
+
+
+def _idle_share(histories: list[DeviceHistory], at: float) -> float | None:
+    shares = []
+    for history in histories:
+        with history.lock:
+            if (share := history.utilization.window_around(at)) is not None:
+                shares.append(share)
+    return 1 - sum(shares) / len(shares) if shares else None

@@ -1,0 +1,38 @@
+"""`doctor --self-test`: on a real GPU where there is one, and its judgement on the simulated driver."""
+
+import getpass
+import socket
+
+import pytest
+
+from itwin_profile.diagnosis.raw_readings import RawReadings
+from itwin_profile.diagnosis.self_test import judge_sensors
+
+
+@pytest.mark.gpu
+def test_on_a_real_gpu(lab):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+    del lab.env["CUDA_VISIBLE_DEVICES"]
+    text = lab.cli("doctor", "--self-test").stdout
+    assert "of idleness planted" in text
+    assert lab.summary().gpu_energy_J > 0
+
+
+def test_without_a_gpu_it_says_what_it_needs(lab):
+    assert "needs a GPU that torch can use" in lab.cli("doctor", "--self-test", exit_code=1).stderr
+
+
+@pytest.mark.parametrize(("card", "loaded"), [("h100", 0), ("geforce", 0), ("h100", 1)])
+def test_it_passes_only_if_the_measured_gpu_is_the_loaded_one(lab, card, loaded):
+    lab.gpus(2, card=card)
+    checks = lab.run_program("self_test.py", loaded).told["checks"]
+    failed = [text for _, passed, text in checks if passed is False]
+    assert (failed == []) if loaded == 0 else ("torch uses" in failed[0])
+    assert float(checks[0][2].split()[-2]) == pytest.approx(100, abs=15)  # the counter's period, in ms
+    (path,) = lab.savedir.glob("self-test-*.json")
+    text = path.read_text()
+    assert len(text) < 150_000
+    assert not [name for name in (socket.gethostname(), getpass.getuser(), str(lab.folder), "GPU-a") if name in text]
+    replayed = [list(check) for check in judge_sensors(RawReadings.read(path))]
+    assert replayed == checks[: len(replayed)]

@@ -1,0 +1,262 @@
+"""Runs the sampler's own logic on a fake clock, against a model of a card. A minute of a job takes a fraction of a second.
+
+The model follows `simgpu/board.h`, and takes the same `Card`.
+"""
+
+import math
+import os
+import random
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import asdict
+from types import SimpleNamespace
+from unittest import mock
+
+from itwin_profile.analysis.summary import summarize
+from itwin_profile.backends.base import Device, Sensor, Status
+from itwin_profile.backends.host import HostReading
+from itwin_profile.messages import Assignment, Begin, Progress, Site, StackSample, Update
+from itwin_profile.ranks import JobIdentity, Rank
+from itwin_profile.recording.reader import open_recording
+from itwin_profile.sampler import measurement as measurement_module
+from itwin_profile.sampler.devices.history import DeviceHistory
+from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
+from itwin_profile.settings import Settings
+from tests.simgpu.simgpu import CARDS, Card
+
+START = 1000.0
+HOST = Site("host", "top-level code", "train.py:1")
+LOADING, SAVING = Site("host", "data loading", "train.py:2"), Site("host", "checkpointing", "train.py:3")
+FORWARD, BACKWARD = Site("compute", "forward", "train.py:4"), Site("compute", "backward pass", "train.py:5")
+AUGMENT, OPTIMIZER = Site("host", "augment", "train.py:6"), Site("compute", "optimizer step", "train.py:7")
+
+
+def card_like(name, **changes):
+    return Card(*(changes.get(field, getattr(CARDS[name], field)) for field, _ in Card._fields_))
+
+
+class Job:
+    """What the GPU and the training thread do from `START` on, built piece by piece."""
+
+    def __init__(self, card):
+        self.card = CARDS[card] if isinstance(card, str) else card
+        self.busy_W = 0.85 * self.card.default_limit_watts
+        self.end = START
+        self.idle_s = Counter()  # the truth, by cause
+        self.spans = []
+        self._starts, self._pieces = [0.0], [(self.card.idle_watts, 0.0, 0.0, 0.0, HOST)]
+
+    def add(self, seconds, busy=0.0, site=HOST, watts=None):
+        watts = self.card.idle_watts + busy * (self.busy_W - self.card.idle_watts) if watts is None else watts
+        self._pieces.append((watts, busy, self.joules_at(self.end), self.busy_s_at(self.end), site))
+        self._starts.append(self.end)
+        self.end += seconds
+        self.idle_s[site.cause] += (1 - busy) * seconds
+        return self
+
+    def bursts(self, seconds, seed=0):
+        lengths, end = random.Random(seed), self.end + seconds
+        while self.end < end:
+            self.add(lengths.uniform(0.1, 0.5)).add(lengths.uniform(0.1, 0.7), 1.0)
+        return self
+
+    def repeat(self, seconds, *step, jitter=0.03, seed=0):
+        """Each part of `step` is (seconds, busy share, site)."""
+        lengths, end = random.Random(seed), self.end + seconds
+        while self.end < end:
+            for part_s, *rest in step:
+                self.add(part_s * lengths.uniform(1 - jitter, 1 + jitter), *rest)
+        return self
+
+    @property
+    def true_J(self):
+        return self.joules_at(self.end) - self.joules_at(START)
+
+    def joules_at(self, at):
+        index = bisect_right(self._starts, at) - 1
+        return self._pieces[index][2] + self._pieces[index][0] * (at - self._starts[index])
+
+    def busy_s_at(self, at):
+        index = bisect_right(self._starts, at) - 1
+        return self._pieces[index][3] + self._pieces[index][1] * (at - self._starts[index])
+
+    def site_at(self, at):
+        return self._pieces[bisect_right(self._starts, at) - 1][4]
+
+
+class Sensors:
+    """`missing` sensors fail, as all do between the instants of `lost`. `gain` multiplies the counter."""
+
+    def __init__(self, job, seed=0, missing=(), lost=(0, 0), gain=1.0, power_window_s=1.0, other_reads_per_s=0):
+        self._job, self._card, self._seed = job, job.card, seed
+        self._missing, self._lost, self._power_window_s = missing, lost, power_window_s
+        self._gain = gain * (1 - other_reads_per_s * job.card.lost_per_read)
+        self._phase_s = random.Random(seed).uniform(0, 10)
+        self._read_at = self._shown_at = self._shown_lost_J = self.lost_J = self.cpu_s = 0.0
+        self.reads = Counter()
+
+    def read(self, sensor, at):
+        card, seconds = self._card, 2e-5
+        self.reads[sensor] += 1
+        if sensor in self._missing or self._lost[0] <= at < self._lost[1]:
+            return RawReading(sensor, at, seconds, None)
+        tick = self._last_update(at, card.period)
+        if sensor in (Sensor.COUNTER, Sensor.INSTANT_POWER):
+            if tick != self._shown_at:
+                self._shown_at, self._shown_lost_J = tick, self.lost_J
+            missed_s, self._read_at = min(at - self._read_at, card.lost_per_read), at
+            self.lost_J += self._job.joules_at(at) - self._job.joules_at(at - missed_s)
+            seconds += card.call_seconds
+        self.cpu_s += seconds
+        if sensor is Sensor.COUNTER:
+            value = round(self._gain * (self._job.joules_at(tick) - self._shown_lost_J), 3)
+        elif sensor is Sensor.UTILIZATION:
+            value = round(100 * _mean(self._job.busy_s_at, self._last_update(at, card.util_period), card.util_window))
+        else:
+            window_s = self._power_window_s if sensor is Sensor.POWER else card.instant_window
+            noise = card.noise * random.Random(f"{self._seed} {tick:.4f}").uniform(-1, 1)
+            value = round(_mean(self._job.joules_at, tick, window_s) * (1 + noise), 3)
+        return RawReading(sensor, at, seconds, value)
+
+    def _last_update(self, at, period_s):
+        return math.floor((at + self._phase_s) / period_s) * period_s - self._phase_s
+
+
+def _mean(cumulative, end, window_s):
+    return (cumulative(end) - cumulative(end - window_s)) / window_s
+
+
+class _Devices:
+    """Stands in for the threads that open the driver and poll it."""
+
+    is_simulated, driver_silent_s = False, 0.0
+
+    def __init__(self, run, diary):
+        self._run = run
+        history = DeviceHistory(0, lambda kind, message: diary.incident(kind, message, 0))
+        history.default_power_limit_W = run.job.card.default_limit_watts
+        self.histories, self.schedule = [history], SensorSchedule(history)
+        device = Device(f"GPU-{run.rank}", "Modelled GPU", 0, default_power_limit_W=history.default_power_limit_W)
+        diary.device(0, {name: value for name, value in asdict(device).items() if name != "handle"}, True)
+        self.due = run.now
+
+    def poll(self):
+        run, began_at, readings = self._run, self._run.now, []
+        for sensor in self.schedule.due(began_at):
+            readings.append(run.sensors.read(sensor, run.now))
+            run.now += readings[-1].seconds
+        self.schedule.observe(began_at, readings)
+        self.histories[0].add_status(run.now, Status(memory_used_MiB=1024))
+        run.wakeups += 1
+        self.due = self.schedule.next_read_at() + run.lateness()
+
+    def begin(self, at):
+        self.schedule.mark(at)
+
+    def follow_torch(self, devices):
+        pass
+
+    def finalize(self, at):
+        self.schedule.mark(at)
+        self.due = self._run.now
+        while self.due < at + 0.4 and not self.schedule.has_passed(at):
+            self._run.now = max(self.due, self._run.now)
+            self.poll()
+        self.schedule.close(at)
+
+
+class Run:
+    """Measures `job` into `savedir`. Nothing of the sampler runs between the instants of `frozen`."""
+
+    def __init__(self, savedir, job, seed=0, late_s=0.0005, frozen=(0, 0), rank=0, world_size=1, **faults):
+        self.job, self.sensors, self.rank = job, Sensors(job, seed, **faults), rank
+        self._random, self._late_s, self._frozen = random.Random(seed), late_s, frozen
+        self.now, self.wakeups = START - 0.02, 0
+        settings = Settings.resolve({"savedir": savedir, "warmup_time": 0})
+        place = Rank(rank, rank, world_size)
+        assignment = Assignment(settings, place, JobIdentity("job"), "call", os.getpid(), "", read_gpus=False)
+        with mock.patch.object(measurement_module, "time", SimpleNamespace(monotonic=lambda: self.now)):
+            self._measure(measurement_module.Measurement(assignment, lambda text: None))
+        self.recording = open_recording(f"{savedir}/job")
+        self.summary = summarize(self.recording)
+        self.gpu = self.summary.gpus[rank]
+
+    def lateness(self):
+        return 1e-4 + self._late_s * self._random.random() ** 4
+
+    def _measure(self, measurement):
+        devices = measurement.fleet = _Devices(self, measurement.diary)
+        devices.poll()
+        self.now = START
+        measurement.begin(Begin(START, 1.79e9))
+        measurement._host = SimpleNamespace(read=lambda: HostReading(None, None, None), is_trainer_stopped=False)
+        self._slot, self._sample_due, self._sampled_at, self._updated_at = START, START, START, START
+        due, update_due, end = START, START + 1, self.job.end
+        self.job.add(10.0), self.job.idle_s.subtract({HOST.cause: 10.0})
+        self.job.end = end
+        while (at := min(devices.due, due, update_due)) < end:
+            self.now = max(self.now, self._frozen[1] if self._frozen[0] <= at < self._frozen[1] else at)
+            if at == devices.due:
+                devices.poll()
+            elif at == update_due:
+                measurement.observe(self._update(measurement.wants_dense_samples))
+                update_due = math.floor(self.now) + 1
+            else:
+                due = measurement.advance() + 1e-4
+        self.now = max(self.now, end)
+        measurement.observe(self._update(False))
+        measurement.end(end, "returned")
+        measurement.writer.close()
+        self.closing_line = measurement.brief()
+
+    def _update(self, is_dense):
+        samples, now = [], min(self.now, self.job.end)
+        while (at := self._sample_due) < now:
+            samples.append(StackSample(at, at - self._sampled_at, self.job.site_at(at)))
+            period_s = 0.02 if is_dense else min(max((at - START) / 400, 0.02), 0.5)
+            self._sampled_at, self._sample_due = at, self._slot + self._random.uniform(0, period_s)
+            self._slot += period_s
+        ended = [span for span in self.job.spans if self._updated_at < span.end <= now]
+        running = [span._replace(end=now) for span in self.job.spans if span.start <= now < span.end]
+        tallies, self._updated_at = {}, now
+        for span in (span for span in self.job.spans if span.end <= now):
+            count, seconds = tallies.get(span.path, (0, 0.0))
+            tallies[span.path] = (count + 1, seconds + span.end - span.start)
+        return Update(now, Progress(tallies=tallies, ended=ended, running=running), samples, [], [])
+
+
+def draw_card(seed):
+    """A card of any shape: periods, windows, noise, the cost of a read, and what a read hides from the counter."""
+    draw = random.Random(seed)
+
+    def spread(low, high):
+        return math.exp(draw.uniform(math.log(low), math.log(high)))
+
+    period_s, util_period_s = spread(0.01, 1), spread(0.05, 1)
+    return Card(
+        draw.uniform(30, 130),
+        draw.uniform(250, 700),
+        period_s,
+        period_s * draw.uniform(0.2, 1),
+        util_period_s,
+        util_period_s * draw.choice([1, 1, draw.uniform(1, 2)]),
+        draw.choice([0, 0.02, draw.uniform(0, 0.06)]),
+        draw.choice([0, 0, spread(1e-4, 0.01)]),
+        draw.choice([0, spread(0.001, 0.05)]),
+    )
+
+
+def draw_steps(card, seed):
+    """30 s of steps of 20 to 600 ms, whose host work is hidden behind queued kernels wholly, partly or not at all."""
+    draw = random.Random(seed)
+    scale_s, parts = math.exp(draw.uniform(math.log(0.02), math.log(0.6))), []
+    for site in (LOADING, AUGMENT, FORWARD, BACKWARD, SAVING):
+        seconds = scale_s * draw.uniform(0.05, 0.5)
+        if site in (AUGMENT, SAVING) and draw.random() < 0.5:
+            continue
+        if site.activity == "compute":
+            parts.append((seconds, draw.choice([1, draw.uniform(0.3, 1)]), site))
+        else:
+            hidden = draw.choice([0, 0, 1, draw.random()])
+            parts += [(seconds * hidden + 1e-6, 1, site), (seconds * (1 - hidden) + 1e-6, 0, site)]
+    return Job(card).repeat(30, *parts, seed=seed, jitter=draw.choice([0.01, 0.1, 0.3]))
