@@ -8,12 +8,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import faults, overhead, peers, scale
+from benchmarks import cards, faults, overhead, peers, scale
 from tests.support.lab import ROOT
 from tests.support.trackers import MLflowServer
 
 PARTS = {
     "peers": peers.run,
+    "cards": cards.energy,
+    "causes": cards.idle_causes,
     "long": peers.long_job,
     "overhead": overhead.run,
     "reading": scale.reading,

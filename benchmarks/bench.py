@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from tests.support.lab import ROOT, Lab
+from tests.support.lab import Lab
 from tests.support.trackers import FaultyProxy
 
 
@@ -14,9 +14,7 @@ from tests.support.trackers import FaultyProxy
 def new_lab(root, server=None):
     """With `server`, the lab's tracker is a proxy of its own in front of it."""
     lab = Lab(Path(tempfile.mkdtemp(dir=root)), root)
-    lab.env.update(
-        PYTHONPATH=f"{ROOT}:{lab.env['PYTHONPATH']}", HOME=str(lab.folder), CODECARBON_ALLOW_MULTIPLE_RUNS="true"
-    )
+    lab.env.update(HOME=str(lab.folder), CODECARBON_ALLOW_MULTIPLE_RUNS="true")
     lab.proxy = FaultyProxy(server.port) if server else None
     if lab.proxy:
         lab.env["MLFLOW_TRACKING_URI"] = lab.proxy.uri

@@ -37,6 +37,7 @@ def memory_MB():
 
 def main(name, seconds, seed):
     board, lengths, seen = simgpu.boards()[0], random.Random(seed), {}
+    busy_W = 0.85 * board.limit_watts
 
     def work():
         start = time.monotonic()
@@ -47,9 +48,9 @@ def main(name, seconds, seed):
                 steady = (cpu_s(), time.monotonic())
                 tell(steady_from=time.monotonic())
             time.sleep(lengths.uniform(0.1, 0.5))
-            board.work(lengths.uniform(0.1, 0.7))
+            board.work(lengths.uniform(0.1, 0.7), busy_W)
         if steady:
-            board.launch(0.3)  # Hides the time that these readings take.
+            board.launch(0.3, busy_W)  # Hides the time that these readings take.
             seen.update(
                 cpu_percent=100 * (cpu_s() - steady[0]) / (time.monotonic() - steady[1]), steady_to=time.monotonic()
             )

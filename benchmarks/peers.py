@@ -7,15 +7,16 @@ from benchmarks.bench import new_lab, print_table, spread, start_job
 from benchmarks.tools import TOOLS
 
 
-def measure(root, server, tool, seconds, seed):
+def measure(root, server, tool, seconds, seed, card="h100"):
     with new_lab(root, server) as lab:
-        lab.gpus()
+        (board,) = lab.gpus(card=card)
         job = start_job(lab, tool, seconds, seed)
         job.finish(timeout_s=seconds + 240)
         told = {**job.told, "exit_s": time.monotonic() - job.told["exiting_at"]}
         if "steady_to" in told:
             requests = [at for at in lab.proxy.request_times if told["steady_from"] <= at <= told["steady_to"]]
             told["requests_per_5_s"] = 5 * len(requests) / (told["steady_to"] - told["steady_from"])
+        told["lost_percent"] = 100 * board.lost_joules / told["true_J"]
         told["error_percent"] = told["energy_J"] and 100 * abs(told["energy_J"] / told["true_J"] - 1)
         return told
 

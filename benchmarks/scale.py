@@ -34,24 +34,27 @@ TIMED = """
 # The sampler's own objects on a clock that runs as fast as it can, with a logger attached.
 MILLION_SAMPLES = """
     import os, time, psutil
-    from itwin_profile.backends import Reading, Status
+    from itwin_profile.backends import Status
+    from itwin_profile.backends.base import Sensor
     from itwin_profile.delivery.feed import Feed
     from itwin_profile.messages import Assignment, Begin
     from itwin_profile.ranks import JobIdentity, Rank
     from itwin_profile.sampler import measurement as module
+    from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
     from itwin_profile.settings import Settings
     from scripted import tell
 
     settings = Settings.resolve(dict(probing_interval=0.1, warmup_time=0))
     measurement = module.Measurement(Assignment(settings, Rank(), JobIdentity("job"), "call", os.getpid(), "", read_gpus=False), print)
-    gauge = measurement.fleet._gauges[0] = measurement.fleet._new_gauge(0)
+    history = measurement.fleet._histories[0] = measurement.fleet._new_history(0)
     feed, now, memory_MB = Feed.of_writer(measurement.writer, measurement.begin(Begin(1.0, time.time()))), 1.0, []
     measurement._host.read = lambda reading=measurement._host.read(): reading
-    module.time = type("Clock", (), dict(monotonic=staticmethod(lambda: now)))
+    module.time, schedule = type("Clock", (), dict(monotonic=staticmethod(lambda: now))), SensorSchedule(history)
     for sample in range(1, 10**6 + 1):
         now += 0.1
-        gauge.add(now, Reading(300 * now, 300, 90))
-        gauge.add_status(Status(300, 1000))
+        values = {Sensor.COUNTER: 300 * now, Sensor.UTILIZATION: 90}
+        schedule.observe(now, [RawReading(each, now, 0, values.get(each, 300)) for each in Sensor])
+        history.add_status(now, Status(300, 1000))
         if sample % 50 == 0:
             measurement.advance()
         if sample % 500 == 0:
