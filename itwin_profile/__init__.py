@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from itwin_profile.decorator import measure_gpu_utilization
     from itwin_profile.monitor import GPUMonitor
-    from itwin_profile.phases import phase, step
-    from itwin_profile.readings import get_gpu_stats, take_snapshots
-    from itwin_profile.sampler.body import profile_gpu_utilization
+    from itwin_profile.monitor.decorator import measure_gpu_utilization
+    from itwin_profile.monitor.phases import phase, step
+    from itwin_profile.monitor.snapshots import get_gpu_stats, take_snapshots
+    from itwin_profile.sampler.main import profile_gpu_utilization
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,13 +23,13 @@ __all__ = [
 
 # Loaded on first use: the trainer and the sampler each need only their own half of the package.
 _HOMES = {
-    "GPUMonitor": "monitor",
-    "get_gpu_stats": "readings",
-    "measure_gpu_utilization": "decorator",
-    "phase": "phases",
-    "profile_gpu_utilization": "sampler.body",
-    "step": "phases",
-    "take_snapshots": "readings",
+    "GPUMonitor": "monitor.gpu_monitor",
+    "get_gpu_stats": "monitor.snapshots",
+    "measure_gpu_utilization": "monitor.decorator",
+    "phase": "monitor.phases",
+    "profile_gpu_utilization": "sampler.main",
+    "step": "monitor.phases",
+    "take_snapshots": "monitor.snapshots",
 }
 
 

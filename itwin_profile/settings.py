@@ -41,6 +41,10 @@ def _text(value: Any) -> str:
     return str(value)
 
 
+def _backend(value: Any) -> str:
+    return _text(value).strip().lower()
+
+
 def _job_id(value: Any) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,127}", text := _text(value)):
         raise ValueError(f"names a folder, so use up to 128 letters, digits, '.', '-' and '_', not {value!r}")
@@ -63,12 +67,13 @@ def _names(value: Any) -> tuple[str, ...]:
 def _url(value: Any) -> str:
     """The complaints leave the value out, since it may hold a password."""
     text = value.strip() if isinstance(value, str) else ""
-    if "@" in text or "?" in text:
+    parts = urlsplit(text)
+    if "@" in text or parts.query:
         raise ValueError(
             f"must hold no credentials or query: use {ENV_PREFIX}PROMETHEUS_TOKEN, "
             f"or prometheus_username and {ENV_PREFIX}PROMETHEUS_PASSWORD"
         )
-    if not re.fullmatch(r"https?://[!-~]+", text) or not urlsplit(text).hostname or urlsplit(text).port == 0:
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", text):
         raise ValueError("must be an address such as http://prometheus:9090")
     return text.rstrip("/")
 
@@ -88,7 +93,7 @@ class Settings:
     probing_interval: float = _setting(1.0, _number(0.05), "Seconds between logged samples.")
     warmup_time: float = _setting(5.0, _number(0), "Seconds before the logged series begin.")
     log_interval: float | None = _setting(None, _number(0.05), "Average to this many seconds for the loggers.")
-    backend: str = _setting("auto", _text, "auto, nvidia, amd, dcgm, simulated, or a plug-in's name.")
+    backend: str = _setting("auto", _backend, "auto, nvidia, amd, dcgm, simulated, or a plug-in's name.")
     savedir: str = _setting("itwin-profile", _text, "Folder of recordings, one subfolder per job.")
     job_id: str | None = _setting(None, _job_id, "Launches with the same id add to one job.")
     offline: bool = _setting(False, parse_bool, "Record without contacting the tracker.")
@@ -114,31 +119,31 @@ class Settings:
     prometheus_timeout: float = _setting(10.0, _number(0.1), "Longest wait for an answer from Prometheus, in seconds.")
 
     def __post_init__(self) -> None:
-        for name in ("pods", "node_names", "gpu_uuids"):  # A recording's JSON makes lists of them.
-            object.__setattr__(self, name, tuple(getattr(self, name)))
         if self.log_interval is not None and self.log_interval < self.probing_interval:
             raise ConfigError(
                 f"log_interval ({self.log_interval:g}) must be at least probing_interval ({self.probing_interval:g})"
             )
 
     @classmethod
-    def resolve(cls, explicit: Mapping[str, Any]) -> "Settings":
-        """Check `explicit`, and fill what it leaves out (or gives as None) from the environment."""
-        known = {each.name: each for each in fields(cls)}
-        for name in explicit:
+    def parse(cls, given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> dict[str, Any]:
+        """Check the settings that are given, and return them in their own types. None counts as not given."""
+        known, values = {each.name: each for each in fields(cls)}, {}
+        for name, value in given.items():
             if name not in known:
                 raise ConfigError(f"unknown setting '{name}'. {did_you_mean(str(name), known)}")
-        values = {}
-        for name, definition in known.items():
-            source, value = name, explicit.get(name)
-            if value is None:
-                source = ENV_PREFIX + name.upper()
-                value = os.environ.get(source) or None
-            if value is not None:
-                try:
-                    values[name] = definition.metadata["parse"](value)
-                except ValueError as error:
-                    raise ConfigError(f"{source} {error}") from None
+            try:
+                if value is not None:
+                    values[name] = known[name].metadata["parse"](value)
+            except ValueError as error:
+                raise ConfigError(f"{name_of(name)} {error}") from None
+        return values
+
+    @classmethod
+    def resolve(cls, explicit: Mapping[str, Any]) -> "Settings":
+        """Check `explicit`, and fill what it leaves out from the environment. Each entry point does this once."""
+        values = cls.parse(explicit)
+        inherited = {name: os.environ.get(variable_of(name)) or None for name in SETTING_NAMES if name not in values}
+        values.update(cls.parse(inherited, variable_of))
         # Absolute, because training may change the working directory.
         values["savedir"] = _path(values.get("savedir", cls.savedir))
         return cls(**values)
@@ -154,3 +159,8 @@ class Settings:
 
 
 SETTING_NAMES = tuple(each.name for each in fields(Settings))
+
+
+def variable_of(setting: str) -> str:
+    """The environment variable that gives a setting."""
+    return ENV_PREFIX + setting.upper()

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from itwin_profile.analysis.gpus import summarize_gpus
 from itwin_profile.analysis.results import Summary, ratio, total, weighted_mean
+from itwin_profile.analysis.traces import Call
 
-_LEAST_COVERAGE = 0.95
+_MIN_COVERAGE = 0.95
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,20 @@ class Compared:
 
 
 class SweepTotal(NamedTuple):
+    """The figures of several jobs together."""
+
     gpu_hours: float
     gpu_utilization_percent: float | None
     gpu_energy_J: float | None
 
 
-def sweep_total(summaries: list[Summary]) -> SweepTotal:
-    """Simulated jobs stay out of it."""
-    real = [summary for summary in summaries if not summary.simulated]
-    percent = weighted_mean([(summary.gpu_utilization_percent, summary.gpu_hours) for summary in real])
-    return SweepTotal(sum(each.gpu_hours for each in real), percent, total([each.gpu_energy_J for each in real]))
+def sweep_total(calls: list[Call]) -> SweepTotal:
+    """Jobs that ran on one GPU at the same time count it once. Simulated ones stay out."""
+    gpus = summarize_gpus(
+        [call for call in calls if not any(each["simulated"] for each in call.stream.events("backend"))]
+    )
+    percent = weighted_mean([(gpu.utilization_percent, gpu.duration_s) for gpu in gpus])
+    return SweepTotal(sum(gpu.duration_s for gpu in gpus) / 3600, percent, total([gpu.energy_J for gpu in gpus]))
 
 
 def compare(jobs: list[tuple[str, Summary]]) -> list[Compared]:
@@ -90,7 +96,7 @@ def _doubt(summary: Summary, figure: str) -> str | None:
     else:
         coverages = [gpu.utilization_coverage for gpu in summary.gpus]
     lowest = min(coverages, default=0.0)
-    return f"{figure} was measured for only {lowest:.0%} of the time" if lowest < _LEAST_COVERAGE else None
+    return f"{figure} was measured for only {lowest:.0%} of the time" if lowest < _MIN_COVERAGE else None
 
 
 def _size(summary: Summary) -> int:

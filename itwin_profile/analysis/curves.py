@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from itwin_profile.analysis.traces import Array, Call, Trace, grouped
+from itwin_profile.recording.warmup import skipped_s
+
+_MAX_CELLS = 10**6
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,12 @@ def launches(calls: list[Call]) -> list[list[Call]]:
     return groups
 
 
-def job_curves(launch: list[Call], interval_s: float, skip_s: float = 0.0) -> Curves:
-    """`skip_s` leaves out the warm-up, unless the launch ended inside it."""
+def job_curves(launch: list[Call], interval_s: float, warmup_s: float = 0.0) -> Curves:
+    """A cell for each `interval_s` after the warm-up, or longer cells where that would be over a million."""
     start = min(call.host.start for call in launch)
     end = max(call.host.start + call.duration_s for call in launch)
-    start += skip_s if end - start > skip_s else 0.0
+    start += skipped_s(warmup_s, end - start)
+    interval_s = max(interval_s, (end - start) / _MAX_CELLS)
     edges = start + interval_s * np.arange(max(round((end - start) / interval_s), 1) + 1)
     edges[-1] = min(edges[-1], end)
     traces = [trace for call in launch for trace in call.gpus]
@@ -77,11 +81,11 @@ def _sum_over(traces: list[Trace], column: str, identity: Callable[[Trace], str]
     return total, count
 
 
-def thin(times: Array, values: Array, most_points: int) -> tuple[Array, Array]:
+def thin(times: Array, values: Array, max_points: int) -> tuple[Array, Array]:
     """Keep each stretch's lowest and highest point, so that no peak vanishes."""
-    if len(values) <= most_points:
+    if len(values) <= max_points:
         return times, values
-    size = math.ceil(2 * len(values) / most_points)
+    size = math.ceil(2 * len(values) / max_points)
     table = np.pad(values.astype(float), (0, -len(values) % size), constant_values=np.nan).reshape(-1, size)
     lows, highs = np.nan_to_num(table, nan=np.inf).argmin(axis=1), np.nan_to_num(table, nan=-np.inf).argmax(axis=1)
     firsts = np.arange(len(table)) * size

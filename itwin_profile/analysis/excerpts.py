@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from itwin_profile.analysis.traces import Array, grouped
-from itwin_profile.messages import MAX_DENSE_SAMPLE_GAP_S, Site
 from itwin_profile.recording.events import Event
+from itwin_profile.recording.profile import MAX_DENSE_SAMPLE_GAP_S, CodeLocation
 
 _MIN_SPLIT_SAMPLES = 2.5
 _MIN_COLUMN_SHARE, _MAX_COLUMNS = 0.04, 10
@@ -27,7 +27,7 @@ _MIN_MODEL_ERROR, _MODEL_ERROR = 0.03, 0.13
 class Estimate(NamedTuple):
     """The share of the time at some lines for which the GPU was idle."""
 
-    sites: frozenset[Site]
+    sites: frozenset[CodeLocation]
     idle_share: float
     sd: float
 
@@ -45,7 +45,7 @@ class _Timeline:
 
     def __init__(self, excerpts: list[Event]) -> None:
         places = [
-            Site(*place) if isinstance(place := each["places"][index], list) else place
+            CodeLocation(*place) if isinstance(place := each["places"][index], list) else place
             for each in excerpts
             for index in each["stack"]["values"]
         ]
@@ -72,7 +72,10 @@ class _Timeline:
 
     def seconds_between(self, starts: Array, ends: Array) -> Array:
         """For each span, the time in each column."""
-        return np.column_stack([np.interp(ends, self._edges, each) - np.interp(starts, self._edges, each) for each in self._seconds.T])  # fmt: skip
+        edges = self._edges
+        return np.column_stack(
+            [np.interp(ends, edges, each) - np.interp(starts, edges, each) for each in self._seconds.T]
+        )
 
     def sampling_noise(self, starts: Array, ends: Array) -> Array:
         """The covariance that not knowing the exact moment of each move adds to `seconds_between`, summed."""
@@ -83,6 +86,8 @@ class _Timeline:
 
 
 class _Fit(NamedTuple):
+    """The result of one regression."""
+
     values: Array  # the reading that each column would give by itself, less the mean reading
     sds: Array
     explained: float
@@ -106,7 +111,7 @@ def estimate_idle_shares(excerpts: list[Event], scale: PowerScale | None) -> lis
     sds = np.array([np.hypot(fit.sds, _MIN_MODEL_ERROR + _MODEL_ERROR * (1 - fit.explained)) for fit in found])
     values = np.average([fit.values for fit in found], axis=0, weights=sds**-4)
     return [
-        Estimate(frozenset(place for place in column if isinstance(place, Site)), 1 - busy_share - value, sd)
+        Estimate(frozenset(place for place in column if isinstance(place, CodeLocation)), 1 - busy_share - value, sd)
         for column, value, sd in zip(timeline.columns, values, sds.min(axis=0), strict=True)
     ]
 
@@ -185,12 +190,12 @@ def _split_visits(columns: Array) -> Array:
     return np.asarray(2 * columns + (is_late & is_long[columns]))
 
 
-def _choose_columns(places: list[Site | str]) -> list[set[Site | str]]:
+def _choose_columns(places: list[CodeLocation | str]) -> list[set[CodeLocation | str]]:
     """A column for each line that takes much time, one for the rest of each activity, and one per kind of window."""
     counts = {place: len(same) for place, same in grouped(places, lambda place: place).items()}
     largest = sorted(counts, key=lambda place: -counts[place])[:_MAX_COLUMNS]
 
-    def key(place: Site | str) -> Hashable:
+    def key(place: CodeLocation | str) -> Hashable:
         if isinstance(place, str) or (place in largest and counts[place] >= _MIN_COLUMN_SHARE * len(places)):
             return place
         return place.activity, place.cause if place.has_known_cause else ""

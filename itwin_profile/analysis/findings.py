@@ -5,18 +5,18 @@ from statistics import median
 
 import numpy as np
 
-from itwin_profile.analysis.idle import Spent, group_key
+from itwin_profile.analysis.idle import LocationTime, group_key
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding, ratio, total
 from itwin_profile.analysis.traces import Trace, grouped
 from itwin_profile.backends.base import Throttle
-from itwin_profile.messages import BACKWARD, CHECKPOINTING, DATA_LOADING, WAITING_FOR_RANKS
-from itwin_profile.units import format_duration, format_energy, format_number, format_ranks
+from itwin_profile.common.units import format_duration, format_energy, format_number, format_ranks
+from itwin_profile.recording.profile import BACKWARD, CHECKPOINTING, DATA_LOADING, WAITING_FOR_RANKS
 
-_LEAST_SHARE, _LEAST_SECONDS = 0.1, 1.5  # of the run; less is not worth a reader's time
-_SHORTEST_RUN_S = 3.0
+_MIN_SHARE, _MIN_SECONDS = 0.1, 1.5  # of the run; less is not worth a reader's time
+_MIN_RUN_S = 3.0
 _GROWTH_PARTS = 6
-_LEAST_GROWTH_MIB = {"memory_used_MiB": 200, "host_memory_used_MiB": 1024}
+_MIN_GROWTH_MIB = {"memory_used_MiB": 200, "host_memory_used_MiB": 1024}
 _IDLE_KINDS = {
     DATA_LOADING: (
         "input_bound",
@@ -75,7 +75,7 @@ def _merge(same: list[Finding]) -> Finding:
 
 
 def _matters(seconds: float, duration_s: float) -> bool:
-    return seconds >= max(_LEAST_SHARE * duration_s, _LEAST_SECONDS)
+    return seconds >= max(_MIN_SHARE * duration_s, _MIN_SECONDS)
 
 
 def _whose(rank: RankData) -> str:
@@ -88,7 +88,7 @@ def _idle_causes(rank: RankData) -> Iterator[Finding]:
         seconds = sum(each.seconds for each in lines)
         least_s = sum(each.cause_min_idle_s for each in rank.spent if each.site.cause == cause)
         # An estimate that rests on no reading is no ground for advice.
-        if _matters(seconds, rank.duration_s) and least_s >= _LEAST_SHARE / 2 * rank.duration_s:
+        if _matters(seconds, rank.duration_s) and least_s >= _MIN_SHARE / 2 * rank.duration_s:
             worst = lines[0]
             where = worst.location + (f", mostly inside {worst.inside}" if worst.inside else "")
             share = f"{'an estimated ' if worst.estimated else ''}{seconds / rank.duration_s:.0%}"
@@ -162,11 +162,11 @@ def _steady_growth(trace: Trace, column: str) -> tuple[str, float] | None:
     """A description and MiB per second. A rise that levels off is an allocator warming up, and not a leak."""
     rows = trace.logged & ~np.isnan(trace[column])
     values, times = trace[column][rows], trace["elapsed_s"][rows]
-    if len(values) < _GROWTH_PARTS or times[-1] - times[0] < _SHORTEST_RUN_S:
+    if len(values) < _GROWTH_PARTS or times[-1] - times[0] < _MIN_RUN_S:
         return None
     floors = np.array([part.min() for part in np.array_split(values, _GROWTH_PARTS)])
     growth_MiB = float(floors[-1] - floors[0])
-    if growth_MiB < _LEAST_GROWTH_MIB[column] or np.diff(floors).min() < growth_MiB / 30:
+    if growth_MiB < _MIN_GROWTH_MIB[column] or np.diff(floors).min() < growth_MiB / 30:
         return None
     # The last rises must keep pace, to the very end.
     last = np.array_split(values, _GROWTH_PARTS)[-1]
@@ -191,7 +191,7 @@ def _stalls(rank: RankData) -> Iterator[Finding]:
 def _idle_own_gpu(rank: RankData) -> Iterator[Finding]:
     for trace in rank.gpus:
         busy, seen_s = trace.integral("utilization_percent")
-        if seen_s >= _SHORTEST_RUN_S and busy == 0:
+        if seen_s >= _MIN_RUN_S and busy == 0:
             evidence = f"{_whose(rank)} ({trace.device['uuid']}) did no work at all."
             advice = "Check that the model and the batches are moved to the GPU."
             yield _finding("unused_gpu", rank.rank, evidence, advice, seen_s, trace.added_after("energy_J", 0))
@@ -203,7 +203,7 @@ def _unused_gpus(ranks: list[RankData]) -> Iterator[Finding]:
     taken |= {event["uuid"] for event in sightings if not event["idle"]}
     unused = {event["uuid"]: event["power_W"] for event in sightings if event["uuid"] not in taken}
     duration_s = max((rank.duration_s for rank in ranks), default=0.0)
-    if unused and duration_s >= _SHORTEST_RUN_S:
+    if unused and duration_s >= _MIN_RUN_S:
         names = ", ".join(list(unused)[:4]) + (", ..." if len(unused) > 4 else "")
         evidence = f"{len(unused)} GPU(s) that the job can see stayed idle, and are not in its totals: {names}."
         advice = "Start one rank per GPU, or ask for fewer GPUs."
@@ -249,7 +249,7 @@ def _why_slower(slowest: RankData, others: list[RankData]) -> str:
         return "its GPU is throttled"
     has_gpus = all(rank.summary.idle_s is not None for rank in (slowest, *others))
 
-    def lost_s(lines: Iterable[Spent]) -> float:
+    def lost_s(lines: Iterable[LocationTime]) -> float:
         return sum(each.idle_s if has_gpus else each.seconds for each in lines)
 
     own = grouped(slowest.spent, lambda each: group_key(each.site))

@@ -6,12 +6,12 @@ import numpy as np
 
 from itwin_profile.analysis.results import Gap, GPUSummary, ratio, total
 from itwin_profile.analysis.traces import Call, Trace, grouped, span_s, without_overlap
+from itwin_profile.common.units import format_duration, format_energy, format_ranks
 from itwin_profile.recording.samples import FULL_COVERAGE, energy_method
-from itwin_profile.units import format_duration, format_energy, format_ranks
 
-_MOST_GAPS = 20
+_MAX_GAPS = 20
 _DISAGREEMENT = 0.1  # Each sensor is good to about 5%.
-_SHORTEST_COMPARISON_S = 3.0
+_MIN_COMPARISON_S = 3.0
 _USUAL_PERIOD_S, _POWER_LAG_S, _USUAL_NOISE = 0.1, 0.6, 0.01
 _NOTED_ERROR = 0.03
 
@@ -82,7 +82,7 @@ def _summarize(own: list[Trace], metered: list[Trace], reasons_shared: list[str]
         utilization_coverage=min(round(ratio(float(seen_s), logged_s) or 0.0, 3), 1.0),
         peak_memory_MiB=None if np.isnan(memory).all() else float(np.nanmax(memory)),
         shared=bool(reasons_shared),
-        gaps=gaps[:_MOST_GAPS],
+        gaps=gaps[:_MAX_GAPS],
         power_sensor_energy_J=sensor_J,
         sensors_disagree=disagree,
         quality=quality + _incidents(own),
@@ -120,15 +120,17 @@ def _reasons_shared(traces: list[Trace], job_pids: set[tuple[str, int]]) -> list
     reasons = list(dict.fromkeys(trace.device["shared"] for trace in traces if trace.device["shared"]))
     if len(ranks := {trace.stream.global_rank for trace in traces}) > 1:
         reasons.append(f"{format_ranks(ranks)} use it, and it counts once")
-    strangers = {
+    foreign_pids = {
         pid
         for trace in traces
         for event in trace.stream.events("neighbours")
         for pid in event["pids"]
         if event["device"] == trace.device["number"] and (trace.stream.start.host, pid) not in job_pids
     }
-    if strangers:
-        reasons.append(f"the figures include other processes on it (pid {', '.join(map(str, sorted(strangers)[:5]))})")
+    if foreign_pids:
+        reasons.append(
+            f"the figures include other processes on it (pid {', '.join(map(str, sorted(foreign_pids)[:5]))})"
+        )
     return reasons
 
 
@@ -155,7 +157,7 @@ def _cross_check(traces: list[Trace]) -> tuple[float | None, float | None, bool]
             counted_J, seconds = counted_J + joules, seconds + known_s
             # The sensor's mean trails by up to 1.5 s, which moves this much energy across the ends.
             lag_J += 1.5 * float(np.ptp(np.r_[trace["power_W"][both], trace["sensor_power_W"][both]]))
-    if seconds < _SHORTEST_COMPARISON_S:
+    if seconds < _MIN_COMPARISON_S:
         return None, None, False
     return sensor_J, counted_J, abs(counted_J - sensor_J) > _DISAGREEMENT * sensor_J + lag_J
 

@@ -9,8 +9,7 @@ import numpy as np
 from itwin_profile.analysis.excerpts import Estimate, PowerScale, estimate_idle_shares
 from itwin_profile.analysis.results import Cause
 from itwin_profile.analysis.traces import Array, Call, grouped
-from itwin_profile.messages import TOP_LEVEL, Site
-from itwin_profile.recording.usage import SiteTotals
+from itwin_profile.recording.profile import TOP_LEVEL, CodeLocation, LocationTotals
 
 # How likely an activity is to leave the GPU idle. It decides only what the sensors cannot.
 _PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "compute": 0.2}
@@ -24,15 +23,15 @@ _MIN_IDLE_SHARE_OF_LIMIT, _MAX_IDLE_SHARE_OF_LIMIT = 0.15, 0.4
 _USUAL_POWER_PERIOD_S = 0.1
 _INSTANT_SHARE_OF_PERIOD = 0.25  # as on the A100 and H100
 _ESTIMATED_SHARE = 0.3
-_LEAST_SHARE, _MOST_CAUSES = 0.005, 12
+_MIN_SHARE, _MAX_CAUSES = 0.005, 12
 _MAX_CACHED_FITS = 256
 _fits: dict[tuple[Path, float, float], list[Estimate]] = {}  # A live view asks each second.
 
 
-class Spent(NamedTuple):
+class LocationTime(NamedTuple):
     """The training thread's time at one line, and the GPU's idle time meanwhile."""
 
-    site: Site
+    site: CodeLocation
     seconds: float
     idle_s: float
     estimated_idle_s: float  # the part of idle_s that is inferred from partly idle windows
@@ -42,10 +41,10 @@ class Spent(NamedTuple):
     cause_min_idle_s: float = 0.0
 
 
-def attribute(call: Call) -> list[Spent]:
+def attribute(call: Call) -> list[LocationTime]:
     """Idle windows count for their lines. The idle time of partly idle windows is estimated, with a range."""
     profile = call.stream.profile
-    sites = [(Site(*each["site"]), SiteTotals(**each["totals"])) for each in profile.get("sites", [])]
+    sites = [(CodeLocation(*each["site"]), LocationTotals(**each["totals"])) for each in profile.get("sites", [])]
     if not sites:
         return []
     idle_s = sum(totals.mixed_idle_s for _, totals in sites)
@@ -77,7 +76,7 @@ def attribute(call: Call) -> list[Spent]:
         cause_least_s = likely.range_s(is_same_cause, idle_s)[0] if index == is_same_cause.argmax() else 0.0
         figures_s = (min(least_s, estimate_s), max(most_s, estimate_s), cause_least_s)
         spent.append(
-            Spent(
+            LocationTime(
                 site,
                 totals.seconds,
                 totals.idle_s + estimate_s,
@@ -132,7 +131,7 @@ def _estimates(call: Call) -> list[Estimate]:
         if len(_fits) >= _MAX_CACHED_FITS:
             _fits.clear()
         trace = call.gpus[0]
-        excerpts = [each for each in stream.excerpts() if each["device"] == trace.device["number"]]
+        excerpts = [each for each in stream.read_bulky("excerpt") if each["device"] == trace.device["number"]]
         levels, sensors = trace.profile
         scale = None
         if levels.lowest_W and not trace.device["shared"]:
@@ -148,7 +147,7 @@ def _estimates(call: Call) -> list[Estimate]:
     return _fits[key]
 
 
-def _prior(site: Site, totals: SiteTotals, power_range_W: list[float] | None) -> float:
+def _prior(site: CodeLocation, totals: LocationTotals, power_range_W: list[float] | None) -> float:
     prior = _PRIOR_IDLENESS.get(site.activity, 0.0)
     if power_range_W is None:
         return prior + _KNOWN_CAUSE_BONUS * (site.activity == "host" and site.has_known_cause)
@@ -160,31 +159,33 @@ def _prior(site: Site, totals: SiteTotals, power_range_W: list[float] | None) ->
     return (seen * totals.power_readings + prior * _PRIOR_READINGS) / (totals.power_readings + _PRIOR_READINGS)
 
 
-def group_key(site: Site) -> tuple[str, str]:
+def group_key(site: CodeLocation) -> tuple[str, str]:
     """A function of the user's is one cause, whichever of its lines runs."""
     is_by_line = site.has_known_cause or site.cause == TOP_LEVEL
     return site.cause, site.location if is_by_line else site.location.rpartition(":")[0]
 
 
-def rank_causes(spent: Iterable[Spent], duration_s: float, ranks: int = 1, idle_only: bool = True) -> list[Cause]:
+def rank_causes(
+    spent: Iterable[LocationTime], duration_s: float, ranks: int = 1, idle_only: bool = True
+) -> list[Cause]:
     """The longest first. Over several ranks the seconds are their mean, so that they compare with the duration."""
 
-    def seconds_of(items: Iterable[Spent]) -> float:
+    def seconds_of(items: Iterable[LocationTime]) -> float:
         return sum(each.idle_s if idle_only else each.seconds for each in items)
 
     causes = []
     for (cause, _), items in grouped(spent, lambda each: group_key(each.site)).items():
         seconds = seconds_of(items)
-        if seconds / ranks >= max(_LEAST_SHARE * duration_s, 0.05):
+        if seconds / ranks >= max(_MIN_SHARE * duration_s, 0.05):
             by_line = grouped(items, lambda each: (each.site.location, each.site.inside))
             location, inside = max(by_line, key=lambda line: seconds_of(by_line[line]))
             is_estimate = idle_only and sum(each.estimated_idle_s for each in items) > _ESTIMATED_SHARE * seconds
             bounds_s = _widened(items, ranks) if idle_only else (None, None)
             causes.append(Cause(cause, location, seconds / ranks, inside or None, is_estimate, *bounds_s))
-    return sorted(causes, key=lambda cause: -cause.seconds)[:_MOST_CAUSES]
+    return sorted(causes, key=lambda cause: -cause.seconds)[:_MAX_CAUSES]
 
 
-def _widened(items: list[Spent], ranks: int) -> tuple[float, float]:
+def _widened(items: list[LocationTime], ranks: int) -> tuple[float, float]:
     """The lines' range, with the error that comes from knowing their time only from samples."""
     low_s, high_s = sum(each.min_idle_s for each in items), sum(each.max_idle_s for each in items)
     error_s = _sampling_error_s(high_s)

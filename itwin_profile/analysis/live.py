@@ -9,20 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from itwin_profile.analysis.following import FollowedStream
+from itwin_profile.analysis.followed import FollowedStream
 from itwin_profile.analysis.results import Summary, total, weighted_mean
 from itwin_profile.analysis.summary import summarize, summarize_calls
 from itwin_profile.analysis.traces import Array, recorded_devices
-from itwin_profile.recording.events import Event, read_start
+from itwin_profile.common.units import format_duration
+from itwin_profile.recording.events import Event
 from itwin_profile.recording.layout import StreamFiles, find_streams
-from itwin_profile.recording.reader import Recording, read_streams
+from itwin_profile.recording.reader import Recording, open_stream, read_streams
 from itwin_profile.recording.samples import NO_DEVICE, or_none
-from itwin_profile.units import format_duration
 
-_PATIENCE_S = 5.0  # beyond the source's own pace, for a busy machine or a network disk
+_STALE_MARGIN_S = 5.0  # beyond the source's own pace, for a busy machine or a network disk
 
 
 class State(enum.Enum):
+    """What a live view says of a job."""
+
     WAITING = "Waiting"
     LIVE = "Live"
     STALE = "Stale"
@@ -33,6 +35,8 @@ class State(enum.Enum):
 
 
 class SourceProblem(NamedTuple):
+    """Why Prometheus gives no readings."""
+
     message: str
     is_down: bool  # False where the source answers, but has nothing new
 
@@ -53,7 +57,9 @@ class LiveGPU:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class JobStatus:
+    """A job at one moment."""
+
     state: State
     detail: str
     summary: Summary | None = None  # None until there is a sample
@@ -76,7 +82,7 @@ class Snapshot:
 
 
 class LiveJob:
-    """`folder` need not exist yet. `ask_source` is for a caller that is itself writing the job from Prometheus."""
+    """Follows a job, whose `folder` need not exist yet. `ask_source` is for a caller that writes it from Prometheus."""
 
     def __init__(
         self,
@@ -95,7 +101,7 @@ class LiveJob:
         started = (each for each in self._followed.values() if len(each.rows))
         return sorted(started, key=lambda each: each.stream.start.unix_time)
 
-    def refresh(self, now: float | None = None) -> Snapshot:
+    def refresh(self, now: float | None = None) -> JobStatus:
         self._read_new()
         now, streams = now or time.time(), self.streams
         running = [each for each in self._followed.values() if self._ask_source or each.stream.is_live]
@@ -104,23 +110,26 @@ class LiveJob:
             return self._ended(now)
         if not streams:
             state = State.SOURCE_DOWN if problem and problem.is_down else State.WAITING
-            return Snapshot(state, problem.message if problem else "Nothing has been recorded yet.")
+            return JobStatus(state, problem.message if problem else "Nothing has been recorded yet.")
         summary = summarize_calls(self.folder.name, [each.call() for each in streams], self._prices)
         running = [each for each in streams if each in running]
         gpus = _latest_gpus(running, now)
         state, detail = _state(running, gpus, problem, now)
-        return Snapshot(state, detail, summary, gpus, _phase(running, now))
+        return JobStatus(state, detail, summary, gpus, _phase(running, now))
 
     def _read_new(self) -> None:
         for files in set(find_streams(self.folder)) - self._followed.keys() - self._other_streams:
-            if (start := read_start(files.events)) and start.kind == "measurement":
-                self._followed[files] = FollowedStream(files, start)
-            elif start:
+            if (stream := open_stream(files)) is None:
+                continue
+            is_copy = any(stream.identity == each.stream.identity for each in self._followed.values())
+            if stream.start.kind == "measurement" and not is_copy:
+                self._followed[files] = FollowedStream(files, stream.start)
+            else:
                 self._other_streams.add(files)
         for followed in self._followed.values():
             followed.read_new()
 
-    def _ended(self, now: float) -> Snapshot:
+    def _ended(self, now: float) -> JobStatus:
         """From the whole recording, once, so that the figures are those of `itwin-profile summary`."""
         # A stream's files reach the disk one after the other, and its end may come before its last rows.
         read = [(each.duration_s, each.stream.outcome, each.stream.profile) for each in self._followed.values()]
@@ -129,10 +138,10 @@ class LiveJob:
         summary = self._final[1]
         ago = format_duration(max(now - max(each.stream.ended_at for each in self._followed.values()), 0))
         if not summary.complete:
-            return Snapshot(State.STOPPED, f"The recording stopped {ago} ago, without every rank's end.", summary)
+            return JobStatus(State.STOPPED, f"The recording stopped {ago} ago, without every rank's end.", summary)
         if summary.failed:
-            return Snapshot(State.FAILED, f"Training raised an exception {ago} ago.", summary)
-        return Snapshot(State.FINISHED, f"The job ended {ago} ago.", summary)
+            return JobStatus(State.FAILED, f"Training raised an exception {ago} ago.", summary)
+        return JobStatus(State.FINISHED, f"The job ended {ago} ago.", summary)
 
 
 def gpu_label(followed: FollowedStream, device: Event) -> str:
@@ -163,7 +172,7 @@ def _latest_gpus(running: list[FollowedStream], now: float) -> tuple[LiveGPU, ..
         for number, device in recorded_devices(followed.stream, followed.rows).items():
             last = readings_of(followed.rows, number)[-1:]
             age_s = max(now - float(reading_times(followed, device, last)[0]), 0.0) if len(last) else None
-            is_stale = age_s is not None and age_s > longest_pause_s(followed, device) + _PATIENCE_S
+            is_stale = age_s is not None and age_s > longest_pause_s(followed, device) + _STALE_MARGIN_S
             utilization, power, memory = (
                 or_none(float(last[column][0])) if len(last) and not is_stale else None
                 for column in ("utilization_percent", "power_W", "memory_used_MiB")
@@ -184,7 +193,7 @@ def _recorded_problem(running: list[FollowedStream]) -> SourceProblem | None:
 def _silence_s(followed: FollowedStream, now: float) -> float:
     """How long the stream has had no new row, or 0 if that is no longer than usual."""
     silence_s = now - followed.stream.start.unix_time - followed.duration_s
-    return silence_s if silence_s > longest_pause_s(followed, {}) + _PATIENCE_S else 0.0
+    return silence_s if silence_s > longest_pause_s(followed, {}) + _STALE_MARGIN_S else 0.0
 
 
 def _state(

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from itwin_profile.analysis.results import EpochSummary, PhaseSummary, ratio
 from itwin_profile.analysis.traces import Call
+from itwin_profile.common.units import format_duration
 from itwin_profile.recording.events import Event
-from itwin_profile.recording.usage import LEAST_COVERAGE, Usage
-from itwin_profile.units import format_duration
+from itwin_profile.recording.profile import MIN_COVERAGE, Usage
 
 
 @dataclass
@@ -42,12 +42,12 @@ class _Tally:
         coverage = min(
             ratio(sum(each[0] for each in best.values()), sum(each[1] for each in best.values())) or 0.0, 1.0
         )
-        return sum(each[2] for each in best.values()) if coverage >= LEAST_COVERAGE else None, round(coverage, 3)
+        return sum(each[2] for each in best.values()) if coverage >= MIN_COVERAGE else None, round(coverage, 3)
 
     def utilization_percent(self) -> float | None:
         seen = {key: usage for key, usage in self.usage.items() if usage.busy_covered_s}
         seen_s = sum(usage.busy_covered_s for usage in seen.values())
-        if seen_s < LEAST_COVERAGE * sum(self.seconds[rank] for _, rank in seen):
+        if seen_s < MIN_COVERAGE * sum(self.seconds[rank] for _, rank in seen):
             return None
         return ratio(sum(usage.busy_s for usage in seen.values()), seen_s, 100)
 

@@ -6,13 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from itwin_profile.analysis.idle import Spent, attribute, rank_causes
+from itwin_profile.analysis.idle import LocationTime, attribute, rank_causes
 from itwin_profile.analysis.results import RankSummary, ratio, total
 from itwin_profile.analysis.traces import Call, Trace
-from itwin_profile.messages import Site
+from itwin_profile.recording.profile import CodeLocation
 
 
 class RankData:
+    """One rank's calls, and the figures that summaries and findings share."""
+
     def __init__(self, calls: list[Call]) -> None:
         self.calls = calls
         self.rank = calls[0].rank
@@ -20,10 +22,10 @@ class RankData:
         self.gpus: list[Trace] = [trace for call in calls for trace in call.gpus]
 
     @cached_property
-    def spent(self) -> list[Spent]:
+    def spent(self) -> list[LocationTime]:
         return [each for call in self.calls for each in attribute(call)]
 
-    def seconds_where(self, matches: Callable[[Site], bool]) -> float:
+    def seconds_where(self, matches: Callable[[CodeLocation], bool]) -> float:
         return sum(each.seconds for each in self.spent if matches(each.site))
 
     def count(self, what: str) -> int:

@@ -4,18 +4,22 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from itwin_profile.recording.usage import SensorTraits
-from itwin_profile.units import format_duration
+from itwin_profile.common.units import format_duration
+from itwin_profile.recording.profile import SensorTraits
 
 
 @dataclass(frozen=True)
 class Gap:
+    """A stretch with no reading."""
+
     start_s: float
     seconds: float
 
 
 @dataclass(frozen=True)
 class GPUSummary:
+    """One physical GPU, counted once."""
+
     uuid: str
     name: str
     host: str
@@ -43,6 +47,8 @@ class GPUSummary:
 
 @dataclass(frozen=True)
 class PhaseSummary:
+    """All occurrences of one phase, over all ranks."""
+
     name: str
     path: str  # with the phases around it: epoch/validation
     depth: int
@@ -56,6 +62,8 @@ class PhaseSummary:
 
 @dataclass(frozen=True)
 class EpochSummary:
+    """One epoch, over all ranks."""
+
     epoch: int
     duration_s: float
     gpu_energy_J: float | None
@@ -66,6 +74,8 @@ class EpochSummary:
 
 @dataclass(frozen=True)
 class Cause:
+    """The time at one kind of work, and the user's line that it comes from."""
+
     cause: str
     location: str
     seconds: float
@@ -82,6 +92,8 @@ class Cause:
 
 @dataclass(frozen=True)
 class RankSummary:
+    """One rank, over all its calls."""
+
     rank: int
     host: str
     complete: bool
@@ -98,6 +110,8 @@ class RankSummary:
 
 @dataclass(frozen=True)
 class Finding:
+    """Something worth changing, with its evidence and its cost."""
+
     kind: str
     rank: int | None
     message: str  # evidence, cost and advice, as sentences
@@ -110,6 +124,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Footprint:
+    """A job's carbon and electricity cost, and what they count."""
+
     energy_kWh: float
     carbon_g: float | None
     cost: float | None
@@ -118,6 +134,8 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Summary:
+    """A job's figures."""
+
     job_id: str
     complete: bool
     running: bool
@@ -157,6 +175,7 @@ class Summary:
     unmeasured_s: float | None = None  # for which there is no utilisation: neither busy nor idle
     gpu_energy_coverage: float | None = None  # the share of the GPUs' time that gpu_energy_J stands for
     gpu_utilization_coverage: float | None = None
+    warmup_s: float = 0.0  # left out of gpu_utilization_percent; every other figure covers the whole call
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""

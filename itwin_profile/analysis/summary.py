@@ -1,5 +1,6 @@
 """The whole job in one `Summary`."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from itwin_profile.analysis.findings import find
 from itwin_profile.analysis.gpus import summarize_gpus
 from itwin_profile.analysis.idle import rank_causes
+from itwin_profile.analysis.nested import nested_call
 from itwin_profile.analysis.phases import summarize_epochs, summarize_phases
 from itwin_profile.analysis.ranks import RankData, missing_ranks
 from itwin_profile.analysis.results import (
@@ -21,12 +23,16 @@ from itwin_profile.analysis.results import (
     weighted_mean,
 )
 from itwin_profile.analysis.traces import Call, grouped, load_call, span_s, without_overlap
+from itwin_profile.common.units import JOULES_PER_KWH, format_duration, format_ranks
 from itwin_profile.errors import RecordingError
-from itwin_profile.recording.reader import Recording, read_streams
+from itwin_profile.recording.layout import StreamFiles, rank_folder
+from itwin_profile.recording.reader import Recording, open_stream
+from itwin_profile.recording.warmup import EPSILON_S
 from itwin_profile.settings import Settings
-from itwin_profile.units import JOULES_PER_KWH, format_duration, format_ranks
 
 _BUSY_ENOUGH = 0.9
+_FIRST_WRITE_TIMEOUT_S = 2.0
+_MAX_DAMAGE_NOTES = 10
 _NOTED_SHARE, _NOTED_S = 0.05, 1.0
 
 
@@ -39,12 +45,16 @@ def summarize(recording: Recording, prices: Mapping[str, Any] | None = None) -> 
     return summarize_calls(recording.job_id, load_calls(recording), prices)
 
 
-def summarize_call(job_folder: Path, rank: int, call_id: str) -> Summary:
-    """One rank's part of one call."""
-    streams = [stream for stream in read_streams(job_folder, rank) if stream.files.stream_id == call_id]
-    if not streams:
+def summarize_call(job_folder: Path, rank: int, call_id: str, marks: Mapping[int, float] | None = None) -> Summary:
+    """One rank's part of one call, or what lies between two `marks` of it."""
+    files = StreamFiles(rank_folder(job_folder, rank), call_id)
+    deadline = time.monotonic() + _FIRST_WRITE_TIMEOUT_S * bool(marks)
+    while not (stream := files.events.exists() and open_stream(files)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if not stream:
         raise RecordingError(f"nothing of this call has been recorded in {job_folder}")
-    return summarize_calls(streams[0].start.job.job_id, [load_call(streams[0])], one_rank=True)
+    call = nested_call(stream, marks) if marks else load_call(stream)
+    return summarize_calls(stream.start.job.job_id, [call], one_rank=True)
 
 
 def summarize_calls(
@@ -103,6 +113,7 @@ def summarize_calls(
         waiting_s=weighted_mean([(rank.summary.waiting_s, 1) for rank in ranks]),
         unmeasured_s=weighted_mean([(rank.summary.unmeasured_s, 1) for rank in ranks]),
         gpu_energy_coverage=_energy_coverage(gpus, len(ranks), [] if one_rank else missing),
+        warmup_s=max((call.host.skipped_s for call in calls), default=0.0),
         gpu_utilization_coverage=weighted_mean([(gpu.utilization_coverage, gpu.duration_s) for gpu in gpus]),
     )
     return replace(summary, verdict=_verdict(summary))
@@ -171,7 +182,7 @@ def _verdict(summary: Summary) -> str:
     # The shares are of each rank's own measured time, since ranks may have run for different times.
     known = [rank for rank in summary.ranks if rank.idle_s is not None]
     unmeasured_s = summary.unmeasured_s or 0.0
-    measured_s = sum(rank.duration_s for rank in known) / len(known) - unmeasured_s
+    measured_s = max(sum(rank.duration_s for rank in known) / len(known) - unmeasured_s, EPSILON_S)
     is_partial = unmeasured_s > max(_NOTED_SHARE * duration_s, _NOTED_S)
     span = f"of the {format_duration(measured_s)} that were measured" if is_partial else "of the run"
     rest = f" Nothing is known of the other {format_duration(unmeasured_s)}." * is_partial
@@ -191,7 +202,10 @@ def _verdict(summary: Summary) -> str:
 def _quality(ranks: list[RankData], gpus: list[GPUSummary], missing: list[int], is_running: bool) -> list[str]:
     notes = [f"no recording from {format_ranks(missing)}: the totals leave that out"] if missing else []
     notes += [] if ranks else ["the recording has no measurement"]
-    if unfinished := [rank.rank for rank in ranks if not rank.summary.complete]:
+    damaged = {rank.rank: [path for call in rank.calls for path in call.stream.damaged_files] for rank in ranks}
+    for path in sorted(path for paths in damaged.values() for path in paths)[:_MAX_DAMAGE_NOTES]:
+        notes.append(f"{path.parent.name}/{path.name} is damaged: the figures lack what could not be read")
+    if unfinished := [rank.rank for rank in ranks if not rank.summary.complete and not damaged[rank.rank]]:
         notes.append(
             f"{format_ranks(unfinished)}: {'still running' if is_running else 'stopped before the call ended'}"
         )

@@ -10,20 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from itwin_profile.recording.events import Event
+from itwin_profile.recording.metrics import METRICS
+from itwin_profile.recording.profile import MIN_BUSY_SHARE, DeviceProfile, PowerLevels, SensorTraits
 from itwin_profile.recording.reader import Stream
-from itwin_profile.recording.samples import NO_DEVICE, Flag, outlasts_warmup
-from itwin_profile.recording.usage import MIN_BUSY_SHARE, DeviceProfile, PowerLevels, SensorTraits
+from itwin_profile.recording.samples import ABSENT, NO_DEVICE, Flag
+from itwin_profile.recording.warmup import EPSILON_S, skipped_s
 
 Array = NDArray[Any]
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
-_DEVICE_COLUMNS = (
-    "elapsed_s", "duration_s", "energy_J", "covered_s", "integrated_s", "power_W", "sensor_power_W",
-    "utilization_percent", "memory_used_MiB", "sm_clock_MHz", "throttle", "flags",
-)  # fmt: skip
-_HOST_COLUMNS = (
-    "elapsed_s", "duration_s", "cpu_energy_J", "cpu_utilization_percent", "host_memory_used_MiB", "phase", "flags",
-)  # fmt: skip
+_SHARED_COLUMNS = ("elapsed_s", "duration_s", "flags")
+_DEVICE_COLUMNS = (*_SHARED_COLUMNS, "covered_s", "integrated_s", *(each.column for each in METRICS if each.over_gpus))
+_HOST_COLUMNS = (*_SHARED_COLUMNS, "phase", *(each.column for each in METRICS if not each.over_gpus))
 
 
 @dataclass(frozen=True)
@@ -78,11 +76,14 @@ class Trace:
         return self.profile.power.waiting_s(self.device.get("default_power_limit_W"))
 
     @property
+    def skipped_s(self) -> float:
+        """How much of the call's start the warm-up leaves out of the mean utilisation."""
+        return skipped_s(self.stream.start.settings.warmup_time, self.duration_s)
+
+    @property
     def logged(self) -> Array:
-        """Selects the rows after the warm-up, or all rows of a call that did not outlast it."""
-        is_warm = (self["flags"] & int(Flag.WARMUP)) == 0
-        has_outlasted = outlasts_warmup(self["duration_s"][is_warm].sum(), self["duration_s"][~is_warm].sum())
-        return np.asarray(is_warm if has_outlasted else np.ones_like(is_warm))
+        """Selects the rows that the warm-up does not leave out."""
+        return np.asarray(self["elapsed_s"] > self.skipped_s + EPSILON_S)
 
     def integral(self, column: str, rows: Array | None = None) -> tuple[float, float]:
         """The column summed over time, and the seconds for which it is known."""
@@ -101,6 +102,8 @@ class Trace:
 
 @dataclass(frozen=True)
 class Call:
+    """One rank's measured call: a trace of its host, and one of each GPU."""
+
     stream: Stream
     host: Trace
     gpus: list[Trace]
@@ -115,9 +118,9 @@ class Call:
 
     @property
     def is_complete(self) -> bool:
-        """Whether it saw its end, and its samples reach that far."""
+        """Whether it saw its end, its samples reach that far, and nothing of it is damaged."""
         has_last_row = bool((self.host["flags"][-1:] & int(Flag.FINAL)).any())
-        return has_last_row and self.stream.outcome in ("returned", "raised")
+        return has_last_row and self.stream.outcome in ("returned", "raised") and not self.stream.damaged_files
 
 
 def recorded_devices(stream: Stream, rows: Array) -> dict[int, Event]:
@@ -134,11 +137,12 @@ def recorded_devices(stream: Stream, rows: Array) -> dict[int, Event]:
 
 
 def load_call(stream: Stream, rows: Array | None = None) -> Call:
-    """Only the columns in use are kept, which lets a week of samples fit in memory."""
-    rows = stream.rows() if rows is None else rows
+    """A column with no readings takes no room, which lets a week of samples fit in memory."""
+    rows, _ = stream.rows() if rows is None else rows, stream.profile  # Reading them finds any damage.
 
     def columns(names: Iterable[str], selected: Array) -> dict[str, Array]:
-        return {name: rows[name][selected] for name in names}
+        own = ((name, rows[name][selected]) for name in names)
+        return {name: np.broadcast_to(ABSENT, each.shape) if np.isnan(each).all() else each for name, each in own}
 
     host = Trace(stream, columns(_HOST_COLUMNS, (rows["flags"] & int(Flag.LAST_DEVICE)) != 0), {})
     gpus = [

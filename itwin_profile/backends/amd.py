@@ -22,8 +22,8 @@ from itwin_profile.backends.base import (
     probe,
 )
 from itwin_profile.backends.visibility import rocm_visible
+from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.errors import NoGPUError
-from itwin_profile.units import BYTES_PER_MIB
 
 _NO_READING = (0xFFFF, 0xFFFFFFFF, 0xFFFFFFFFFFFFFFFF)
 _TWO_DIE_CARD = re.compile(r"^(?!.*MI210).*(MI2[05]0|Aldebaran)", re.IGNORECASE)  # The MI210 has one.
@@ -40,6 +40,8 @@ _RESIDENCY_COUNTERS = {
 
 
 class _Handles(NamedTuple):
+    """The driver's handles for one device."""
+
     own: Any
     sensor: Any  # the die or partition that reports the power
     partition: int | None = None  # set where the driver gives each partition's activity
@@ -67,6 +69,8 @@ def _number(answer: Mapping[str, Any], *keys: str) -> float:
 
 
 class AMDBackend(GPUBackend):
+    """AMD GPUs, through amdsmi."""
+
     def __init__(self) -> None:
         amdsmi = self.man_lib
         try:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from itwin_profile.common.log import log_error, suppress_and_log
 from itwin_profile.settings import Settings
 
 PciAddress = tuple[int, int, int]  # domain, bus, device
@@ -35,6 +36,8 @@ class Sensor(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Device:
+    """One GPU, or the part of one that a process sees."""
+
     uuid: str  # of the physical GPU, also for a MIG instance; empty while the GPU does not answer
     name: str
     index: int  # the driver's
@@ -180,6 +183,7 @@ def probe(problems: dict[str, str], sensor: str, read: Callable[..., Any], *argu
             return None
         value = float(answer)
     except Exception as error:
+        log_error(f"cannot read the {sensor}", error)
         problems[sensor] = " ".join(str(error).split()) or type(error).__name__
         return None
     if not 0 <= value < math.inf:
@@ -197,3 +201,14 @@ def parse_pci(address: str) -> PciAddress:
     """NVML writes 00000000:1A:00.0 where amdsmi writes 0000:1a:00.0."""
     domain, bus, device = address.split(".")[0].split(":")
     return int(domain, 16), int(bus, 16), int(device, 16)
+
+
+def listed_processes(backend: GPUBackend, device: Device) -> dict[int, float | None]:
+    """`GPUBackend.processes`, or nothing: many drivers and containers keep no list."""
+    with suppress_and_log("the driver lists no processes"):
+        return backend.processes(device)
+    return {}
+
+
+def read_or_none(backend: GPUBackend, device: Device, sensor: Sensor) -> float | None:
+    return probe({}, sensor.value, backend.read_sensor, device, sensor)

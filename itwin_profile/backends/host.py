@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from itwin_profile.units import BYTES_PER_MIB
+from itwin_profile.common.units import BYTES_PER_MIB
 
 POWERCAP = Path("/sys/class/powercap")
 _RESCAN_S = 2.0  # Listing children reads every process of the machine.
@@ -16,6 +16,8 @@ _PAGE_WALK_SHARE = 0.001  # of the time. Finding shared pages walks the page tab
 
 
 class HostReading(NamedTuple):
+    """The host's figures for one interval."""
+
     cpu_utilization_percent: float | None  # 100 is one core
     memory_used_MiB: float | None
     cpu_energy_J: float | None  # since the source was made

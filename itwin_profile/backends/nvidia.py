@@ -21,8 +21,8 @@ from itwin_profile.backends.base import (
 )
 from itwin_profile.backends.nvidia_gpm import ActivityMeter
 from itwin_profile.backends.visibility import cuda_visible, cuda_visible_mig
+from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.errors import NoGPUError
-from itwin_profile.units import BYTES_PER_MIB
 
 _POWER_INSTANT_FIELD = 186
 _GPU_SCOPE, _MODULE_SCOPE = 0, 1
@@ -31,6 +31,8 @@ _THROTTLE_REASONS = {Throttle.POWER: 0x4, Throttle.HEAT: 0x20 | 0x40, Throttle.B
 
 
 class _Handles(NamedTuple):
+    """The driver's handles for one device."""
+
     board: Any
     instance: Any = None  # of a MIG instance, which has its own memory and nothing else
 
@@ -40,6 +42,8 @@ class _Handles(NamedTuple):
 
 
 class NvidiaBackend(GPUBackend):
+    """NVIDIA GPUs, through NVML."""
+
     def __init__(self) -> None:
         try:
             self.man_lib.nvmlInit()

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 _METRIC_IDS = (2, 5, 10)  # SM, tensor, DRAM
-_SHORTEST_WINDOW_S = 0.1  # NVML wants its two samples further apart than this.
+_MIN_WINDOW_S = 0.1  # NVML wants its two samples further apart than this.
 
 
 class ActivityMeter:
@@ -21,7 +21,7 @@ class ActivityMeter:
 
     def read(self) -> list[float | None]:
         nothing: list[float | None] = [None] * len(_METRIC_IDS)
-        if self._sampled_at is not None and time.monotonic() - self._sampled_at <= _SHORTEST_WINDOW_S:
+        if self._sampled_at is not None and time.monotonic() - self._sampled_at <= _MIN_WINDOW_S:
             return nothing
         if self._instance_id is None:
             self._nvml.nvmlGpmSampleGet(self._board, self._older)

@@ -16,12 +16,9 @@ def check_backend(settings: Settings) -> None:
     """Refuse an unknown name or unusable settings before training starts, without asking any driver or server."""
     if settings.backend == "dcgm":
         _backend_class("dcgm")(settings)
-    elif settings.backend != "auto" and settings.backend not in _BUILT_IN:
-        from importlib.metadata import entry_points
-
-        known = ["auto", *_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]
-        if settings.backend not in known:
-            raise ConfigError(f"backend '{settings.backend}' is unknown. {did_you_mean(settings.backend, known)}")
+    elif settings.backend not in (known := ["auto", *_BUILT_IN]) and settings.backend not in _plug_ins():
+        hint = did_you_mean(settings.backend, [*known, *_plug_ins()])
+        raise ConfigError(f"backend '{settings.backend}' is unknown. {hint}")
 
 
 def open_backend(settings: Settings) -> GPUBackend:
@@ -49,6 +46,10 @@ def detect_gpu_backend() -> GPUBackend:
 def _backend_class(name: str) -> Any:
     if name in _BUILT_IN:
         return getattr(import_module(f"itwin_profile.backends.{name}"), _BUILT_IN[name])
+    return _plug_ins()[name].load()
+
+
+def _plug_ins() -> dict[str, Any]:
     from importlib.metadata import entry_points
 
-    return entry_points(group=ENTRY_POINT_GROUP)[name].load()
+    return {each.name.lower(): each for each in entry_points(group=ENTRY_POINT_GROUP)}

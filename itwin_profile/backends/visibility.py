@@ -1,9 +1,16 @@
 """The rules by which CUDA and ROCm turn their environment variables into a list of devices."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 
+VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _LEADING_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+
+
+def visibility(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Those of the variables that are set, the one that has the last word first."""
+    return {name: env[name] for name in VISIBILITY_VARIABLES if name in env}
 
 
 def cuda_visible(value: str | None, uuids: Sequence[str]) -> list[int]:

@@ -1,25 +1,26 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
 from itwin_profile import __version__
-from itwin_profile.cli import compare, dashboard, doctor, export, fetch, list_jobs, report, run, summary, sync, train
+from itwin_profile.cli import dashboard, doctor, fetch, results, run, sync, train
+from itwin_profile.common.log import log_error, warn
 from itwin_profile.errors import ConfigError, ProfileError
-from itwin_profile.notices import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train.train)
 app.command()(train.init)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(doctor.doctor)
-app.command("list")(list_jobs.list_jobs)
-app.command()(summary.summary)
-app.command()(report.report)
-app.command()(compare.compare)
-app.command()(export.export)
+app.command("list")(results.list_jobs)
+app.command()(results.summary)
+app.command()(results.report)
+app.command()(results.compare)
+app.command()(results.export)
 app.command()(sync.sync)
 app.command()(fetch.fetch)
 app.command()(dashboard.dashboard)
@@ -35,8 +36,11 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
 def main() -> None:
     """Exit codes: 0 for success, 1 for a failure or a failed gate, 2 for wrong use."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A name may hold what the locale cannot show.
     try:
         app(prog_name="itwin-profile")
     except ProfileError as error:
-        say(f"error: {error}")
+        log_error("the command failed", error)
+        warn(f"error: {error}")
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,3 +1,5 @@
+"""`dashboard`: a job in the browser, from its recording or from Prometheus."""
+
 import re
 import tempfile
 import threading
@@ -11,13 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from itwin_profile.cli.options import PROMETHEUS_SETTINGS, TIME_HELP, TrackingUri, open_job, parse_time, with_settings
+from itwin_profile.common.log import WarnOnce, log_error, warn
+from itwin_profile.common.redaction import describe
 from itwin_profile.errors import ConfigError, ProfileError
-from itwin_profile.notices import Once, say
-from itwin_profile.redaction import describe
 from itwin_profile.settings import Settings
 
 if TYPE_CHECKING:
-    from itwin_profile.views.dashboard import Site
+    from itwin_profile.views.dashboard import JobCatalog
 
 _POLL_S = 1.0
 
@@ -41,38 +43,40 @@ def dashboard(
     checked = Settings.resolve(settings)
     start = parse_time("--since", since or "30m", time.time())
     with (
-        _prometheus(checked, start) if is_from_prometheus else _recordings(job or checked.savedir, tracking_uri) as site
+        _prometheus(checked, start)
+        if is_from_prometheus
+        else _recordings(job or checked.savedir, tracking_uri) as catalog
     ):
         from itwin_profile.views.dashboard_server import check_address, serve
 
         check_address(host, port)
         address = f"[{host}]" if ":" in host else host
-        say(f"the dashboard is at http://{address}:{port}; Ctrl-C ends it")
-        serve(site, host, port)
+        warn(f"the dashboard is at http://{address}:{port}; Ctrl-C ends it")
+        serve(catalog, host, port)
 
 
 @contextmanager
-def _recordings(job: str, tracking_uri: str | None) -> Iterator["Site"]:
-    from itwin_profile.views.dashboard import Site
+def _recordings(job: str, tracking_uri: str | None) -> Iterator["JobCatalog"]:
+    from itwin_profile.views.dashboard import JobCatalog
 
     if job.startswith("runs:/"):
         with open_job(job, tracking_uri) as recording:
-            yield Site(recording.folder)
+            yield JobCatalog(recording.folder)
     elif (path := Path(job).expanduser().resolve()).is_file():
         raise ConfigError(f"{job} is not a folder; give a job's folder, a savedir or runs:/<id>")
     else:
         if not path.exists():
-            say(f"{path} does not exist yet; waiting for a job to make it")
-        yield Site(path)
+            warn(f"{path} does not exist yet; waiting for a job to make it")
+        yield JobCatalog(path)
 
 
 @contextmanager
-def _prometheus(settings: Settings, start: float) -> Iterator["Site"]:
+def _prometheus(settings: Settings, start: float) -> Iterator["JobCatalog"]:
     """A thread keeps a temporary recording up to date, and the page reads that like any other."""
     from itwin_profile.analysis.live import SourceProblem
-    from itwin_profile.backends.dcgm_labels import Selection
-    from itwin_profile.sampler.transcript import Transcript
-    from itwin_profile.views.dashboard import Site
+    from itwin_profile.backends.dcgm.labels import SeriesFilter
+    from itwin_profile.sampler.dcgm.importer import PrometheusImporter
+    from itwin_profile.views.dashboard import JobCatalog
 
     problem: SourceProblem | None = SourceProblem(f"Asking Prometheus at {settings.prometheus_url}.", is_down=False)
     stopping = threading.Event()
@@ -81,25 +85,26 @@ def _prometheus(settings: Settings, start: float) -> Iterator["Site"]:
         nonlocal problem
         while not stopping.is_set():
             try:
-                transcript.extend(time.time())
-                waiting = "The exporter has not yet updated twice." if transcript.is_empty else None
-                problem = SourceProblem(text, False) if (text := transcript.feed.no_match() or waiting) else None
-                transcript.note_doubts()
+                importer.extend(time.time())
+                waiting = "The exporter has not yet updated twice." if importer.is_empty else None
+                problem = SourceProblem(text, False) if (text := importer.reader.no_match() or waiting) else None
+                importer.note_doubts()
             except Exception as error:
-                problem = SourceProblem(str(error) if isinstance(error, ProfileError) else describe(error), True)
+                log_error("cannot read Prometheus", error)
+                problem = SourceProblem(describe(error), True)
             stopping.wait(_POLL_S)
         with suppress(ProfileError):
-            transcript.close()
+            importer.close()
 
-    selection = Selection.from_settings(settings)
+    selection = SeriesFilter.from_settings(settings)
     names = selection.pods or selection.nodes or selection.uuids or [selection.namespace or ""]
     title = re.sub(r"[^\w.-]", "_", names[0])[:100] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
     with tempfile.TemporaryDirectory(prefix="itwin-profile-", ignore_cleanup_errors=True) as savedir:
-        transcript = Transcript(replace(settings, savedir=savedir, job_id=title.lstrip(".")), start, Once())
+        importer = PrometheusImporter(replace(settings, savedir=savedir, job_id=title.lstrip(".")), start, WarnOnce())
         thread = threading.Thread(target=follow, name="itwin-profile-prometheus", daemon=True)
         thread.start()
         try:
-            yield Site(transcript.folder, lambda: problem)
+            yield JobCatalog(importer.folder, lambda: problem)
         finally:
             stopping.set()
             thread.join(2 * _POLL_S)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,9 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from itwin_profile.errors import ConfigError, ProfileError
-from itwin_profile.redaction import describe
-from itwin_profile.settings import SETTING_NAMES, Settings
+from itwin_profile.common.redaction import describe
+from itwin_profile.errors import ConfigError, ProfileError, RecordingError
+from itwin_profile.settings import SETTING_NAMES, Settings, variable_of
 
 if TYPE_CHECKING:
     from itwin_profile.recording.reader import Recording
@@ -27,7 +28,7 @@ PROMETHEUS_SETTINGS = (
 )  # fmt: skip
 TIME_HELP = "how long ago (90m, 6h, 2d), a time such as 2026-03-01T14:00 (local, or add Z), or Unix seconds"
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-Job = Annotated[str, typer.Argument(help="A job's folder, a savedir (its newest job), or runs:/<id>.")]
+Job = Annotated[str | None, typer.Argument(help="A job's folder, a savedir (its newest job), or runs:/<id>.")]
 TrackingUri = Annotated[str | None, typer.Option(help="The MLflow tracker; by default MLFLOW_TRACKING_URI.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
@@ -41,8 +42,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> None:
             given = {each.name: value for each in chosen if (value := arguments.pop(each.name)) not in (None, [])}
-            checked = Settings.resolve(given)
-            command(**arguments, settings={name: getattr(checked, name) for name in given})
+            command(**arguments, settings=Settings.parse(given))
 
         flags = [
             inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(each))
@@ -77,27 +77,33 @@ def parse_time(flag: str, text: str, now: float) -> float:
         raise ConfigError(f"{flag} must be {TIME_HELP}, not {text!r}") from None
 
 
+def default_savedir() -> str:
+    return os.environ.get(variable_of("savedir")) or Settings.savedir
+
+
 @contextmanager
-def open_job(job: str, tracking_uri: str | None = None) -> Iterator["Recording"]:
+def open_job(job: str | None, tracking_uri: str | None = None) -> Iterator["Recording"]:
     from itwin_profile.recording.reader import open_recording
 
-    if not job.startswith("runs:/"):
+    if not (job := job or default_savedir()).startswith("runs:/"):
         yield open_recording(job)
         return
-    from itwin_profile.delivery.artifacts import download
-    from itwin_profile.loggers.mlflow_client import connect
+    from itwin_profile.delivery.artifacts import download_recording
+    from itwin_profile.loggers.mlflow.client import connect
 
     uri = existing_tracker(tracking_uri)
     with tempfile.TemporaryDirectory(prefix="itwin-profile-") as folder:
         with tracker_errors(uri):
-            recording = download(connect(uri), job.removeprefix("runs:/").strip("/").split("/")[0], Path(folder))
+            recording = download_recording(
+                connect(uri, attempts=3), job.removeprefix("runs:/").strip("/").split("/")[0], Path(folder)
+            )
         yield recording
 
 
 def existing_tracker(tracking_uri: str | None) -> str:
     """The tracker to read from. Reading must not make an empty store."""
     from itwin_profile.loggers import MLFlowLogger
-    from itwin_profile.loggers.mlflow_target import SQLITE
+    from itwin_profile.loggers.mlflow.target import SQLITE
 
     uri = MLFlowLogger(tracking_uri=tracking_uri).tracking_uri
     if uri.startswith(SQLITE) and not Path(uri.removeprefix(SQLITE).partition("?")[0]).exists():
@@ -107,14 +113,14 @@ def existing_tracker(tracking_uri: str | None) -> str:
 
 @contextmanager
 def tracker_errors(tracking_uri: str) -> Iterator[None]:
-    from itwin_profile.loggers.mlflow_client import configure_own_process
+    from itwin_profile.loggers.mlflow.client import configure_own_process
 
     configure_own_process(tracking_uri)
     try:
         yield
-    except ProfileError:
+    except (ConfigError, RecordingError):
         raise
-    except Exception as error:
+    except Exception as error:  # MLflow's plug-ins raise the errors of their own libraries.
         raise ProfileError(f"MLflow at {tracking_uri} failed ({describe(error)})") from error
 
 

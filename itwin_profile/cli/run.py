@@ -1,3 +1,5 @@
+"""`run`: measures an unmodified script."""
+
 import os
 import signal
 import sys
@@ -6,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from itwin_profile.cli.options import TrackingUri, with_settings
-from itwin_profile.notices import say
+from itwin_profile.common.log import warn
 
 
 @with_settings()
@@ -28,7 +30,7 @@ def run(
     settings: dict[str, Any],
 ) -> None:
     """Measure an unmodified script. Options go before it; those about nodes start it through torchrun."""
-    from itwin_profile.loggers.mlflow_target import absolute_uri
+    from itwin_profile.loggers.mlflow.target import absolute_uri
 
     mlflow = {"MLFLOW_TRACKING_URI": tracking_uri and absolute_uri(tracking_uri)}
     mlflow["MLFLOW_EXPERIMENT_NAME"] = experiment_name
@@ -49,17 +51,17 @@ def _become_script(
     script: str, arguments: list[str], is_module: bool, sanity_serving: bool, settings: dict[str, Any]
 ) -> NoReturn:
     """A fresh interpreter in this same process: the script gets its signals and streams, and none of our state."""
-    from itwin_profile.launch.plan import WORKER_MODULE, Plan, settings_as_environment
+    from itwin_profile.launch.config import WORKER_MODULE, LaunchConfig, settings_as_environment
     from itwin_profile.launch.program import check_program
 
     check_program(script, is_module)
-    plan = Plan(is_module, sanity_serving=sanity_serving)
+    plan = LaunchConfig(is_module, sanity_serving=sanity_serving)
     env = {**os.environ, **settings_as_environment(settings), **plan.as_environment()}
     os.execve(sys.executable, [sys.executable, "-m", WORKER_MODULE, script, *arguments], env)
 
 
 def _launch(script: str, arguments: list[str], **options: Any) -> None:
-    from itwin_profile.delivery.routing import sync_command
+    from itwin_profile.delivery.worker import sync_notice
     from itwin_profile.launch import TrainerScript
 
     launch = TrainerScript(script, arguments, raise_exception=False, **options)
@@ -71,5 +73,5 @@ def _launch(script: str, arguments: list[str], **options: Any) -> None:
         print(result)
     if launch.error is not None:
         if launch.job_folder is not None:
-            say(f"what was measured is kept; to deliver all of it: {sync_command(launch.job_folder)}")
+            warn(sync_notice("what was measured is kept", launch.job_folder))
         raise typer.Exit(launch.error.exit_code)

@@ -1,3 +1,5 @@
+"""`train` and `init`: training as a YAML file says."""
+
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,34 +1,50 @@
 """Recordings as artifacts of the job run, which lets ranks share them with no common disk."""
 
+import shutil
+import tempfile
 from pathlib import Path
-from typing import Any
 
-from itwin_profile.delivery.run_tree import PARENT_TAG
 from itwin_profile.errors import RecordingError
+from itwin_profile.loggers.mlflow.client import Client, Run
+from itwin_profile.loggers.mlflow.target import PARENT_TAG
+from itwin_profile.recording.layout import rank_folder
 from itwin_profile.recording.reader import Recording, Stream, read_streams
 
-RECORDING_FOLDER = "recording"
+_FOLDER = "recording"
 
 
-def upload(client: Any, job_run_id: str, streams: list[Stream]) -> None:
+def upload(client: Client, job: Run, streams: list[Stream]) -> None:
     """Upload one rank's measurements, except those that are there already."""
-    folder = f"{RECORDING_FOLDER}/{streams[0].files.folder.name}"
-    sizes = {Path(each.path).name: each.file_size for each in client.list_artifacts(job_run_id, folder)}
-    for files in (stream.files for stream in streams if stream.start.kind == "measurement"):
+    folder = f"{_FOLDER}/{rank_folder(Path(), streams[0].global_rank)}"
+    sizes = client.list_artifacts(job, folder)
+    for stream in (each for each in streams if each.start.kind == "measurement"):
         # The events go last: a reader finds a stream by them, and then has all of it.
-        for path in (files.samples, files.profile, files.events):
-            if path.exists() and (sizes.get(path.name) or 0) < path.stat().st_size:
-                client.log_artifact(job_run_id, str(path), folder)
+        for path in (stream.files.samples, stream.files.profile, stream.files.events):
+            if path.exists() and sizes.get(path.name, 0) < path.stat().st_size:
+                with tempfile.TemporaryDirectory(prefix="itwin-profile-") as copies:  # It must not grow on the way.
+                    client.upload_artifact(job, Path(shutil.copy(path, copies)) if stream.is_live else path, folder)
 
 
-def uploaded_ranks(client: Any, job_run_id: str) -> int:
-    return len(client.list_artifacts(job_run_id, RECORDING_FOLDER))
+def uploaded_ranks(client: Client, job: Run) -> list[str]:
+    return list(client.list_artifacts(job, _FOLDER))
 
 
-def download(client: Any, run_id: str, into: Path) -> Recording:
+def download(client: Client, job: Run, into: Path, job_folder: Path | None = None) -> list[Stream]:
+    """The uploaded streams, less those that `job_folder` has at least as much of."""
+    for rank in uploaded_ranks(client, job):
+        sizes = client.list_artifacts(job, f"{_FOLDER}/{rank}")
+        on_disk = {path.name: path.stat().st_size for path in (job_folder / rank).glob("*.*")} if job_folder else {}
+        wanted = {name.partition(".")[0] for name, size in sizes.items() if on_disk.get(name, -1) < size}
+        for name in (name for name in sizes if name.partition(".")[0] in wanted):
+            client.download_artifact(job, f"{_FOLDER}/{rank}/{name}", into)
+    return read_streams(into / _FOLDER)
+
+
+def download_recording(client: Client, run_id: str, into: Path) -> Recording:
     """The recording of a job run, or of the job to which a worker run belongs."""
-    job_run_id = run_id if uploaded_ranks(client, run_id) else client.get_run(run_id).data.tags.get(PARENT_TAG)
-    if job_run_id is None or (job_run_id != run_id and not uploaded_ranks(client, job_run_id)):
+    run = client.get_run(run_id)
+    if not uploaded_ranks(client, run) and PARENT_TAG in run.tags:
+        run = client.get_run(run.tags[PARENT_TAG])
+    if not (streams := download(client, run, into)):
         raise RecordingError(f"run {run_id} has no recording; `itwin-profile sync` uploads one from the job's folder")
-    folder = Path(client.download_artifacts(job_run_id, RECORDING_FOLDER, str(into)))
-    return Recording(folder, read_streams(folder))
+    return Recording(into / _FOLDER, streams)

@@ -7,18 +7,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from itwin_profile.delivery.courier import TRACKER_PERIOD_S, Courier
-from itwin_profile.delivery.feed import Feed, log_event
-from itwin_profile.delivery.routing import reason_to_only_record, record_target
-from itwin_profile.delivery.sinks import MLflowSink
+from itwin_profile.common.log import Warn
+from itwin_profile.common.ranks import JobIdentity, Rank
+from itwin_profile.common.retry import FailurePolicy
+from itwin_profile.delivery.cursor import RecordingCursor, log_event
+from itwin_profile.delivery.exporters import TRACKER, ArtifactExporter, MLflowExporter
+from itwin_profile.delivery.series import SeriesOffset
+from itwin_profile.delivery.worker import TRACKER_PERIOD_S, ExportWorker, flush
 from itwin_profile.loggers.entries import Artifact, Entry
-from itwin_profile.loggers.mlflow_target import MLflowTarget
-from itwin_profile.messages import TRACKER
-from itwin_profile.notices import Notify
-from itwin_profile.ranks import JobIdentity, Rank
+from itwin_profile.loggers.mlflow.client import connect
+from itwin_profile.loggers.mlflow.runs import RunTree
+from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.recording.events import Start
 from itwin_profile.recording.layout import StreamFiles, new_id, rank_folder
 from itwin_profile.recording.writer import StreamWriter
@@ -29,24 +32,33 @@ class TrainerLog:
     """A `RunLog` that makes and ends the rank's runs in the background."""
 
     def __init__(
-        self, target: MLflowTarget, settings: Settings, rank: Rank, job: JobIdentity, strategy: str, notify: Notify
+        self, target: MLflowTarget, settings: Settings, rank: Rank, job: JobIdentity, strategy: str, warn: Warn
     ) -> None:
         self.target = replace(target, owns_runs=False)
-        self.is_delivered = False
+        self._has_metrics, self._outcome = False, ""
         self._settings = settings
         self._has_waited = False
         self._began_at = time.monotonic()
         job_folder = Path(settings.savedir) / job.job_id
-        self._writer = StreamWriter(StreamFiles(rank_folder(job_folder, rank.global_rank), new_id()), notify)
+        self._writer = StreamWriter(StreamFiles(rank_folder(job_folder, rank.global_rank), new_id()), warn)
         self.files = self._writer.files
         start = Start("log", job, rank, time.time(), socket.gethostname(), os.getpid(), strategy, settings)
         self._writer.start(start)
-        record_target(self._writer, target)
-        self._sink = MLflowSink(Feed.of_writer(self._writer, start), target)
-        self._courier = None
-        if not reason_to_only_record(target, settings, rank):
+        self._writer.event("tracker", **target.to_json())
+        self._runs: RunTree | None = None
+        self._workers: list[ExportWorker] = []
+        if not target.reason_to_only_record(settings, rank):
             import_module("mlflow")  # Now, or the import would take the interpreter from the first training steps.
-            self._courier = Courier(TRACKER, self._sink, TRACKER_PERIOD_S, notify, persists=True)
+            policy, cursor = FailurePolicy(TRACKER, warn), partial(RecordingCursor.of_writer, self._writer, start)
+            exporters = (
+                MLflowExporter(cursor(), partial(self._open_runs, target, start), SeriesOffset, policy),
+                ArtifactExporter(cursor(), lambda: self._runs, policy),
+            )
+            self._workers = [ExportWorker(each, TRACKER_PERIOD_S, policy) for each in exporters]
+
+    def _open_runs(self, target: MLflowTarget, start: Start) -> RunTree:
+        self._runs = RunTree(connect(target.tracking_uri), target, start)
+        return self._runs
 
     @property
     def run_id(self) -> str | None:
@@ -58,12 +70,11 @@ class TrainerLog:
 
     def _run_ids(self) -> tuple[str | None, str | None]:
         """The first to ask waits up to `start_timeout` for the runs to be made."""
-        deadline = time.monotonic() + (self._settings.start_timeout if self._courier and not self._has_waited else 0)
+        deadline = time.monotonic() + (self._settings.start_timeout if self._workers and not self._has_waited else 0)
         self._has_waited = True
-        while self._sink.tree is None and time.monotonic() < deadline:
+        while self._runs is None and time.monotonic() < deadline:
             time.sleep(0.02)
-        tree = self._sink.tree
-        return (tree.job.info.run_id, tree.worker.info.run_id) if tree else (None, None)
+        return (self._runs.job.run_id, self._runs.worker.run_id) if self._runs else (None, None)
 
     def write(self, entry: Entry) -> None:
         if isinstance(entry, Artifact) and Path(entry.path).is_relative_to(self.files.folder):
@@ -84,6 +95,9 @@ class TrainerLog:
         self._writer.event("end", outcome=outcome, elapsed_s=time.monotonic() - self._began_at)
         self.files = self._writer.close()
         self._has_waited = True
-        if self._courier is not None:
-            self._courier.end(outcome)
-            self.is_delivered = self._courier.wait(time.monotonic() + self._settings.flush_timeout)
+        self._outcome = outcome
+        self._has_metrics = bool(self._workers) and not flush(self._workers[:1], outcome, self._settings.flush_timeout)
+
+    def wait_for_artifacts(self) -> bool:
+        """After `close`, where no finalizer will upload them. Returns whether MLflow has everything."""
+        return self._has_metrics and not flush(self._workers[1:], self._outcome, self._settings.finish_timeout)

@@ -4,9 +4,12 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from itwin_profile.integrations.trackers import MLflowPlace, Outlet, Trackers
-from itwin_profile.integrations.watch import tolerating
-from itwin_profile.loggers.mlflow_target import absolute_uri
+from itwin_profile.common.log import suppress_and_warn
+from itwin_profile.common.ranks import Rank
+from itwin_profile.integrations.tracking_config import LoggerSpec, TrackingConfig
+from itwin_profile.loggers.base import Logger
+from itwin_profile.loggers.entries import Metrics
+from itwin_profile.loggers.mlflow.target import MLflowTarget
 
 _KINDS = {"MLFlowLogger": "mlflow", "TensorBoardLogger": "tensorboard", "CSVLogger": "csv", "WandbLogger": "wandb"}
 
@@ -16,19 +19,19 @@ def kind_of(logger: Any) -> str | None:
     return next((_KINDS[kind.__name__] for kind in type(logger).__mro__ if kind.__name__ in _KINDS), None)
 
 
-def find_trackers(loggers: Iterable[Any]) -> Trackers:
+def find_trackers(loggers: Iterable[Any], rank: Rank) -> TrackingConfig:
     """For rank 0. Elsewhere the loggers have no run, and would guess another version for their folder."""
-    mlflow, outlets = None, []
+    mlflow, specs = None, []
     for logger in loggers:
         kind = kind_of(logger)
-        with tolerating(f"GPU metrics do not go to the {type(logger).__name__}"):
+        with suppress_and_warn(f"GPU metrics do not go to the {type(logger).__name__}"):
             if kind == "mlflow":
-                mlflow = mlflow or MLflowPlace(absolute_uri(logger.experiment.tracking_uri), logger.run_id)
+                mlflow = mlflow or MLflowTarget.of_job_run(logger.experiment.tracking_uri, logger.run_id, rank)
             elif kind == "wandb":
-                outlets.append(Outlet.beside_wandb_run(logger.experiment))
+                specs.append(LoggerSpec.beside_wandb_run(logger.experiment))
             elif kind is not None:
-                outlets.append(Outlet.in_folder(kind, logger.log_dir))
-    return Trackers(mlflow, tuple(outlets))
+                specs.append(LoggerSpec.in_folder(kind, logger.log_dir))
+    return TrackingConfig(mlflow, tuple(specs))
 
 
 def own_tracking_uri(loggers: Iterable[Any]) -> str | None:
@@ -36,25 +39,24 @@ def own_tracking_uri(loggers: Iterable[Any]) -> str | None:
     return next((getattr(each, "_tracking_uri", None) for each in loggers if kind_of(each) == "mlflow"), None)
 
 
-class LightningRelay:
-    """Holds samples for loggers of any other kind, which may only be called from the training thread."""
+class LightningBuffer(Logger):
+    """Holds samples for Lightning's loggers of any other kind, which may only be called from the training thread."""
 
-    log_on_workers = 0
+    stays_in_trainer = True
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[str, float]] = deque(maxlen=100_000)
+        self._waiting: deque[dict[str, float]] = deque(maxlen=100_000)
 
-    def log(self, item: float, identifier: str, kind: str = "metric", **kwargs: Any) -> None:
-        if kind == "metric":
-            self._waiting.append((identifier, item))
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """Only samples are passed on."""
+
+    def log_metrics(self, metrics: Metrics) -> None:
+        self._waiting.append(metrics.values)
 
     def pass_on(self, trainer: Any) -> None:
         """At the trainer's step, as its own metrics are: some loggers refuse a step that goes back."""
         while self._waiting:
-            sample: dict[str, float] = {}
-            while self._waiting and self._waiting[0][0] not in sample:
-                sample.update([self._waiting.popleft()])
-            for logger in trainer.loggers:
-                if kind_of(logger) is None:
-                    with tolerating(f"GPU metrics do not go to the {type(logger).__name__}"):
-                        logger.log_metrics(dict(sample), step=trainer.global_step)
+            sample = self._waiting.popleft()
+            for logger in (each for each in trainer.loggers if kind_of(each) is None):
+                with suppress_and_warn(f"GPU metrics do not go to the {type(logger).__name__}"):
+                    logger.log_metrics(dict(sample), step=trainer.global_step)

@@ -5,14 +5,16 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from itwin_profile.common.log import suppress_and_warn
+from itwin_profile.common.ranks import Rank, discover_rank
 from itwin_profile.errors import import_extra
 from itwin_profile.integrations.batches import count_samples, count_tokens
-from itwin_profile.integrations.trackers import MLflowPlace, Outlet, Trackers
+from itwin_profile.integrations.callback_session import CallbackSession, never_raises, with_settings_signature
+from itwin_profile.integrations.tracking_config import LoggerSpec, TrackingConfig
 from itwin_profile.integrations.transformers_exits import ExitWatcher, clear_up_after_exceptions
-from itwin_profile.integrations.watch import Watch, harmless, spelling_out_settings, tolerating
+from itwin_profile.loggers.mlflow.target import MLflowTarget, resolve_target
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.phases import step
-from itwin_profile.ranks import Rank, discover_rank
+from itwin_profile.monitor.phases import step
 
 __all__ = ["GPUMonitorCallback"]
 
@@ -28,12 +30,12 @@ class GPUMonitorCallback(TrainerCallback):
     `logger` is one of ours, to log to as well. `settings` are those of `GPUMonitor`.
     """
 
-    @spelling_out_settings
+    @with_settings_signature
     def __init__(self, logger: Any = None, **settings: Any) -> None:
-        self._watch = Watch(logger, settings)
+        self._session = CallbackSession(logger, settings)
         self._exits: ExitWatcher | None = None
         self._inputs: _InputCounter | None = None  # while training
-        self._mlflow: MLflowPlace | None = None
+        self._mlflow: MLflowTarget | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_exits": None, "_inputs": None}
@@ -41,55 +43,55 @@ class GPUMonitorCallback(TrainerCallback):
     @property
     def monitor(self) -> GPUMonitor | None:
         """That of the current or the last call in this process."""
-        return self._watch.monitor
+        return self._session.monitor
 
-    @harmless
+    @never_raises
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         self._mlflow = None
         self._start(args)
         self._inputs = _InputCounter(model, state)
 
-    @harmless
+    @never_raises
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
 
-    @harmless
+    @never_raises
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._watch.enter("epoch")
+        self._session.enter("epoch")
 
-    @harmless
+    @never_raises
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._watch.leave("epoch")
+        self._session.leave("epoch")
         if control.should_evaluate:
-            self._watch.enter("evaluation")
+            self._session.enter("evaluation")
 
-    @harmless
+    @never_raises
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._watch.leave("evaluation")  # A later callback may have called it off.
+        self._session.leave("evaluation")  # A later callback may have called it off.
 
-    @harmless
+    @never_raises
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._inputs is not None:
             step(*self._inputs.take(args, state))
         if control.should_evaluate:
-            self._watch.enter("evaluation")
+            self._session.enter("evaluation")
 
-    @harmless
+    @never_raises
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._exits is None:  # No hook comes before the first batch of a call of its own.
             self._start(args)
-        self._watch.enter("evaluation")
+        self._session.enter("evaluation")
 
-    @harmless
+    @never_raises
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end_evaluation()
 
-    @harmless
+    @never_raises
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         self._end_evaluation()
 
     def _end_evaluation(self) -> None:
-        self._watch.leave("evaluation")
+        self._session.leave("evaluation")
         if self._inputs is None:
             self._stop()
 
@@ -100,15 +102,15 @@ class GPUMonitorCallback(TrainerCallback):
         rank = replace(rank, multi_node=rank.world_size > 1 and discover_rank().multi_node)
         self._exits = ExitWatcher(self._after_exception, lambda: self._stop(failed=True))
         strategy = "deepspeed" if args.deepspeed else "fsdp" if args.fsdp else "ddp"
-        self._watch.start(rank, strategy, lambda: self._find_trackers(args))
+        self._session.start(rank, strategy, lambda: self._find_trackers(args, rank))
 
     def _stop(self, failed: bool = False) -> None:
         if (exits := self._exits) is not None:
             exits.cancel()
         self._forget_call()
-        self._watch.stop(failed)
+        self._session.stop(failed)
 
-    @harmless
+    @never_raises
     def _after_exception(self) -> None:
         """On another thread, so the phases are left to the next call."""
         self._forget_call()
@@ -120,19 +122,19 @@ class GPUMonitorCallback(TrainerCallback):
             self._inputs.close()
         self._exits = self._inputs = None
 
-    def _find_trackers(self, args: Any) -> Trackers:
+    def _find_trackers(self, args: Any, rank: Rank) -> TrackingConfig:
         """The trainer's own integrations come before us, and have opened their runs."""
         # The trainer ends its run with training. An evaluation that follows still belongs there.
-        self._mlflow = self._mlflow or MLflowPlace.of_active_run()
-        outlets, report_to = [], args.report_to or ()
+        self._mlflow = self._mlflow or resolve_target(None, rank)
+        specs, report_to = [], args.report_to or ()
         if "tensorboard" in report_to:
             folder = getattr(args, "logging_dir", None) or os.environ.get("TENSORBOARD_LOGGING_DIR")
-            with tolerating("GPU metrics do not go to tensorboard"):
-                outlets.append(Outlet.in_folder("tensorboard", folder or os.path.join(args.output_dir, "runs")))
+            with suppress_and_warn("GPU metrics do not go to tensorboard"):
+                specs.append(LoggerSpec.in_folder("tensorboard", folder or os.path.join(args.output_dir, "runs")))
         if "wandb" in report_to and (run := getattr(sys.modules.get("wandb"), "run", None)) is not None:
-            with tolerating("GPU metrics do not go to wandb"):
-                outlets.append(Outlet.beside_wandb_run(run))
-        return Trackers(self._mlflow, tuple(outlets))
+            with suppress_and_warn("GPU metrics do not go to wandb"):
+                specs.append(LoggerSpec.beside_wandb_run(run))
+        return TrackingConfig(self._mlflow, tuple(specs))
 
 
 class _InputCounter:
@@ -152,7 +154,7 @@ class _InputCounter:
         if self._is_compiling():  # A counter in the graph would recompile it at every step.
             return
         if model.training:
-            with tolerating("samples and tokens are not counted"):
+            with suppress_and_warn("samples and tokens are not counted"):
                 self._samples += count_samples(kwargs.get("input_ids", [args, kwargs]))
                 self._tokens += count_tokens(kwargs)
 

@@ -21,7 +21,7 @@ def clear_up_after_exceptions() -> None:
 
 
 class ExitWatcher:
-    """Make it in a hook, and `cancel` it when the trainer's call ends well.
+    """Watches for the end of the trainer's call. Make it in a hook, and `cancel` it when that call ends well.
 
     Otherwise `on_exit` is called soon, from any thread, and `clear_up` when the training thread is back.
     """

@@ -3,30 +3,30 @@
 import os
 from typing import Any
 
+from itwin_profile.integrations.callback_session import never_raises
 from itwin_profile.integrations.lightning import EitherCallback
-from itwin_profile.integrations.watch import harmless
 from itwin_profile.launch.mailbox import Mailbox, NodeResult
 
 
 class ResultCallback(EitherCallback):
-    """It comes after `GPUMonitorCallback`, so a rank counts as busy until that has delivered."""
+    """Posts a fit's best checkpoint. It follows `GPUMonitorCallback`, so a rank is busy until that has delivered."""
 
     def __init__(self, mailbox: str) -> None:
         self._mailbox = Mailbox(mailbox)
 
-    @harmless
+    @never_raises
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._mailbox.post_busy(True)
 
-    @harmless
+    @never_raises
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._post_result(trainer)
 
-    @harmless
+    @never_raises
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._mailbox.post_busy(False)
 
-    @harmless
+    @never_raises
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._mailbox.post_busy(False)
         if trainer.state.fn == "fit":

@@ -7,14 +7,14 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from itwin_profile.integrations.watch import tolerating
+from itwin_profile.common.log import suppress_and_warn
 
 Action = Callable[[ModuleType], None]
 
 
 def after_import(name: str, action: Action) -> None:
     def act(module: ModuleType) -> None:
-        with tolerating(f"cannot follow {name}"):
+        with suppress_and_warn(f"cannot follow {name}"):
             action(module)
 
     if name in sys.modules:
@@ -24,6 +24,8 @@ def after_import(name: str, action: Action) -> None:
 
 
 class _Finder:
+    """Finds one module as usual, and wraps its loader."""
+
     def __init__(self, name: str, action: Action) -> None:
         self._name, self._action = name, action
         self._is_searching = False
@@ -42,6 +44,8 @@ class _Finder:
 
 
 class _Loader:
+    """Loads a module as usual, and then calls the action."""
+
     def __init__(self, loader: Any, action: Action) -> None:
         self._loader, self._action = loader, action
 

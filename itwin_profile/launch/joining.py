@@ -10,32 +10,35 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from itwin_profile.integrations.trackers import MLflowPlace
-from itwin_profile.integrations.watch import default_mlflow_place, has_seen_a_trainer, tolerating
+from itwin_profile.common.log import suppress_and_warn
+from itwin_profile.integrations.callback_session import has_seen_a_trainer
 from itwin_profile.launch.imports import after_import
 from itwin_profile.launch.trainers import may_build_trainer
-from itwin_profile.loggers.mlflow_target import configured_tracking_uri
+from itwin_profile.loggers.mlflow.logger import MLFlowLogger
+from itwin_profile.loggers.mlflow.target import MLflowTarget, configured_tracking_uri, resolve_target
 from itwin_profile.monitor import GPUMonitor
 from itwin_profile.recording.layout import rank_folder
 
-PATIENCE_S = 30.0
+JOIN_TIMEOUT_S = 30.0
 _CHECK_PERIOD_S = 0.5
 _START_SKEW_S = 5.0
 
 
 class RunJoiner:
-    """Rank 0 chooses, and leaves a note in the job's folder. Ranks on other disks find its run by tag."""
+    """Attaches a script's monitor to MLflow once its run is known.
+
+    Rank 0 chooses, and leaves a note in the job's folder. Ranks on other disks find its run by tag.
+    """
 
     def __init__(self, monitor: GPUMonitor, job_folder: Path) -> None:
         self._monitor, self._job_folder, self._note = monitor, job_folder, job_folder / "mlflow-run.json"
         self._leads = monitor.rank.global_rank == 0
-        self._default = default_mlflow_place()  # Now: the script may change the working directory.
-        self._opened: MLflowPlace | None = None
+        self._default = MLFlowLogger().target  # Now: the script may change the working directory.
+        self._opened: MLflowTarget | None = None
         self._started_at = time.time()
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._run, name="itwin-profile-joiner", daemon=True)
@@ -49,19 +52,19 @@ class RunJoiner:
         if self._thread.is_alive():
             self._thread.join(self._monitor.settings.flush_timeout)
 
-    def settle(self, failed: bool) -> None:
+    def finalize(self, failed: bool) -> None:
         """The script has ended."""
         self.cancel()
         if self._monitor.has_tracker:
             return
         if self._leads:
-            self._join(self._opened or self._own_place())
+            self._join(self._opened or self._own_target())
             return
         deadline = time.monotonic() + (0 if failed else self._wait_for_note_s())
-        while (place := self._read_note()) is None and time.monotonic() < deadline:
+        while (target := self._read_note()) is None and time.monotonic() < deadline:
             time.sleep(0.1)
-        if place or not failed:  # A failed rank must not hold the job up for a run that rank 0 makes at its end.
-            self._join(place or self._own_place())
+        if target or not failed:  # A failed rank must not hold the job up for a run that rank 0 makes at its end.
+            self._join(target or self._own_target())
 
     def _wait_for_note_s(self) -> float:
         settings = self._monitor.settings
@@ -73,36 +76,35 @@ class RunJoiner:
         return rank_folder(self._job_folder, 0).exists()
 
     def _run(self) -> None:
-        with tolerating("MLflow gets the samples only when the script ends"):
+        with suppress_and_warn("MLflow gets the samples only when the script ends"):
             while not self._is_over.wait(_CHECK_PERIOD_S) and not self._monitor.has_tracker:
-                if (place := self._choose()) is not None:
-                    self._join(place)
+                if (target := self._choose()) is not None:
+                    self._join(target)
 
-    def _choose(self) -> MLflowPlace | None:
-        is_late = time.time() - self._started_at > PATIENCE_S
+    def _choose(self) -> MLflowTarget | None:
+        is_late = time.time() - self._started_at > JOIN_TIMEOUT_S
         # A Trainer may yet bring a run of its own, or more ranks.
         awaits_trainer = may_build_trainer() and not has_seen_a_trainer(self._monitor)
         if not self._leads:
             is_alone = is_late and not awaits_trainer and not self._shares_disk_with_rank_0()
-            return self._read_note() or (self._own_place() if is_alone and configured_tracking_uri() else None)
+            return self._read_note() or (self._own_target() if is_alone and configured_tracking_uri() else None)
         if self._opened is not None:
             return self._opened if is_late or not awaits_trainer else None
-        return self._own_place() if is_late and not awaits_trainer and not _may_use_mlflow() else None
+        return self._own_target() if is_late and not awaits_trainer and not _may_use_mlflow() else None
 
-    def _own_place(self) -> MLflowPlace:
-        return replace(self._default, tracking_uri=configured_tracking_uri() or self._default.tracking_uri)
+    def _own_target(self) -> MLflowTarget:
+        return MLFlowLogger().target if configured_tracking_uri() else self._default
 
-    def _join(self, place: MLflowPlace) -> None:
-        rank = self._monitor.rank
-        self._monitor.attach(place.logger(), *place.run_ids(rank))
-        if self._leads and rank.world_size > 1:
+    def _join(self, target: MLflowTarget) -> None:
+        self._monitor.attach(target)
+        if self._leads and self._monitor.rank.world_size > 1:
             with suppress(OSError):
-                self._note.write_text(json.dumps(asdict(place.without_secrets())))
+                self._note.write_text(json.dumps(target.for_all_ranks().to_json()))
 
-    def _read_note(self) -> MLflowPlace | None:
+    def _read_note(self) -> MLflowTarget | None:
         with suppress(OSError, ValueError):  # Not there, or half written.
             if self._note.stat().st_mtime > self._started_at - _START_SKEW_S:  # Else an earlier launch left it.
-                return MLflowPlace(**json.loads(self._note.read_text())).with_secrets()
+                return MLflowTarget.from_json(json.loads(self._note.read_text()))
         return None
 
     def _follow_start_run(self, fluent: ModuleType) -> None:
@@ -112,8 +114,8 @@ class RunJoiner:
         @functools.wraps(start_run)
         def start_and_tell(*args: Any, **kwargs: Any) -> Any:
             run = start_run(*args, **kwargs)
-            with tolerating("cannot join the script's MLflow run"):
-                self._opened = self._opened or MLflowPlace.of_active_run()
+            with suppress_and_warn("cannot join the script's MLflow run"):
+                self._opened = self._opened or resolve_target(None, self._monitor.rank)
             return run
 
         vars(fluent)["start_run"] = start_and_tell

@@ -29,6 +29,8 @@ class NodeResult:
 
 @dataclass(frozen=True)
 class Failure:
+    """How a rank or a node failed."""
+
     node_rank: int
     exit_code: int
     error: str
@@ -39,6 +41,8 @@ class Failure:
 
 
 class Mailbox:
+    """One node's folder of notes."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
 

@@ -4,9 +4,10 @@ import os
 import re
 import socket
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
+from itwin_profile.backends.visibility import visibility
+from itwin_profile.common.log import suppress_and_log
 from itwin_profile.errors import ConfigError
 from itwin_profile.settings import Settings
 
@@ -16,6 +17,8 @@ _TORCHRUN_PORT = 29500
 
 @dataclass(frozen=True)
 class Node:
+    """One node's place in a launch."""
+
     node_rank: int
     num_nodes: int
     nproc_per_node: int
@@ -75,13 +78,12 @@ def free_port() -> int:
 
 def visible_gpus(settings: Settings, env: Mapping[str, str]) -> tuple[str, list[str]]:
     """The variable that chooses GPUs, and its entry for each that `env` leaves visible."""
-    for variable in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
-        if variable in env:
-            return variable, [entry for entry in map(str.strip, env[variable].split(",")) if entry not in ("", "-1")]
+    for variable, value in visibility(env).items():
+        return variable, [entry for entry in map(str.strip, value.split(",")) if entry not in ("", "-1")]
     from itwin_profile.backends.registry import open_backend
 
     count = 0
-    with suppress(Exception):  # No driver, so no GPUs.
+    with suppress_and_log("no driver answers, so the nodes get no GPUs"):
         backend = open_backend(settings)
         count = 0 if backend.simulated else len(backend.visible_devices())
         backend.close()

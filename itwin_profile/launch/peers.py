@@ -21,7 +21,7 @@ _LOG_LEVEL_VARIABLE = "TORCH_CPP_LOG_LEVEL"
 
 
 class Peers:
-    """Use it only once this node's ranks have started, by when the store is up."""
+    """The other nodes of a launch. Use it only once this node's ranks have started, by when the store is up."""
 
     def __init__(self, node: Node) -> None:
         self._node, self._store_class = node, _quiet_store_class()

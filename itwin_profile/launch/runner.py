@@ -5,15 +5,15 @@ import sys
 import time
 from contextlib import suppress
 
+from itwin_profile.launch.config import WORKER_MODULE
 from itwin_profile.launch.mailbox import Failure, Mailbox, NodeResult
 from itwin_profile.launch.nodes import Node
-from itwin_profile.launch.plan import WORKER_MODULE
 
 _STOP_TIMEOUT_S = 40.0  # torchrun gives its ranks 30 s.
 
 
 class NodeRunner:
-    """Subclass it to change `command`, or to act in `on_before_run` and `on_after_run`."""
+    """One node's torchrun. Subclass it to change `command`, or to act in `on_before_run` and `on_after_run`."""
 
     def __init__(self, node: Node, script_path: str, script_args: list[str], env: dict[str, str], mailbox: Mailbox):
         self.node, self.script_path, self.script_args, self.env = node, script_path, script_args, env

@@ -10,38 +10,40 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from itwin_profile.integrations.watch import MAKE_RUN_VARIABLE, tolerating
-from itwin_profile.jobs import identify_job
+from itwin_profile.common.log import suppress_and_warn, warn
+from itwin_profile.common.ranks import discover_rank
+from itwin_profile.integrations.callback_session import MAKE_RUN_VARIABLE
+from itwin_profile.launch.config import LaunchConfig, settings_as_environment
 from itwin_profile.launch.joining import RunJoiner
 from itwin_profile.launch.mailbox import Failure, Mailbox, NodeResult
-from itwin_profile.launch.plan import Plan, settings_as_environment
 from itwin_profile.launch.trainers import follow_trainers
 from itwin_profile.loggers.entries import Tags
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.notices import say
-from itwin_profile.ranks import discover_rank
+from itwin_profile.recording.job_id import identify_job
 from itwin_profile.recording.layout import find_streams, rank_folder
 from itwin_profile.settings import Settings
 
 BEFORE_RANKS = "before-ranks"
 
 
-class Session:
-    def __init__(self, plan: Plan) -> None:
+class ScriptSession:
+    """The monitor around one process of a script, and its notes to the launcher."""
+
+    def __init__(self, plan: LaunchConfig) -> None:
         self._plan, self._pid = plan, os.getpid()
         self._settings, rank = Settings.resolve({}), discover_rank()
         job = identify_job(self._settings, rank)
         self._job_folder = Path(self._settings.savedir, job.job_id)
         self._earlier_streams = set(find_streams(self._job_folder, 0))  # of a job that this launch resumes
         self._rank = replace(rank, multi_node=False) if plan.is_on_one_machine else rank
-        self._monitor = GPUMonitor([], rank=self._rank, job=job)
+        self._monitor = GPUMonitor([], rank=self._rank, job=job, resolved_settings=self._settings)
         self._joiner = RunJoiner(self._monitor, self._job_folder)
         self._mailbox: Mailbox | None = None
-        self._has_stepped_aside = False
+        self._delegated_to_lightning = False
 
     def begin(self) -> None:
         plan = self._plan
-        with tolerating("the best checkpoint will not be reported"):
+        with suppress_and_warn("the best checkpoint will not be reported"):
             self._mailbox = Mailbox(plan.mailbox or tempfile.mkdtemp(prefix="itwin-profile-"))
             self._mailbox.post_job_folder(self._job_folder)
             plan = replace(plan, mailbox=str(self._mailbox.folder))
@@ -50,7 +52,7 @@ class Session:
         os.environ.update(plan.as_environment())
         follow_trainers(plan, self._notice_trainer)
         self._monitor.start()
-        with tolerating("MLflow gets the samples only when the script ends"):
+        with suppress_and_warn("MLflow gets the samples only when the script ends"):
             self._joiner.start()
 
     def end(self, exit_code: int, error: str) -> None:
@@ -63,30 +65,30 @@ class Session:
         elif self._mailbox is not None:
             self._mailbox.post_success()
         try:
-            with tolerating("the job's last steps failed"):
-                self._conclude(failed=exit_code != 0)
+            with suppress_and_warn("the job's last steps failed"):
+                self._finalize(failed=exit_code != 0)
         finally:
             if self._mailbox is not None and self._plan.mailbox is None:
                 shutil.rmtree(self._mailbox.folder, ignore_errors=True)
 
-    def _conclude(self, failed: bool) -> None:
-        if not self._has_stepped_aside:
-            self._joiner.settle(failed)
+    def _finalize(self, failed: bool) -> None:
+        if not self._delegated_to_lightning:
+            self._joiner.finalize(failed)
             self._monitor.stop(failed)
         if self._mailbox is not None and self._rank.local_rank == 0:
-            if self._has_stepped_aside and not failed:  # Lightning does not wait for the ranks that it launched.
+            if self._delegated_to_lightning and not failed:  # Lightning does not wait for the ranks that it launched.
                 self._mailbox.wait_for_busy_ranks(self._settings.flush_timeout + self._settings.finish_timeout)
             if (result := self._mailbox.result) is not None:
                 _log_result(result, self._job_folder, self._rank.global_rank)
                 if self._plan.mailbox is None:  # Else the launcher prints it.
-                    say(str(result))
+                    warn(str(result))
         self._monitor.finish()
 
     def _notice_trainer(self, trainer: Any) -> None:
         """Where Lightning launches the ranks, this process is not the single rank that we took it for."""
-        if trainer.world_size <= self._rank.world_size or self._rank.world_size > 1 or self._has_stepped_aside:
+        if trainer.world_size <= self._rank.world_size or self._rank.world_size > 1 or self._delegated_to_lightning:
             return
-        self._has_stepped_aside = True
+        self._delegated_to_lightning = True
         search_path = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
         os.environ.update({"PYTHONPATH": os.pathsep.join(filter(None, search_path)), MAKE_RUN_VARIABLE: "1"})
         self._joiner.cancel()
@@ -106,7 +108,7 @@ class Session:
 
 def _log_result(result: NodeResult, job_folder: Path, global_rank: int) -> None:
     """Through the recording, so that `sync` delivers it where the tracker cannot be reached now."""
-    from itwin_profile.delivery.sync import choose_tracking_uri, recorded_target
+    from itwin_profile.delivery.finalize import recorded_target
     from itwin_profile.delivery.trainer_log import TrainerLog
     from itwin_profile.recording.reader import read_streams
 
@@ -115,7 +117,6 @@ def _log_result(result: NodeResult, job_folder: Path, global_rank: int) -> None:
         return
     start, prefix = streams[-1].start, f"node_{result.node_rank}/" if result.node_rank else ""
     facts = {name: getattr(result, name) for name in ("monitor", "best_model_score", "best_model_path")}
-    target = replace(target, tracking_uri=choose_tracking_uri(streams, None))
-    log = TrainerLog(target, start.settings, start.rank, start.job, start.strategy, say)
+    log = TrainerLog(target, start.settings, start.rank, start.job, start.strategy, warn)
     log.write(Tags({prefix + name: str(value) for name, value in facts.items() if value is not None}, on_job_too=True))
     log.close(failed=False)

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from itwin_profile.backends.registry import check_backend
+from itwin_profile.common.log import warn
+from itwin_profile.common.ranks import Rank
 from itwin_profile.errors import ConfigError, ProfileError, import_extra
-from itwin_profile.jobs import identify_job
+from itwin_profile.launch.config import LaunchConfig, settings_as_environment
 from itwin_profile.launch.mailbox import Failure, Mailbox, NodeResult
 from itwin_profile.launch.nodes import Node, plan_nodes, visible_gpus
 from itwin_profile.launch.peers import Peers
-from itwin_profile.launch.plan import Plan, settings_as_environment
 from itwin_profile.launch.program import check_program
 from itwin_profile.launch.runner import NodeRunner
-from itwin_profile.notices import say
-from itwin_profile.ranks import Rank
+from itwin_profile.recording.job_id import identify_job
 from itwin_profile.settings import Settings
 
 _CHECK_PERIOD_S = 0.25
@@ -124,12 +124,12 @@ class TrainerScript:
         if failure is None:
             self.has_finished = True
             if self.sanity_serving and not self.results:
-                say("sanity_serving checked nothing: the script fitted no Lightning Trainer")
+                warn("sanity_serving checked nothing: the script fitted no Lightning Trainer")
             return self
         self.error = ScriptError(str(failure), failure.exit_code)
         if self.raise_exception:
             raise self.error
-        say(str(self.error))
+        warn(str(self.error))
         return self
 
     @property
@@ -145,7 +145,9 @@ class TrainerScript:
     def _make_runner(self, node: Node, shared: dict[str, str], mailbox: Path) -> NodeRunner:
         mailbox.mkdir()
         serves = self.sanity_serving and node.node_rank == 0
-        plan = Plan(self._is_module, str(mailbox), node.num_nodes, node.nproc_per_node, self._is_on_one_machine, serves)
+        plan = LaunchConfig(
+            self._is_module, str(mailbox), node.num_nodes, node.nproc_per_node, self._is_on_one_machine, serves
+        )
         env = {**shared, **plan.as_environment()}
         (variable, gpus), each = self._gpus, node.nproc_per_node
         if len(self.nodes) > 1 and len(gpus) >= len(self.nodes) * each:

@@ -8,17 +8,17 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from itwin_profile.integrations.watch import tolerating
+from itwin_profile.common.log import suppress_and_warn
+from itwin_profile.launch.config import LaunchConfig
 from itwin_profile.launch.imports import after_import
 from itwin_profile.launch.nodes import free_port
-from itwin_profile.launch.plan import Plan
 
 _LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINER_MODULES = [*(f"{package}.trainer.trainer" for package in _LIGHTNING_PACKAGES), "transformers.trainer"]
 _SERVER_START_TIMEOUT_S = 120
 
 
-def follow_trainers(plan: Plan, on_lightning_trainer: Callable[[Any], None] = lambda trainer: None) -> None:
+def follow_trainers(plan: LaunchConfig, on_lightning_trainer: Callable[[Any], None] = lambda trainer: None) -> None:
     for package in _LIGHTNING_PACKAGES:
         patch = functools.partial(_patch_lightning, package, plan, on_lightning_trainer)
         after_import(f"{package}.trainer.trainer", patch)
@@ -29,7 +29,7 @@ def may_build_trainer() -> bool:
     return any(name in sys.modules for name in _TRAINER_MODULES)
 
 
-def _patch_lightning(package: str, plan: Plan, on_built: Callable[[Any], None], module: ModuleType) -> None:
+def _patch_lightning(package: str, plan: LaunchConfig, on_built: Callable[[Any], None], module: ModuleType) -> None:
     build = module.Trainer.__init__
 
     @functools.wraps(build)
@@ -39,7 +39,7 @@ def _patch_lightning(package: str, plan: Plan, on_built: Callable[[Any], None], 
             if isinstance(strategy := kwargs.get("strategy"), str):  # torchrun has made the processes.
                 kwargs["strategy"] = re.sub(r"^ddp_(spawn|fork|notebook)", "ddp", strategy)
         build(trainer, *args, **kwargs)
-        with tolerating("this Trainer gets no callback"):
+        with suppress_and_warn("this Trainer gets no callback"):
             from itwin_profile.integrations.lightning import GPUMonitorCallback
             from itwin_profile.launch.fit_results import ResultCallback
 
@@ -66,7 +66,7 @@ def _patch_transformers(module: ModuleType) -> None:
     @functools.wraps(build)
     def build_measured(trainer: Any, *args: Any, **kwargs: Any) -> None:
         build(trainer, *args, **kwargs)
-        with tolerating("this Trainer gets no callback"):
+        with suppress_and_warn("this Trainer gets no callback"):
             from itwin_profile.integrations.transformers import GPUMonitorCallback
 
             if not any(isinstance(each, GPUMonitorCallback) for each in trainer.callback_handler.callbacks):

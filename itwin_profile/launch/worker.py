@@ -3,21 +3,20 @@
 import signal
 import sys
 import traceback
-from contextlib import suppress
 
+from itwin_profile.common.log import suppress_and_log, warn
 from itwin_profile.errors import ConfigError
-from itwin_profile.launch.plan import Plan
+from itwin_profile.launch.config import LaunchConfig
 from itwin_profile.launch.program import run_program, users_part
-from itwin_profile.launch.session import Session
-from itwin_profile.notices import say
+from itwin_profile.launch.session import ScriptSession
 
 
 def main(target: str, *arguments: str) -> None:
-    plan = Plan.from_environment()
+    plan = LaunchConfig.from_environment()
     try:
-        session = Session(plan)
+        session = ScriptSession(plan)
     except ConfigError as error:
-        say(f"error: {error}")
+        warn(f"error: {error}")
         sys.exit(2)
     session.begin()
     exit_code, account = 0, ""
@@ -36,7 +35,7 @@ def main(target: str, *arguments: str) -> None:
         show(type(error), error, error.__traceback__)
         raise
     finally:
-        with suppress(Exception):
+        with suppress_and_log("cannot flush the output"):
             sys.stdout.flush()
         session.end(exit_code, account)
 

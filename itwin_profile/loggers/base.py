@@ -16,10 +16,11 @@ FILE_KINDS = ("text", "dict", "figure", "image", "artifact", "torch", "model")
 
 
 class Logger(ABC):
-    """A subclass needs only `log`. The sampler opens a copy of its own, so keep resources out of `__init__`.
+    """A destination for metrics and other items. A subclass needs only `log`.
 
-    `log_on_workers` is one global rank, a list of them, or -1 for all. `log_freq` filters only calls
-    that carry a `batch_idx`: "epoch" drops them, "batch" keeps them, and a number keeps its multiples.
+    The sampler opens a copy of its own, so keep resources out of `__init__`. `log_on_workers` is one global
+    rank, a list of them, or -1 for all. `log_freq` filters only calls that carry a `batch_idx`: "epoch" drops
+    them, "batch" keeps them, and a number keeps its multiples.
     """
 
     supported_kinds: tuple[str, ...] = ("metric", "param", *FILE_KINDS)
@@ -38,6 +39,7 @@ class Logger(ABC):
         run_id: str | None = None,
     ) -> None:
         log_freq = int(log_freq) if isinstance(log_freq, str) and log_freq.isdecimal() else log_freq
+        log_freq = log_freq.lower() if isinstance(log_freq, str) else log_freq
         if log_freq not in ("epoch", "batch") and not (type(log_freq) is int and log_freq > 0):
             raise ConfigError(f"log_freq must be 'epoch', 'batch' or a positive integer, not {log_freq!r}")
         ranks = log_on_workers if isinstance(log_on_workers, Sequence) else [log_on_workers]

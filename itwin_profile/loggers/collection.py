@@ -1,12 +1,15 @@
 """Several loggers as one."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from itwin_profile.common.log import log_error, warn
+from itwin_profile.common.redaction import describe
 from itwin_profile.errors import ConfigError
 from itwin_profile.loggers.base import ALL_RANKS, Logger
-from itwin_profile.notices import say
-from itwin_profile.redaction import describe
+
+_TEXT_LOGGERS = ("loguru.", "structlog.")
 
 
 class LoggersCollection(Logger):
@@ -54,9 +57,10 @@ class LoggersCollection(Logger):
             try:
                 call(logger)
             except Exception as error:
-                if (name := type(logger).__name__) not in self._reported:
+                log_error(f"{(name := type(logger).__name__)} failed", error)
+                if name not in self._reported:
                     self._reported.add(name)
-                    say(f"{name} failed ({describe(error)}); the other loggers go on")
+                    warn(f"{name} failed ({describe(error)}); the other loggers go on")
 
 
 def members(logger: Any) -> Iterator[Any]:
@@ -65,5 +69,12 @@ def members(logger: Any) -> Iterator[Any]:
     if isinstance(inner, list | tuple):
         for each in inner:
             yield from members(each)
-    elif logger is not None:
+    elif logger is not None and not is_text_logger(logger):
         yield logger
+
+
+def is_text_logger(logger: Any) -> bool:
+    """Many classes keep one of `logging` or loguru as their `logger`. Its `log` takes a level and a message."""
+    return isinstance(logger, logging.Logger | logging.LoggerAdapter) or type(logger).__module__.startswith(
+        _TEXT_LOGGERS
+    )

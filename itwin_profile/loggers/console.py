@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.redaction import redact_params
 from itwin_profile.loggers.base import DEFAULT_SAVEDIR, Logger
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.loggers.files import save_item
 from itwin_profile.recording.layout import new_id
-from itwin_profile.redaction import redact_params
 
 
 class ConsoleLogger(Logger):

@@ -14,15 +14,21 @@ class Metrics(NamedTuple):
 
 
 class Params(NamedTuple):
+    """Values that describe a run, and do not change."""
+
     values: dict[str, str]
 
 
 class Tags(NamedTuple):
+    """Texts on a run, of which the last counts."""
+
     values: dict[str, str]
     on_job_too: bool = False
 
 
 class Artifact(NamedTuple):
+    """A file or folder to upload."""
+
     path: str  # a file or folder
     folder: str | None = None  # where it goes among the run's artifacts
 

@@ -9,21 +9,7 @@ from typing import Any
 from itwin_profile.errors import ConfigError
 
 _SUFFIXES = {"text": ".txt", "dict": ".json", "figure": ".png", "image": ".png", "torch": ".pt", "model": ".pt"}
-_KNOWN_SUFFIXES = {
-    ".txt",
-    ".md",
-    ".log",
-    ".csv",
-    ".json",
-    ".yaml",
-    ".html",
-    ".png",
-    ".jpg",
-    ".svg",
-    ".pdf",
-    ".pt",
-    ".pth",
-}
+_KNOWN_SUFFIXES = {*_SUFFIXES.values(), ".md", ".log", ".csv", ".yaml", ".html", ".jpg", ".svg", ".pdf", ".pth"}
 
 
 def relative_path(identifier: str) -> PurePosixPath:

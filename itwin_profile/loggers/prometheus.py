@@ -5,36 +5,40 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from itwin_profile.common.log import warn
+from itwin_profile.common.ranks import discover_rank
+from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.errors import ConfigError, ProfileError, import_extra
 from itwin_profile.loggers.base import ALL_RANKS, Logger
 from itwin_profile.loggers.entries import Metrics
-from itwin_profile.notices import say
-from itwin_profile.ranks import discover_rank
-from itwin_profile.units import BYTES_PER_MIB
+from itwin_profile.recording.metrics import METRICS, Metric
 
 _PREFIX = "itwin_profile_"
 _PORTS_TO_TRY = 64
-_USUAL_PAUSES, _SHORTEST_LIFE_S, _FIRST_LIFE_S = 3, 10.0, 90.0
+_USUAL_PAUSES, _MIN_LIFE_S, _FIRST_LIFE_S = 3, 10.0, 90.0
 
-# our key: (name, factor to the base unit, meaning)
-_SERIES = {
-    "gpu_power_W": ("gpu_power_watts", 1, "Power of the rank's GPUs, as the mean of the last interval."),
-    "gpu_energy_J": ("gpu_energy_joules_total", 1, "Energy that the rank's GPUs have used."),
-    "gpu_utilization_percent": ("gpu_utilization_ratio", 0.01, "Share of the last interval in which a kernel ran."),
-    "gpu_memory_used_MiB": ("gpu_memory_used_bytes", BYTES_PER_MIB, "Memory in use on the rank's GPUs."),
-    "gpu_temperature_C": ("gpu_temperature_celsius", 1, "Mean temperature of the rank's GPUs."),
-    "gpu_sm_clock_MHz": ("gpu_sm_clock_hertz", 1e6, "Mean SM clock of the rank's GPUs."),
-    "gpu_throttled": ("gpu_throttled_ratio", 1, "Share of the last interval in which the GPUs were throttled."),
-    "gpu_sm_activity_percent": ("gpu_sm_activity_ratio", 0.01, "Share of the SMs that were active."),
-    "gpu_tensor_activity_percent": ("gpu_tensor_activity_ratio", 0.01, "Activity of the tensor cores."),
-    "gpu_dram_activity_percent": ("gpu_dram_activity_ratio", 0.01, "Share of the memory bandwidth in use."),
-    "cpu_utilization_percent": ("cpu_utilization_ratio", 0.01, "CPU use of the trainer and its children; 1 is a core."),
-    "host_memory_used_MiB": ("host_memory_used_bytes", BYTES_PER_MIB, "Memory of the trainer and its children."),
-    "cpu_energy_J": ("cpu_energy_joules_total", 1, "Energy that the node's CPU packages have used."),
+# our unit: (Prometheus's base unit, the factor to it)
+_BASE_UNITS = {
+    "W": ("watts", 1),
+    "J": ("joules_total", 1),
+    "percent": ("ratio", 0.01),
+    "MiB": ("bytes", BYTES_PER_MIB),
+    "C": ("celsius", 1),
+    "MHz": ("hertz", 1e6),
 }
 
 
+def _series(metric: Metric) -> tuple[str, float, str]:
+    unit, factor = _BASE_UNITS.get(metric.unit, ("ratio", 1))
+    return f"{str(metric.key).removesuffix(f'_{metric.unit}')}_{unit}", factor, metric.meaning
+
+
+_SERIES = {metric.key: _series(metric) for metric in METRICS if metric.key}
+
+
 class _Latest(NamedTuple):
+    """A metric's newest value."""
+
     value: float
     unix_time: float
     life_s: float  # A sensor that has fallen silent drops out, so that its last value is not scraped for ever.
@@ -100,7 +104,7 @@ class PrometheusLogger(Logger):
                     raise
             else:
                 if port != own_port:
-                    say(f"port {own_port} is taken, so rank {self.worker_rank} serves its metrics on {port}")
+                    warn(f"port {own_port} is taken, so rank {self.worker_rank} serves its metrics on {port}")
                 return server
         raise ProfileError(f"there is no free port from {own_port} on")
 
@@ -117,7 +121,7 @@ class _Readings:
         at, latest = metrics.timestamp_ms / 1e3, dict(self._latest)
         for key in metrics.values.keys() & _SERIES.keys():
             life_s = _USUAL_PAUSES * (at - latest[key].unix_time) if key in latest else _FIRST_LIFE_S
-            latest[key] = _Latest(metrics.values[key], at, max(life_s, _SHORTEST_LIFE_S))
+            latest[key] = _Latest(metrics.values[key], at, max(life_s, _MIN_LIFE_S))
         self._latest, self._phase = latest, metrics.phase
 
     def collect(self) -> Iterator[Any]:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.redaction import redact_params
 from itwin_profile.errors import ConfigError, import_extra
 from itwin_profile.loggers.base import DEFAULT_SAVEDIR, Logger
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.loggers.files import save_item
-from itwin_profile.redaction import redact_params
 
 
 class TensorBoardLogger(Logger):
@@ -27,7 +27,7 @@ class TensorBoardLogger(Logger):
         framework: str = "pytorch",
         log_on_workers: int | Sequence[int] = 0,
     ) -> None:
-        if framework not in ("pytorch", "tensorflow"):
+        if str(framework).lower() not in ("pytorch", "tensorflow"):
             raise ConfigError(f"framework must be 'pytorch' or 'tensorflow', not {framework!r}")
         import_extra("tensorboard", "tensorboard")
         super().__init__(Path(savedir) / "tensorboard", log_freq, log_on_workers)

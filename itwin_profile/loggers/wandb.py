@@ -6,12 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.redaction import redact_params
 from itwin_profile.errors import import_extra
 from itwin_profile.loggers.base import DEFAULT_EXPERIMENT, DEFAULT_SAVEDIR, Logger
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.loggers.files import save_item
 from itwin_profile.recording.layout import new_id
-from itwin_profile.redaction import redact_params
 
 
 class WandBLogger(Logger):

@@ -1,16 +1,19 @@
-"""The event file: one JSON object per line, beginning with a `start` event."""
+"""The event and profile files: one JSON object per line. Every line is checked as it is read."""
 
 import json
-import os
+import mmap
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from itwin_profile.errors import RecordingError
-from itwin_profile.ranks import JobIdentity, Rank
-from itwin_profile.recording.layout import FORMAT_VERSION
-from itwin_profile.redaction import redact
+from itwin_profile.common.ranks import JobIdentity, Rank
+from itwin_profile.errors import ConfigError, RecordingError
+from itwin_profile.recording.layout import FORMAT_VERSION, MAX_LINE_BYTES
+from itwin_profile.recording.profile import from_known_keys
+from itwin_profile.recording.schema import is_valid
+from itwin_profile.recording.warmup import EPSILON_S, MIN_AFTER_WARMUP_S
 from itwin_profile.settings import SETTING_NAMES, Settings
 
 Event = dict[str, Any]
@@ -18,7 +21,7 @@ Event = dict[str, Any]
 
 @dataclass(frozen=True)
 class Start:
-    """Who wrote a stream, and when."""
+    """A stream's first event: who wrote it, and when."""
 
     kind: str  # "measurement", or "log" for what a trainer logs itself
     job: JobIdentity
@@ -28,63 +31,89 @@ class Start:
     pid: int
     strategy: str
     settings: Settings = field(default_factory=Settings)
+    # Recorded, since a stream's points must stay the ones that its own release has delivered.
+    min_after_warmup_s: float = MIN_AFTER_WARMUP_S
 
     def to_event(self) -> Event:
-        event = {"event": "start", "format": FORMAT_VERSION, **asdict(self)}
-        event["settings"] = {
-            name: redact(value) if isinstance(value, str) else value for name, value in event["settings"].items()
-        }
-        return event
+        return {"event": "start", "format": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
     def from_event(cls, event: Event) -> "Start":
-        if event["format"] > FORMAT_VERSION:
-            raise RecordingError(
-                f"the recording has format {event['format']}, and this release reads up to {FORMAT_VERSION}: "
-                "upgrade itwin-profile"
-            )
-        values = {each.name: event[each.name] for each in fields(cls)}
         settings = {name: value for name, value in event["settings"].items() if name in SETTING_NAMES}
-        values.update(job=JobIdentity(**event["job"]), rank=Rank(**event["rank"]), settings=Settings(**settings))
-        return cls(**values)
+        return cls(
+            event["kind"],
+            from_known_keys(JobIdentity, event["job"]),
+            from_known_keys(Rank, event["rank"]),
+            event["unix_time"],
+            event["host"],
+            event["pid"],
+            event["strategy"],
+            Settings(**Settings.parse({**settings, "job_id": None})),
+            event.get("min_after_warmup_s", EPSILON_S),
+        )
 
 
 def encode(event: Event) -> bytes:
     return json.dumps(event, separators=(",", ":")).encode() + b"\n"
 
 
-def decode(data: bytes) -> Iterator[Event]:
-    """The whole events in `data`. A line that is torn or damaged is passed over."""
-    for line in data.split(b"\n")[:-1]:
-        try:
-            event = json.loads(line.lstrip(b"\0"))
-        except ValueError:
-            continue
-        if isinstance(event, dict) and "event" in event:
-            yield event
+def decode(line: bytes) -> Event | None:
+    """None for a line that is damaged."""
+    return event if is_valid(event := _parse(line)) else None
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        return json.loads(line.lstrip(b"\0"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def read_lines(path: Path, offset: int = 0) -> Iterator[bytes]:
+    """The whole lines of a file. A last one with no end is still being written, or was cut off."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        while (line := file.readline(MAX_LINE_BYTES)).endswith(b"\n"):
+            yield line
+    if len(line) == MAX_LINE_BYTES:
+        raise RecordingError(f"{path} has a line of over {MAX_LINE_BYTES // 10**6} MB, which no recording has")
 
 
 def read_start(path: Path) -> Start | None:
     """None if the file was cut before its first line was whole."""
-    with path.open("rb") as file:
-        event = next(decode(file.readline()), None)
-    try:
-        return Start.from_event(event) if event and event["event"] == "start" else None
-    except (KeyError, TypeError, ValueError) as error:
-        raise RecordingError(f"{path} does not begin as a recording does ({error!r})") from error
-
-
-def read_last(path: Path) -> Event | None:
-    """The last whole event of a file that may be long, or missing."""
-    try:
-        with path.open("rb") as file:
-            size, tail_bytes = file.seek(0, os.SEEK_END), 1 << 13
-            while True:
-                file.seek(max(size - tail_bytes, 0))
-                lines = file.read().split(b"\n")[:-1]
-                event = next((event for line in reversed(lines) for event in decode(line + b"\n")), None)
-                if event is not None or tail_bytes >= size:
-                    return event
-                tail_bytes *= 8
-    except OSError:
+    if (line := next(read_lines(path), None)) is None:
         return None
+    event = _parse(line)
+    if isinstance(event, dict) and type(version := event.get("format")) is int and version > FORMAT_VERSION:
+        raise RecordingError(
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade itwin-profile"
+        )
+    if not is_valid(event) or event["event"] != "start":
+        raise RecordingError(f"{path} is damaged: it does not begin as a recording does")
+    try:
+        return Start.from_event(event)
+    except ConfigError as error:
+        raise RecordingError(f"{path} is damaged: {error}") from None
+
+
+def read_last(path: Path, kind: str, containing: bytes = b"") -> Event | None:
+    """The last sound event of one kind, from a file that may be long, empty or missing."""
+    found = map(decode, _lines_backwards(path, containing or f'"{kind}"'.encode()))
+    return next((event for event in found if event and event["event"] == kind), None)
+
+
+def ends_soundly(path: Path) -> bool:
+    line = next(_lines_backwards(path, b""), b"")
+    return line.endswith(b"\n") and decode(line) is not None
+
+
+def _lines_backwards(path: Path, containing: bytes) -> Iterator[bytes]:
+    with (
+        suppress(OSError, ValueError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+    ):
+        start = len(data)
+        while start > 0 and (found := data.rfind(containing, 0, start - 1)) >= 0:
+            start = data.rfind(b"\n", 0, found) + 1
+            yield data[start : min(data.find(b"\n", found) + 1 or len(data), start + MAX_LINE_BYTES)]

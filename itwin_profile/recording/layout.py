@@ -7,11 +7,17 @@ from pathlib import Path
 
 FORMAT_VERSION = 1
 EVENTS_SUFFIX = ".events.jsonl"
+# The limits of a recording, far above any real job's. A month of eight GPUs in one process is 2 GB.
+MAX_FILE_BYTES = 5 * 10**9
+MAX_LINE_BYTES = 16 * 10**6
+MAX_RANKS = 262_144
+MAX_CALL_S = 366 * 86400
 
 
 def new_id() -> str:
     """Unique across machines, and sorts by time."""
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+    seconds, ticks = divmod(int(time.time() * 0x1000), 0x1000)
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(seconds))}-{ticks:03x}{os.urandom(2).hex()[:3]}"
 
 
 def rank_folder(job_folder: Path, global_rank: int) -> Path:
@@ -46,3 +52,8 @@ def find_streams(job_folder: Path, global_rank: int | None = None) -> list[Strea
     ranks = "rank-*" if global_rank is None else rank_folder(job_folder, global_rank).name
     found = sorted(job_folder.glob(f"{ranks}/*{EVENTS_SUFFIX}"))
     return [StreamFiles(path.parent, path.name.removesuffix(EVENTS_SUFFIX)) for path in found]
+
+
+def stream_ids(folder: Path) -> list[str]:
+    """The streams in a rank's folder, oldest first."""
+    return sorted(path.name.removesuffix(EVENTS_SUFFIX) for path in folder.glob(f"*{EVENTS_SUFFIX}"))

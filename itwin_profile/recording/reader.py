@@ -1,23 +1,30 @@
-"""Opens recordings, whole or cut off anywhere, finished or still growing."""
+"""The door through which recordings are read: whole or cut off, finished or growing, sound or damaged.
+
+What is damaged is passed over, and noted in `Stream.damage`. What cannot be read at all is a `RecordingError`.
+"""
 
 import socket
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from itwin_profile.common.log import Warn, warn_once
 from itwin_profile.errors import RecordingError
-from itwin_profile.recording import events, samples
+from itwin_profile.recording import events
 from itwin_profile.recording.events import Event, Start
-from itwin_profile.recording.layout import EVENTS_SUFFIX, StreamFiles, find_streams
+from itwin_profile.recording.files import FileSource
+from itwin_profile.recording.layout import EVENTS_SUFFIX, MAX_FILE_BYTES, StreamFiles, find_streams, stream_ids
+from itwin_profile.recording.samples import ROW_FORMAT, Flag, Row, RowFormat, is_sound
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_SILENT_FOR_GOOD_S = 60.0
-_LOG, _EXCERPT = b'{"event":"log",', b'{"event":"excerpt",'
+_DEAD_AFTER_SILENCE_S = 60.0
+_BULKY = (b'{"event":"log",', b'{"event":"excerpt",', b'{"event":"mark",')
+_CHUNK_ROWS = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -26,27 +33,44 @@ class Stream:
 
     files: StreamFiles
     start: Start
+    known_events: list[Event] | None = None  # in place of the files', for a caller that has them already
+    known_profile: Event | None = None
+    damaged_files: set[Path] = field(default_factory=set, compare=False)  # of those that have been read
 
     @property
     def global_rank(self) -> int:
         return self.start.rank.global_rank
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """The same for a copy of the stream, whatever its files are called."""
+        return (self.start.kind, self.start.job.job_id, self.start.host, self.global_rank, self.start.unix_time)
+
+    def read_events(self, offset: int = 0) -> tuple[list[Event], int]:
+        """The events from `offset` on, less the bulky kinds, and the offset after them."""
+        found = []
+        for line in events.read_lines(self.files.events, offset):
+            offset += len(line)
+            if not line.startswith(_BULKY):
+                found += self._checked(line)
+        return found, offset
+
+    def read_bulky(self, kind: str) -> list[Event]:
+        """The excerpts or the marks. They are read each time, so that a job of many ranks does not hold them all."""
+        lines = (
+            line for line in events.read_lines(self.files.events) if line.startswith(f'{{"event":"{kind}",'.encode())
+        )
+        return [event for line in lines for event in self._checked(line)]
+
     @cached_property
     def _events(self) -> list[Event]:
-        """All but the bulky ones: excerpts, and what is only there to be delivered."""
-        with self.files.events.open("rb") as file:
-            return list(events.decode(b"".join(line for line in file if not line.startswith((_LOG, _EXCERPT)))))
+        return self.read_events()[0] if self.known_events is None else self.known_events
 
-    def excerpts(self) -> list[Event]:
-        """Read each time, so that a job of many ranks does not hold them all."""
-        with self.files.events.open("rb") as file:
-            return list(events.decode(b"".join(line for line in file if line.startswith(_EXCERPT))))
+    def events(self, *kinds: str) -> Iterator[Event]:
+        return (event for event in self._events if event["event"] in kinds)
 
-    def events(self, *names: str) -> Iterator[Event]:
-        return (event for event in self._events if event["event"] in names)
-
-    def last(self, name: str) -> Event | None:
-        return next((event for event in reversed(self._events) if event["event"] == name), None)
+    def last(self, kind: str) -> Event | None:
+        return next((event for event in reversed(self._events) if event["event"] == kind), None)
 
     @property
     def outcome(self) -> str | None:
@@ -68,34 +92,57 @@ class Stream:
             return False
         if self.start.host == socket.gethostname():
             return _is_running(self.start.pid, since=self.start.unix_time)
-        return time.time() - self.ended_at < _SILENT_FOR_GOOD_S + 3 * self.start.settings.probing_interval
+        return time.time() - self.ended_at < _DEAD_AFTER_SILENCE_S + 3 * self.start.settings.probing_interval
 
     @cached_property
     def profile(self) -> Event:
         """The newest totals per phase and per line of code."""
-        return events.read_last(self.files.profile) or {}
+        if self.known_profile is not None:
+            return self.known_profile
+        if self.outcome and self.files.profile.exists() and not events.ends_soundly(self.files.profile):
+            self.damaged_files.add(self.files.profile)
+        return events.read_last(self.files.profile, "profile") or {}
 
     def rows(self, first_row: int = 0) -> "NDArray[Any]":
-        """The sample rows as a structured array with the columns of `samples.Row`."""
+        """The sound sample rows as a structured array with the columns of `samples.Row`."""
         import numpy as np
 
-        dtype = np.dtype([(name, f"<{code}") for name, code in samples.COLUMN_CODES.items()])
-        try:
-            with self.files.samples.open("rb") as file:
-                is_whole = file.readline() == samples.HEADER
-                file.seek(first_row * dtype.itemsize, 1)
-                data = file.read() if is_whole else b""
-        except FileNotFoundError:
-            data = b""
-        rows = np.frombuffer(data, dtype, count=len(data) // dtype.itemsize)
-        is_valid = rows["mark"] == samples.ROW_MARK
-        rows = rows if is_valid.all() else rows[is_valid]
-        interval_ends = np.flatnonzero(rows["flags"] & int(samples.Flag.LAST_DEVICE))
+        source = FileSource(self.files.samples)
+        layout = RowFormat.read(source)
+        if layout is None and self.outcome and self.start.kind == "measurement":
+            self.damaged_files.add(source.path)
+        wanted, stored = (
+            np.dtype([(name, f"<{code}") for name, code in each.columns.items()])
+            for each in (ROW_FORMAT, layout or ROW_FORMAT)
+        )
+        chunks, offset = [np.empty(0, stored)], layout.header_bytes + first_row * layout.row_bytes if layout else 0
+        while layout and len(data := source.read(offset, _CHUNK_ROWS * layout.row_bytes)) >= layout.row_bytes:
+            chunk = np.frombuffer(data, stored, count=len(data) // layout.row_bytes)
+            offset += chunk.nbytes
+            if not (is_kept := is_sound(chunk, layout.columns)).all():
+                self.damaged_files.add(source.path)
+            chunks.append(chunk if is_kept.all() else chunk[is_kept])
+        rows = np.concatenate(chunks)
+        if not (is_in_order := rows["elapsed_s"] <= np.minimum.accumulate(rows["elapsed_s"][::-1])[::-1]).all():
+            self.damaged_files.add(source.path)
+            rows = rows[is_in_order]
+        if stored != wanted:
+            given, rows = rows, np.full(len(rows), np.array(tuple(Row(0.0)), wanted))
+            for name in ROW_FORMAT.columns.keys() & (layout or ROW_FORMAT).columns:
+                rows[name] = given[name]
+        interval_ends = np.flatnonzero(rows["flags"] & int(Flag.LAST_DEVICE))
         return rows[: interval_ends[-1] + 1 if len(interval_ends) else 0]
+
+    def _checked(self, line: bytes) -> list[Event]:
+        if (event := events.decode(line)) is None:
+            self.damaged_files.add(self.files.events)
+        return [event] if event else []
 
 
 @dataclass(frozen=True)
 class Recording:
+    """A job's folder, and the streams in it."""
+
     folder: Path
     streams: list[Stream]  # oldest first
 
@@ -108,20 +155,51 @@ class Recording:
         return [stream for stream in self.streams if stream.start.kind == "measurement"]
 
 
+def open_stream(files: StreamFiles) -> Stream | None:
+    """None if its first event is not whole."""
+    try:
+        if too_large := [path for path, size in _sizes(files).items() if size > MAX_FILE_BYTES]:
+            raise RecordingError(
+                f"{too_large[0]} is larger than {MAX_FILE_BYTES // 10**9} GB, the limit of a recording"
+            )
+        start = events.read_start(files.events)
+    except OSError as error:
+        raise RecordingError(f"{error.filename or files.events} cannot be read ({error.strerror})") from error
+    return Stream(files, start) if start else None
+
+
 def read_streams(job_folder: Path, global_rank: int | None = None) -> list[Stream]:
-    starts = ((files, events.read_start(files.events)) for files in find_streams(job_folder, global_rank))
-    streams = [Stream(files, start) for files, start in starts if start is not None]
-    return sorted(streams, key=lambda stream: stream.start.unix_time)
+    return distinct(filter(None, map(open_stream, find_streams(job_folder, global_rank))))
 
 
-def job_folders(savedir: Path) -> list[Path]:
-    """The jobs in `savedir`, the most recently started last."""
-    started = {}
+def distinct(streams: Iterable[Stream]) -> list[Stream]:
+    """Oldest first. Of the copies of one stream, the longest counts, and else the one under its own name."""
+    best: dict[object, Stream] = {}
+    for stream in streams:
+        rival = best.setdefault(stream.identity, stream)
+        if rival is not stream:
+            best[stream.identity] = max(
+                rival, stream, key=lambda each: (sum(_sizes(each.files).values()), -len(each.files.stream_id))
+            )
+    return sorted(best.values(), key=lambda stream: stream.start.unix_time)
+
+
+def job_folders(savedir: Path, warn: Warn = warn_once) -> list[Path]:
+    """The jobs in `savedir`, the most recently started last. A link or a copy is left out, and a damaged job named."""
+    jobs: dict[object, tuple[float, bool, bool, Path]] = {}
     for folder in filter(Path.is_dir, savedir.iterdir()):
-        if first_rank := min((path.parent for path in folder.glob(f"rank-*/*{EVENTS_SUFFIX}")), default=None):
-            starts = map(events.read_start, first_rank.glob(f"*{EVENTS_SUFFIX}"))
-            started[folder] = max((start.unix_time for start in starts if start), default=0.0)
-    return sorted(started, key=lambda folder: started[folder])
+        try:
+            first_rank = min((path.parent for path in folder.glob(f"rank-*/*{EVENTS_SUFFIX}")), default=folder)
+            opened = (open_stream(StreamFiles(first_rank, each)) for each in stream_ids(first_rank))
+            streams = distinct(filter(None, opened))
+        except RecordingError as error:
+            warn(f"skipping the job {folder.name}: {error}")
+            continue
+        if streams:
+            is_original = folder.name == streams[0].start.job.job_id
+            job = (streams[-1].start.unix_time, is_original, not folder.is_symlink(), folder)
+            jobs[streams[0].identity] = max(job, jobs.get(streams[0].identity, job))
+    return [job[-1] for job in sorted(jobs.values())]
 
 
 def open_recording(path: str | Path) -> Recording:
@@ -129,11 +207,18 @@ def open_recording(path: str | Path) -> Recording:
     folder = Path(path).expanduser()
     if not folder.is_dir():
         raise RecordingError(f"{folder} is not a folder; give a job's folder, a savedir or runs:/<id>")
-    if not find_streams(folder):
-        if not (jobs := job_folders(folder)):
-            raise RecordingError(f"there is no recording in {folder}; give a job's folder, a savedir or runs:/<id>")
-        folder = jobs[-1]
-    return Recording(folder, read_streams(folder))
+    if find_streams(folder):
+        return Recording(folder, read_streams(folder))
+    for job in reversed(job_folders(folder)):
+        try:
+            return Recording(job, read_streams(job))
+        except RecordingError as error:
+            warn_once(f"skipping the job {job.name}: {error}")
+    raise RecordingError(f"there is no recording in {folder}; give a job's folder, a savedir or runs:/<id>")
+
+
+def _sizes(files: StreamFiles) -> dict[Path, int]:
+    return {path: path.stat().st_size for path in (files.events, files.samples, files.profile) if path.exists()}
 
 
 def _is_running(pid: int, since: float) -> bool:

@@ -4,10 +4,13 @@ import enum
 import json
 import math
 import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from itwin_profile.recording.layout import FORMAT_VERSION
+from itwin_profile.recording.files import ByteSource, FileSource
+from itwin_profile.recording.layout import FORMAT_VERSION, MAX_CALL_S
 
 ABSENT = math.nan
 NO_DEVICE = -1
@@ -18,6 +21,8 @@ ROW_MARK = 0x5AA5
 
 
 class Flag(enum.IntFlag):
+    """The bits of a row's `flags`."""
+
     NONE = 0
     LAST_DEVICE = 1  # completes its interval
     FINAL = 2  # the interval in which the call ended
@@ -25,7 +30,7 @@ class Flag(enum.IntFlag):
 
 
 class Row(NamedTuple):
-    """A reading that is missing is NaN. Host columns repeat in each row of an interval."""
+    """One GPU in one interval. A missing reading is NaN. Host columns repeat in each row of an interval."""
 
     elapsed_s: float  # the interval's end, from the start of the call
     energy_J: float = ABSENT  # cumulative
@@ -54,26 +59,77 @@ class Row(NamedTuple):
 
 
 COLUMN_CODES = dict(zip(Row._fields, "d" * 4 + "f" * 16 + "hhHH", strict=True))
-_ROW = struct.Struct("<" + "".join(COLUMN_CODES.values()))
-ROW_BYTES = _ROW.size
 HEADER = json.dumps({"format": FORMAT_VERSION, "columns": COLUMN_CODES}).encode() + b"\n"
+_TIME_COLUMNS = ("elapsed_s", "duration_s", "covered_s", "integrated_s", "age_s")
+_WHOLE_COLUMNS = ("phase", "device", "flags", "mark")
+_MAX_VALUE, _ROUNDING = 1e15, 1e-3
+_MAX_HEADER_BYTES, _MAX_GPUS = 1 << 14, 512
 
 
-def pack_interval(rows: list[Row]) -> bytes:
-    *others, last = rows
-    return b"".join(_ROW.pack(*row) for row in [*others, last._replace(flags=last.flags | Flag.LAST_DEVICE)])
+class RowFormat:
+    """The layout of a sample file's rows, as its header gives it. Columns that it lacks read as missing."""
+
+    def __init__(self, header: bytes) -> None:
+        self.columns: dict[str, str] = json.loads(header)["columns"]
+        is_known = all(COLUMN_CODES.get(name, code) == code in tuple("dfhH") for name, code in self.columns.items())
+        if not is_known or not self.columns.keys() >= {*_TIME_COLUMNS, *_WHOLE_COLUMNS}:
+            raise ValueError("not the columns of a sample file")
+        self._struct = struct.Struct("<" + "".join(self.columns.values()))
+        self.header_bytes, self.row_bytes = len(header), self._struct.size
+
+    @classmethod
+    def read(cls, source: ByteSource) -> "RowFormat | None":
+        """None for a file whose header is damaged, or not there yet."""
+        header, newline, _ = source.read(0, _MAX_HEADER_BYTES).partition(b"\n")
+        with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            return cls(header + newline) if newline else None
+        return None
+
+    def pack_interval(self, rows: list[Row]) -> bytes:
+        *others, last = rows
+        return b"".join(
+            self._struct.pack(*row) for row in [*others, last._replace(flags=last.flags | Flag.LAST_DEVICE)]
+        )
+
+    def intervals(self, source: ByteSource, offset: int) -> Iterator[tuple[list[Row], int]]:
+        """Each whole interval from the row at `offset` on, and the offset at which it ends."""
+        rows, chunk_bytes = [], 2048 * self.row_bytes
+        while len(data := source.read(offset, chunk_bytes)) >= self.row_bytes:
+            for values in self._struct.iter_unpack(data[: len(data) - len(data) % self.row_bytes]):
+                offset += self.row_bytes
+                named = dict(zip(self.columns, values, strict=True))
+                if is_sound(named, self.columns):
+                    rows.append(Row(**{name: value for name, value in named.items() if name in COLUMN_CODES}))
+                    if rows[-1].flags & Flag.LAST_DEVICE:
+                        yield rows, offset
+                        rows = []
+            if len(data) < chunk_bytes:
+                return
 
 
-def unpack_intervals(data: bytes) -> Iterator[tuple[list[Row], int]]:
-    """Each whole interval in `data`, which starts at a row, and the offset at which it ends."""
-    rows = []
-    for offset in range(0, len(data) - ROW_BYTES + 1, ROW_BYTES):
-        row = Row._make(_ROW.unpack_from(data, offset))
-        if row.mark == ROW_MARK:
-            rows.append(row)
-            if row.flags & Flag.LAST_DEVICE:
-                yield rows, offset + ROW_BYTES
-                rows = []
+ROW_FORMAT = RowFormat(HEADER)
+
+
+def is_sound(row: Any, columns: Iterable[str]) -> Any:
+    """Whether a sampler can have written the row. Given a structured array, it answers for each of its rows."""
+    verdict = (row["mark"] == ROW_MARK) & (row["duration_s"] > 0) & (row["device"] < _MAX_GPUS)
+    for name in columns:
+        value = row[name]
+        if name in _TIME_COLUMNS:
+            verdict &= (value >= -_ROUNDING) & (value <= MAX_CALL_S)
+        elif name not in _WHOLE_COLUMNS:
+            verdict &= ((value >= -_ROUNDING) & (value <= _MAX_VALUE)) | (value != value)
+    return verdict
+
+
+def read_last_interval(path: Path) -> tuple[list[Row], int]:
+    """The last whole interval of a sample file, and the offset at which it ends."""
+    with suppress(OSError):
+        if layout := RowFormat.read(source := FileSource(path)):
+            rows = (path.stat().st_size - layout.header_bytes) // layout.row_bytes
+            offset = layout.header_bytes + max(rows - _MAX_GPUS, 0) * layout.row_bytes
+            return [([], 0), *layout.intervals(source, offset)][-1]
+    return [], 0
 
 
 def or_absent(value: float | None) -> float:
@@ -82,11 +138,6 @@ def or_absent(value: float | None) -> float:
 
 def or_none(value: float) -> float | None:
     return None if math.isnan(value) else value
-
-
-def outlasts_warmup(after_s: float, warmup_s: float) -> bool:
-    """Whether the mean utilisation can do without the warm-up. A moment after it says nothing about the call."""
-    return after_s >= min(warmup_s, 0.999)
 
 
 def energy_method(covered_s: float, integrated_s: float) -> str:

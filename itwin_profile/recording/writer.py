@@ -7,24 +7,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from itwin_profile.notices import Notify
+from itwin_profile.common.log import Warn
 from itwin_profile.recording import events, samples
 from itwin_profile.recording.events import Event
-from itwin_profile.recording.journal import FileSource, Journal, Scribe
+from itwin_profile.recording.files import AppendBuffer, FlushThread
 from itwin_profile.recording.layout import StreamFiles
+from itwin_profile.recording.samples import read_last_interval
 
 
 class StreamWriter:
     """Appends events, samples and profiles. With `resume`, it continues the files of a writer that died."""
 
-    def __init__(self, files: StreamFiles, notify: Notify, resume: bool = False) -> None:
+    def __init__(self, files: StreamFiles, warn: Warn, resume: bool = False) -> None:
         self.files = files
-        self._notify = notify
-        self.events = Journal(files.events, _keep_whole_lines(files.events) if resume else 0)
-        self.samples = Journal(files.samples, _keep_whole_intervals(files.samples) if resume else 0)
-        self._profile = Journal(files.profile, _keep_whole_lines(files.profile) if resume else 0)
-        self._journals = [self.events, self.samples, self._profile]
-        self._scribe = Scribe(self._journals, self._report)
+        self._warn = warn
+        self.events = AppendBuffer(files.events, _keep_whole_lines(files.events) if resume else 0)
+        self.samples = AppendBuffer(files.samples, _keep_whole_intervals(files.samples) if resume else 0)
+        self._profile = AppendBuffer(files.profile, _keep_whole_lines(files.profile) if resume else 0)
+        self._buffers = [self.events, self.samples, self._profile]
+        self._flusher = FlushThread(self._buffers, self._report)
 
     def start(self, start: events.Start) -> None:
         if not self.events.size:
@@ -38,14 +39,14 @@ class StreamWriter:
 
     def interval(self, rows: list[samples.Row]) -> None:
         header = b"" if self.samples.size else samples.HEADER
-        self._append(self.samples, header + samples.pack_interval(rows))
+        self._append(self.samples, header + samples.ROW_FORMAT.pack_interval(rows))
 
     def profile(self, content: dict[str, Any]) -> None:
         self._append(self._profile, events.encode({"event": "profile", **content}))
 
     def close(self) -> StreamFiles:
         """Return where the stream is: in a temporary folder, if its own would not take it."""
-        if not self._scribe.close():
+        if not self._flusher.close():
             with suppress(OSError):
                 return self._rescue()
         return self.files
@@ -54,30 +55,19 @@ class StreamWriter:
         job, rank = self.files.folder.parts[-2:]
         folder = Path(tempfile.mkdtemp(prefix="itwin-profile-"), job, rank)
         folder.mkdir(parents=True)
-        for journal in self._journals:
-            (folder / journal.path.name).write_bytes(journal.read(0, journal.size))
+        for buffer in self._buffers:
+            (folder / buffer.path.name).write_bytes(buffer.read(0, buffer.size))
         return StreamFiles(folder, self.files.stream_id)
 
-    def _append(self, journal: Journal, data: bytes) -> None:
-        journal.append(data)
-        self._scribe.wake()
+    def _append(self, buffer: AppendBuffer, data: bytes) -> None:
+        buffer.append(data)
+        self._flusher.wake()
 
     def _report(self, error: OSError) -> None:
-        self._notify(
+        self._warn(
             f"cannot write the recording in {self.files.folder.parent.parent} ({error.strerror}); "
             "keeping it in memory, from where it still reaches the loggers"
         )
-
-
-def read_last_interval(path: Path) -> tuple[list[samples.Row], int]:
-    """The last whole interval of a sample file, and the offset at which it ends."""
-    try:
-        rows_in_file = (path.stat().st_size - len(samples.HEADER)) // samples.ROW_BYTES
-    except OSError:
-        return [], 0
-    offset = len(samples.HEADER) + max(rows_in_file - 512, 0) * samples.ROW_BYTES
-    intervals = list(samples.unpack_intervals(FileSource(path).read(offset, 513 * samples.ROW_BYTES)))
-    return (intervals[-1][0], offset + intervals[-1][1]) if intervals else ([], 0)
 
 
 def _keep_whole_intervals(path: Path) -> int:

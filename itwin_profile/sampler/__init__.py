@@ -1,1 +1,1 @@
-"""The process that reads the sensors, records, and delivers."""
+"""The code of the sampler process, which reads the sensors, records, and delivers. Start at `main.py`."""

@@ -10,9 +10,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from itwin_profile.backends.registry import check_backend
+from itwin_profile.common.redaction import describe
 from itwin_profile.errors import ConfigError, did_you_mean
-from itwin_profile.redaction import describe
 from itwin_profile.settings import SETTING_NAMES, Settings
 from itwin_profile.trainer.yaml_file import load_yaml
 
@@ -23,6 +22,8 @@ _DATASETS = ("train_dataset", "validation_dataset")
 
 @dataclass(frozen=True)
 class TrainingJob:
+    """A trainer and its datasets."""
+
     trainer: Any
     datasets: dict[str, Any]
 
@@ -31,7 +32,7 @@ def build_job(path: Path, overrides: Sequence[str] = ()) -> TrainingJob:
     """The file's top level is the trainer's arguments, the monitor's settings, and the datasets."""
     try:
         config = load_yaml(path, overrides)
-        check_backend(Settings.resolve({name: config[name] for name in SETTING_NAMES if name in config}))
+        Settings.parse({name: config[name] for name in SETTING_NAMES if name in config})  # before torch is imported
         sys.path += [folder for folder in (os.getcwd(), str(path.parent.absolute())) if folder not in sys.path]
         config.setdefault(TARGET, _DEFAULT_TRAINER)
         is_stock = config[TARGET] == _DEFAULT_TRAINER

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from itwin_profile.common.redaction import describe
 from itwin_profile.errors import ConfigError
-from itwin_profile.redaction import describe
 
 LAST = "last.pt"
 BEST = "best.pt"

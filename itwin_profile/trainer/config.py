@@ -21,7 +21,7 @@ OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "rmsprop": "RMSpro
 
 @dataclass
 class TrainingConfig:
-    """Keys that it does not know are kept as attributes, for a subclass's own use."""
+    """Hyperparameters. Keys that it does not know are kept as attributes, for a subclass's own use."""
 
     batch_size: int = 32  # per rank
     loss: str = "cross_entropy"
@@ -38,8 +38,8 @@ class TrainingConfig:
         self.optim_lr = _rate("optim_lr", self.optim_lr)
         self.optim_weight_decay = _rate("optim_weight_decay", self.optim_weight_decay)
         self.shuffle_train = switch("shuffle_train", self.shuffle_train)
-        one_of("loss", self.loss, LOSSES)
-        one_of("optimizer", self.optimizer, OPTIMIZERS)
+        self.loss = one_of("loss", self.loss, LOSSES)
+        self.optimizer = one_of("optimizer", self.optimizer, OPTIMIZERS)
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("extra", ()):
@@ -76,9 +76,10 @@ def switch(name: str, value: Any) -> bool:
         raise ConfigError(f"{name} {error}") from None
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value.lower() not in choices:
         raise ConfigError(f"{name} cannot be {value!r}. {did_you_mean(str(value), choices)}")
+    return value.lower()
 
 
 def _rate(name: str, value: Any) -> float:

@@ -12,7 +12,7 @@ _VALIDATION_EVERY = 5
 
 def load_digits(split: str = "train") -> TensorDataset:
     """Every fifth image is for validation."""
-    one_of("split", split, ("train", "validation"))
+    split = one_of("split", split, ("train", "validation"))
     digits = import_extra("sklearn.datasets", "torch").load_digits()
     images, labels = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16, torch.tensor(digits.target)
     is_chosen = (torch.arange(len(labels)) % _VALIDATION_EVERY == 0) == (split == "validation")
@@ -20,6 +20,8 @@ def load_digits(split: str = "train") -> TensorDataset:
 
 
 class DigitsNet(nn.Sequential):
+    """A small convolutional classifier of 8 by 8 images."""
+
     def __init__(self, channels: int = 32) -> None:
         channels = whole_number("channels", channels, 1)
         super().__init__(

@@ -8,12 +8,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DistributedSampler
 
+from itwin_profile.common.ranks import discover_rank
 from itwin_profile.errors import ConfigError
-from itwin_profile.ranks import discover_rank
 from itwin_profile.trainer.config import one_of
 
 
 class SingleProcessStrategy:
+    """Training in one process, and the interface of every strategy."""
+
     name = "non-distributed"
 
     def init(self) -> None:
@@ -112,5 +114,5 @@ def make_strategy(strategy: "str | SingleProcessStrategy | None") -> SingleProce
     """As in itwinai, "ddp" in a lone process is no distribution at all."""
     if isinstance(strategy, SingleProcessStrategy):
         return strategy
-    one_of("strategy", strategy or "single", ("ddp", "single"))
+    strategy = one_of("strategy", strategy or "single", ("ddp", "single"))
     return DDPStrategy() if strategy == "ddp" and discover_rank().world_size > 1 else SingleProcessStrategy()

@@ -14,14 +14,14 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from itwin_profile.backends.registry import check_backend
-from itwin_profile.decorator import measure_gpu_utilization
-from itwin_profile.delivery.routing import route
+from itwin_profile.common.log import warn
+from itwin_profile.common.ranks import JobIdentity, Rank, discover_rank
 from itwin_profile.errors import ConfigError
 from itwin_profile.loggers.collection import LoggersCollection
+from itwin_profile.loggers.mlflow.target import other_loggers
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.notices import say
-from itwin_profile.phases import phase, step
-from itwin_profile.ranks import JobIdentity, Rank, discover_rank
+from itwin_profile.monitor.decorator import measure_gpu_utilization
+from itwin_profile.monitor.phases import phase, step
 from itwin_profile.settings import Settings
 from itwin_profile.trainer import checkpoints
 from itwin_profile.trainer.config import LOSSES, OPTIMIZERS, TrainingConfig, switch, whole_number
@@ -32,7 +32,7 @@ _EXHAUSTED = object()
 
 
 class TorchTrainer:
-    """Call `execute`. `settings` are the monitor's (docs/settings.md); docs/trainer.md has the rest."""
+    """A supervised trainer: call `execute`. `settings` are the monitor's; docs/trainer.md has the rest."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class TorchTrainer:
         **settings: Any,
     ) -> None:
         check_backend(Settings.resolve(settings))
-        route(logger, Rank())  # Refuses what is no logger.
+        other_loggers(logger, Rank())  # Refuses what is no logger.
         if not isinstance(model, nn.Module | None):
             raise ConfigError(f"model must be a torch.nn.Module, not {model!r}")
         if not isinstance(config, TrainingConfig):
@@ -83,6 +83,10 @@ class TorchTrainer:
     @property
     def monitored_job(self) -> JobIdentity | None:
         return self._tracking.job if self._tracking else None
+
+    @property
+    def resolved_settings(self) -> Settings | None:
+        return self._tracking.settings if self._tracking else None
 
     @property
     def mlflow_train_run_id(self) -> str | None:
@@ -281,7 +285,8 @@ class TorchTrainer:
         ranks = {"global_rank": strategy.global_rank(), "local_rank": strategy.local_rank()}
         rank = replace(discover_rank(), world_size=strategy.global_world_size(), **ranks)  # type: ignore[arg-type]
         resumed_job_id = self._resumed.get("job_id") if self._resumed else None
-        settings = Settings.resolve(self.monitor_settings)
+        # Those of a subclass's own decorator count too, or its samples and our log would go to two places.
+        settings = Settings.resolve({**getattr(self.train, "monitor_settings", {}), **self.monitor_settings})
         tracking = self._tracking = Tracking(self.logger, settings, rank, strategy.name, self.run_name, resumed_job_id)
         self.gpu_monitor = None
         try:
@@ -298,7 +303,7 @@ class TorchTrainer:
             if self.gpu_monitor is not None:
                 self.gpu_monitor.finish()
             elif notice := tracking.leftover_notice():
-                say(notice)
+                warn(notice)
 
 
 def _marked(batches: Iterable[Any]) -> Iterator[Any]:

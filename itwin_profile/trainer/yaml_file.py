@@ -1,6 +1,6 @@
 """Reads a YAML configuration, however it was saved, and refuses one that is broken or without bound."""
 
-import codecs
+import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,26 +10,22 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from itwin_profile.common.redaction import redact
 from itwin_profile.errors import ConfigError
-from itwin_profile.redaction import redact
 
-MOST_BYTES = 1_000_000
-_MOST_NODES, _MOST_DEPTH, _MOST_CHARACTERS = 10_000, 50, 1_000_000
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8-sig",
-}  # fmt: skip
+MAX_BYTES = 1_000_000
+_MAX_NODES, _MAX_DEPTH, _MAX_CHARACTERS = 10_000, 50, 1_000_000
 _REFERENCE = re.compile(r"\$\{\s*([^${}:]*?)\s*\}")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def load_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Plain containers, with `key=value` overrides applied and interpolations resolved."""
-    text = _read_text(path)
+    data = _read_bytes(path)
     try:
-        _check_size(text)
-        _check_keys(yaml.compose(text, _LOADER))
-        config = OmegaConf.create(text)
+        _check_size(data)
+        _check_keys(yaml.compose(data, _LOADER))
+        config = OmegaConf.load(io.BytesIO(data))
         if not isinstance(config, DictConfig) or not config:
             raise ConfigError("must hold `key: value` lines, as configs/quickstart.yaml does")
         for override in overrides:
@@ -38,9 +34,11 @@ def load_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         values: dict[str, Any] = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[assignment]
     except ConfigError:
         raise
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"is not UTF-8 text (at byte {error.position}); save the file as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        hint = _hint(*["", *text.split("\n"), ""][line : line + 2])
+        hint = _hint(*["", *data.decode(errors="replace").splitlines(), "", ""][line : line + 2])
         raise ConfigError(f"line {line + 1} is not valid YAML: {error.problem}. {hint}") from None
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key or 'a value'}: {str(error).splitlines()[0]}") from None
@@ -49,10 +47,10 @@ def load_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     return values
 
 
-def _read_text(path: Path) -> str:
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
         from difflib import get_close_matches
 
@@ -60,16 +58,9 @@ def _read_text(path: Path) -> str:
         raise ConfigError("there is no such file." + (f" Did you mean {close[0]}?" if close else "")) from None
     except OSError as error:
         raise ConfigError(f"cannot be read: {error.strerror}") from None
-    if len(data) > MOST_BYTES:
+    if len(data) > MAX_BYTES:
         raise ConfigError("is larger than 1 MB, too large for a configuration; keep data in a file of its own")
-    encoding = next((name for mark, name in _ENCODINGS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:  # UTF-16 with no mark
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ConfigError(f"line {line} is not {encoding.upper()} text; save the file as UTF-8") from None
+    return data
 
 
 def _hint(previous: str, line: str) -> str:
@@ -84,14 +75,14 @@ def _hint(previous: str, line: str) -> str:
     return "Check the indentation, colons and quotes there and on the line before."
 
 
-def _check_size(text: str) -> None:
+def _check_size(text: str | bytes) -> None:
     """Counts what the aliases would expand to, without expanding them."""
     sizes: dict[str, int] = {}
     open_nodes: list[tuple[str | None, int]] = []  # anchor, and the count when it opened
     count = 0
     for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.AliasEvent):
-            count += sizes.get(event.anchor or "", _MOST_NODES if event.anchor in dict(open_nodes) else 1)
+            count += sizes.get(event.anchor or "", _MAX_NODES if event.anchor in dict(open_nodes) else 1)
         elif isinstance(event, yaml.ScalarEvent):
             count += (size := 1 + len(event.value) // 1000)
             sizes[event.anchor or ""] = size
@@ -101,9 +92,9 @@ def _check_size(text: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_nodes.pop()
             sizes[anchor or ""] = count - before
-        if count > _MOST_NODES or len(open_nodes) > _MOST_DEPTH:
+        if count > _MAX_NODES or len(open_nodes) > _MAX_DEPTH:
             raise ConfigError(
-                f"expands to more than {_MOST_NODES:,} values or {_MOST_DEPTH} levels; check its anchors and aliases"
+                f"expands to more than {_MAX_NODES:,} values or {_MAX_DEPTH} levels; check its anchors and aliases"
             )
 
 
@@ -156,8 +147,8 @@ def _check_interpolations(root: Any) -> None:
                 names = [re.split(r"[.\[]", path.rstrip("]"))[-1] for path in _REFERENCE.findall(text)]
                 names += [path.split(".")[-1] for path in re.findall(r"\$\{oc\.(?:select|dict\.\w+):\s*([\w.]+)", text)]
                 own = len(text) + sum(max(map(size, by_name.get(name, [""]))) for name in names)
-            sizes[id(value)] = own + _MOST_CHARACTERS // _MOST_NODES
-            if own > 3 * _MOST_CHARACTERS:
+            sizes[id(value)] = own + _MAX_CHARACTERS // _MAX_NODES
+            if own > 3 * _MAX_CHARACTERS:
                 raise ConfigError("its ${...} interpolations expand without bound; check for values that repeat others")
         return sizes[id(value)]
 

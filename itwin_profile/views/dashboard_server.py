@@ -4,9 +4,9 @@ import socket
 from typing import Any
 
 from itwin_profile.errors import ProfileError, import_extra
-from itwin_profile.views.dashboard import Site, show
+from itwin_profile.views.dashboard import JobCatalog, show
 
-_site: Site | None = None
+_catalog: JobCatalog | None = None
 _OPTIONS = {
     "browser.gatherUsageStats": False,
     "client.showErrorDetails": "none",
@@ -31,10 +31,10 @@ def check_address(host: str, port: int) -> None:
         raise ProfileError(f"cannot listen on {host}:{port} ({reason}); give another --port or --host") from None
 
 
-def serve(site: Site, host: str, port: int) -> None:
+def serve(catalog: JobCatalog, host: str, port: int) -> None:
     """Returns after SIGINT or SIGTERM."""
-    global _site
-    _site = site
+    global _catalog
+    _catalog = catalog
     # Streamlit would also look up this machine's addresses to judge a visitor from another origin.
     net_util: Any = import_extra("streamlit.net_util", "dashboard")
     net_util.get_external_ip = net_util.get_internal_ip = lambda: None
@@ -47,5 +47,5 @@ def serve(site: Site, host: str, port: int) -> None:
 if __name__ == "__main__":
     from itwin_profile.views import dashboard_server
 
-    assert dashboard_server._site is not None, "start the dashboard with `itwin-profile dashboard`"
-    show(dashboard_server._site)
+    assert dashboard_server._catalog is not None, "start the dashboard with `itwin-profile dashboard`"
+    show(dashboard_server._catalog)

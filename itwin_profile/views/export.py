@@ -8,6 +8,7 @@ import numpy as np
 
 from itwin_profile.analysis.traces import recorded_devices
 from itwin_profile.errors import ConfigError, RecordingError, import_extra
+from itwin_profile.recording.metrics import METRICS
 from itwin_profile.recording.reader import Recording, Stream
 from itwin_profile.recording.samples import NO_DEVICE, Flag
 
@@ -16,18 +17,7 @@ _TEXT_COLUMNS = ("job_id", "host", "gpu_uuid", "gpu_name", "phase")
 _NUMBERS = {
     "elapsed_s": "elapsed_s",
     "duration_s": "interval_s",
-    "power_W": "gpu_power_W",
-    "utilization_percent": "gpu_utilization_percent",
-    "energy_J": "gpu_energy_J",
-    "memory_used_MiB": "gpu_memory_used_MiB",
-    "temperature_C": "gpu_temperature_C",
-    "sm_clock_MHz": "gpu_sm_clock_MHz",
-    "sm_activity_percent": "gpu_sm_activity_percent",
-    "tensor_activity_percent": "gpu_tensor_activity_percent",
-    "dram_activity_percent": "gpu_dram_activity_percent",
-    "cpu_utilization_percent": "cpu_utilization_percent",
-    "host_memory_used_MiB": "host_memory_used_MiB",
-    "cpu_energy_J": "cpu_energy_J",
+    **{each.column: each.key for each in METRICS if each.key},
 }
 
 
@@ -82,7 +72,7 @@ def _columns(stream: Stream, call: int) -> dict[str, Any]:
         "warmup": (rows["flags"] & int(Flag.WARMUP)) != 0,
         "phase": [phases.get(number) for number in rows["phase"].tolist()],
         **{name: np.round(rows[column].astype(float), 4) for column, name in _NUMBERS.items()},
-        "gpu_throttled": np.where(np.isnan(rows["throttle"]), np.nan, rows["throttle"] > 0),
+        "gpu_throttled": np.sign(rows["throttle"]).astype(float),  # whether it was, and not why
     }
 
 

@@ -17,7 +17,7 @@ BLUE, ORANGE, GREY = "#2563eb", "#d97706", "#64748b"
 PALETTE = (BLUE, ORANGE, "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
 # Unlike the colours of the idle causes, with which they would be confused.
 _PHASE_COLORS = ("#99f6e4", "#0d9488", "#1e293b", "#a3e635", "#94a3b8", "#365314", "#38bdf8", "#fde047")
-_MOST_POINTS, _MOST_PHASE_CELLS, _MOST_HEATMAP_CELLS = 3000, 1500, 150_000
+_MAX_POINTS, _MAX_PHASE_CELLS, _MAX_HEATMAP_CELLS = 3000, 1500, 150_000
 
 
 def label(text: str) -> str:
@@ -75,7 +75,7 @@ def timeline(calls: list[Call]) -> Any:
     for row, title, values, color in zip(
         (len(heights) - 1, len(heights)), titles, (upper, lower), (BLUE, ORANGE), strict=True
     ):
-        x, y = thin(np.concatenate(times), np.concatenate(values), _MOST_POINTS)
+        x, y = thin(np.concatenate(times), np.concatenate(values), _MAX_POINTS)
         mode = "lines+markers" if len(x) < 20 else "lines"
         line = go.Scatter(x=x, y=y, name=title, mode=mode, line={"color": color, "width": 1.5}, showlegend=False)
         figure.add_trace(line, row=row, col=1).update_yaxes(title_text=title, rangemode="tozero", row=row, col=1)
@@ -90,7 +90,7 @@ def _phase_bars(axis: _TimeAxis) -> list[Any]:
     for number, launch in enumerate(axis.launches):
         call = min(launch, key=lambda each: each.rank)
         names = {event["number"]: event["path"] for event in call.stream.events("phase")}
-        stride = max(round(axis.duration_s / call.stream.start.settings.probing_interval / _MOST_PHASE_CELLS), 1)
+        stride = max(round(axis.duration_s / call.stream.start.settings.probing_interval / _MAX_PHASE_CELLS), 1)
         phases, starts = call.host["phase"][::stride], (call.host["elapsed_s"] - call.host["duration_s"])[::stride]
         changes = np.flatnonzero(np.diff(phases, prepend=-2))
         edges = axis.place(number, call.host.start + np.r_[starts[changes], call.duration_s])
@@ -119,7 +119,7 @@ def rank_heatmap(calls: list[Call]) -> Any:
     """Each rank's utilisation over time, in which an odd one out shows as a stripe."""
     axis, ranks = _TimeAxis(calls), sorted({call.rank for call in calls})
     cell_s = max(
-        calls[0].stream.start.settings.probing_interval, axis.duration_s / min(_MOST_HEATMAP_CELLS / len(ranks), 600)
+        calls[0].stream.start.settings.probing_interval, axis.duration_s / min(_MAX_HEATMAP_CELLS / len(ranks), 600)
     )
     times, blocks = [], []
     for number, launch in enumerate(axis.launches):

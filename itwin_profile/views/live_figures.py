@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from itwin_profile.analysis.following import FollowedStream
+from itwin_profile.analysis.followed import FollowedStream
 from itwin_profile.analysis.live import gpu_label, longest_pause_s, reading_times, readings_of
 from itwin_profile.analysis.traces import Array, grouped, recorded_devices
 from itwin_profile.views.figures import PALETTE, go, label, styled
 
-MOST_LINES = 16
+MAX_LINES = 16
 # column: (title, factor)
 _PANELS = {
     "utilization_percent": ("Busy, %", 1.0),
@@ -34,7 +34,7 @@ def gpu_lines(streams: list[FollowedStream], only_recent: bool) -> Any:
             times = reading_times(followed, device, readings)
             pieces.append((device["uuid"], gpu_label(followed, device), times, readings, pause_s))
     lines = []
-    for position, own in enumerate(list(grouped(pieces, lambda piece: piece[0]).values())[:MOST_LINES]):
+    for position, own in enumerate(list(grouped(pieces, lambda piece: piece[0]).values())[:MAX_LINES]):
         times, readings = (np.concatenate([piece[part] for piece in own]) for part in (2, 3))
         order = np.argsort(times, kind="stable")
         lines += _lines(own[0][1], position, times[order], readings[order], own[0][4])

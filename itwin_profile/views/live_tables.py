@@ -1,25 +1,25 @@
 """A running job as rows of plain text, for the dashboard and the terminal alike."""
 
-from itwin_profile.analysis.live import Snapshot
+from itwin_profile.analysis.live import JobStatus
 from itwin_profile.analysis.results import Summary
-from itwin_profile.units import UNKNOWN, format_duration, format_energy, format_number, format_percent
+from itwin_profile.common.units import UNKNOWN, format_duration, format_energy, format_number, format_percent
 from itwin_profile.views import tables
 
 
-def headline(snapshot: Snapshot, summary: Summary) -> list[tuple[str, str]]:
-    if snapshot.has_ended:
+def headline(status: JobStatus, summary: Summary) -> list[tuple[str, str]]:
+    if status.has_ended:
         return tables.totals(summary)[:5]
     return [
         ("Energy so far", tables.job_energy(summary)),
-        ("Power now", format_number(snapshot.power_W, "W")),
-        ("Utilisation now", format_percent(snapshot.utilization_percent)),
+        ("Power now", format_number(status.power_W, "W")),
+        ("Utilisation now", format_percent(status.utilization_percent)),
         ("Duration", format_duration(summary.duration_s)),
-        ("Phase", snapshot.phase or UNKNOWN),
+        ("Phase", status.phase or UNKNOWN),
     ]
 
 
-def gpu_table(snapshot: Snapshot, summary: Summary) -> tables.Table:
-    if snapshot.has_ended:
+def gpu_table(status: JobStatus, summary: Summary) -> tables.Table:
+    if status.has_ended:
         return tables.gpu_table(summary)
     totals = {gpu.uuid: gpu for gpu in summary.gpus}
     rows = [
@@ -33,6 +33,6 @@ def gpu_table(snapshot: Snapshot, summary: Summary) -> tables.Table:
             format_percent(100 * totals[gpu.uuid].coverage),
             "not yet" if gpu.age_s is None else f"{format_duration(gpu.age_s)} ago" + " (stale)" * gpu.is_stale,
         ]
-        for gpu in snapshot.gpus
+        for gpu in status.gpus
     ]
     return tables.Table("GPUs", ["GPU", "Model", "Busy", "Power", "Memory", "Energy", "Coverage", "Read"], rows)

@@ -10,8 +10,8 @@ from itwin_profile import __version__
 from itwin_profile.analysis.comparison import Compared
 from itwin_profile.analysis.results import Summary
 from itwin_profile.analysis.traces import Call
+from itwin_profile.common.units import format_duration, format_energy
 from itwin_profile.errors import import_extra
-from itwin_profile.units import format_duration, format_energy
 from itwin_profile.views import figures, tables
 
 _IDLE_COLORS = ("#dc2626", "#d97706", "#9333ea", "#db2777")

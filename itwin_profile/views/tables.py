@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from itwin_profile.analysis.comparison import Compared, sweep_total
+from itwin_profile.analysis.comparison import Compared, SweepTotal
 from itwin_profile.analysis.results import Cause, Summary, ratio
 from itwin_profile.analysis.traces import grouped
-from itwin_profile.recording.samples import FULL_COVERAGE
-from itwin_profile.units import (
+from itwin_profile.common.units import (
     JOULES_PER_KWH,
     UNKNOWN,
     format_duration,
@@ -16,6 +15,7 @@ from itwin_profile.units import (
     format_percent,
     format_ranks,
 )
+from itwin_profile.recording.samples import FULL_COVERAGE
 
 SIMULATED_NOTE = "SIMULATED: the GPU readings are made up, and say nothing about this job."
 ESTIMATE_NOTE = (
@@ -25,6 +25,8 @@ ESTIMATE_NOTE = (
 
 @dataclass(frozen=True)
 class Table:
+    """A titled table of plain text."""
+
     title: str
     columns: list[str]
     rows: list[list[str]]
@@ -55,7 +57,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         ("Duration", format_duration(summary.duration_s)),
         (f"GPU energy ({methods})" if methods else "GPU energy", job_energy(summary)),
         (
-            "GPU utilisation",
+            "GPU utilisation" + f" (after a {summary.warmup_s:g} s warm-up)" * bool(summary.warmup_s),
             with_coverage(format_percent(summary.gpu_utilization_percent), summary.gpu_utilization_coverage),
         ),
     ]
@@ -175,9 +177,7 @@ def epoch_table(summary: Summary) -> Table:
     return Table("Epochs", ["Epoch", "Time", "Energy", "Busy", "Samples/s", "J/sample"], rows)
 
 
-def job_table(summaries: list[Summary]) -> Table:
-    """Simulated jobs stay out of the total."""
-
+def job_table(summaries: list[Summary], total: SweepTotal) -> Table:
     def figures(
         gpu_hours: float, percent: float | None, energy_J: float | None, coverage: float | None = None
     ) -> list[str]:
@@ -197,7 +197,7 @@ def job_table(summaries: list[Summary]) -> Table:
         ]
         for summary in summaries
     ]
-    rows.append(["Total", "", "", "", "", *figures(*sweep_total(summaries))])
+    rows.append(["Total", "", "", "", "", *figures(*total)])
     note = "The total leaves out simulated jobs." if any(summary.simulated for summary in summaries) else ""
     return Table("Jobs", ["Job", "Started", "State", "GPUs", "Time", "GPU-hours", "Busy", "kWh"], rows, note)
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from itwin_profile.analysis.results import Summary
 from itwin_profile.views import tables
 
-_MOST_ROWS = 16
+_MAX_ROWS = 16
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -26,8 +26,8 @@ def plain(text: str, style: str = "") -> Text:
     return Text(_CONTROL.sub("?", text), style)
 
 
-def render_table(table: tables.Table, most_rows: int | None = None) -> RenderableType:
-    rows = table.rows[:most_rows]
+def render_table(table: tables.Table, max_rows: int | None = None) -> RenderableType:
+    rows = table.rows[:max_rows]
     rendered = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in table.columns:
         rendered.add_column(column, overflow="fold")
@@ -57,7 +57,7 @@ def _summary_parts(summary: Summary, brief: bool) -> Iterator[RenderableType]:
         yield from (plain(f"     {line}", "dim") for line in (finding.stack or [])[-8:])
     if not brief:
         details = [tables.gpu_table(summary), tables.cause_table(summary), tables.phase_table(summary)]
-        yield from (render_table(table, _MOST_ROWS) for table in details if table.rows)
+        yield from (render_table(table, _MAX_ROWS) for table in details if table.rows)
     if notes := summary.quality if brief else tables.quality_notes(summary):
         yield plain("\nData quality", "bold")
-        yield from (plain(f"- {note}") for note in notes[:_MOST_ROWS])
+        yield from (plain(f"- {note}") for note in notes[:_MAX_ROWS])

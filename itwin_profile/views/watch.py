@@ -8,7 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from itwin_profile.analysis.live import LiveJob, Snapshot, State
+from itwin_profile.analysis.live import JobStatus, LiveJob, State
 from itwin_profile.errors import RecordingError
 from itwin_profile.recording.reader import open_recording
 from itwin_profile.views import live_tables, tables
@@ -26,18 +26,18 @@ def watch_job(path: Path, console: Console, prices: dict[str, float]) -> None:
     with Live(console=console, auto_refresh=False, transient=True) as screen:
         while True:
             job = job or _find(path, prices)
-            snapshot = job.refresh() if job else Snapshot(State.WAITING, f"There is no recording in {path} yet.")
-            if snapshot.has_ended and had_ended:  # One more look, for rows that were on their way to the disk.
+            status = job.refresh() if job else JobStatus(State.WAITING, f"There is no recording in {path} yet.")
+            if status.has_ended and had_ended:  # One more look, for rows that were on their way to the disk.
                 break
-            had_ended = snapshot.has_ended
+            had_ended = status.has_ended
             if console.is_terminal:
-                screen.update(Group(*_parts(snapshot)), refresh=True)
-            elif snapshot.state != shown_state or time.monotonic() - shown_at >= _PIPED_REFRESH_S:
-                shown_state, shown_at = snapshot.state, time.monotonic()
-                console.print(Group(*_parts(snapshot)), "")
+                screen.update(Group(*_parts(status)), refresh=True)
+            elif status.state != shown_state or time.monotonic() - shown_at >= _PIPED_REFRESH_S:
+                shown_state, shown_at = status.state, time.monotonic()
+                console.print(Group(*_parts(status)), "")
             time.sleep(_REFRESH_S)
-    assert snapshot.summary is not None
-    console.print(render_summary(snapshot.summary))
+    assert status.summary is not None
+    console.print(render_summary(status.summary))
 
 
 def _find(path: Path, prices: dict[str, float]) -> LiveJob | None:
@@ -49,18 +49,16 @@ def _find(path: Path, prices: dict[str, float]) -> LiveJob | None:
         return None
 
 
-def _parts(snapshot: Snapshot) -> Iterator[RenderableType]:
-    summary, state = snapshot.summary, plain(snapshot.state.value, _STYLES.get(snapshot.state, "bold yellow"))
-    yield Text.assemble(
-        plain(f"Job {summary.job_id}  " if summary else "", "bold"), state, plain(f"  {snapshot.detail}")
-    )
+def _parts(status: JobStatus) -> Iterator[RenderableType]:
+    summary, state = status.summary, plain(status.state.value, _STYLES.get(status.state, "bold yellow"))
+    yield Text.assemble(plain(f"Job {summary.job_id}  " if summary else "", "bold"), state, plain(f"  {status.detail}"))
     if summary is None:
         return
     if summary.simulated:
         yield plain(tables.SIMULATED_NOTE, "bold yellow")
-    figures = live_tables.headline(snapshot, summary)
+    figures = live_tables.headline(status, summary)
     yield Text("   ").join(Text.assemble(plain(f"{name} ", "dim"), plain(value)) for name, value in figures)
-    if (table := live_tables.gpu_table(snapshot, summary)).rows:
+    if (table := live_tables.gpu_table(status, summary)).rows:
         yield render_table(table)
     for finding in summary.findings[:3]:
         yield Text.assemble(plain(f"\n{finding.kind}: ", "yellow"), plain(finding.evidence))

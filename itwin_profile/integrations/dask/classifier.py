@@ -20,7 +20,7 @@ from itwin_profile.integrations.dask.data import TorchDataLoader, check_enough_r
 from itwin_profile.integrations.dask.launch import choose_workers, current_client, run_dask_clustered
 from itwin_profile.integrations.dask.measuring import check_monitor_arguments
 from itwin_profile.integrations.dask.prediction import Predictor
-from itwin_profile.integrations.dask.training import Recipe, Trained, seeded, train
+from itwin_profile.integrations.dask.training import FitConfig, Trained, seeded, train
 from itwin_profile.monitor import GPUMonitor
 
 _SET_BY_FIT = ("max_epochs", "devices", "num_nodes", "strategy")
@@ -91,8 +91,10 @@ class NeuralNetClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             check_enough_rows(rows, len(workers))
             classes, codes = inputs.encode(y)
             inputs.try_model(model, X, len(classes))
-        recipe = self._recipe(model, X, codes, seed, rows_per_rank=arrays.share_of(rows, 0, len(workers) or 1).stop)
-        trained = self._fit_on_cluster(recipe, client, workers) if client else self._fit_here(recipe)
+        fit_config = self._fit_config(
+            model, X, codes, seed, rows_per_rank=arrays.share_of(rows, 0, len(workers) or 1).stop
+        )
+        trained = self._fit_on_cluster(fit_config, client, workers) if client else self._fit_here(fit_config)
         model.load_state_dict(trained.weights)
         if any(each.isnan().any() for each in model.parameters()):
             raise ProfileError("training gave weights that are NaN; look for NaN or huge values in X, or lower lr")
@@ -153,11 +155,11 @@ class NeuralNetClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             raise ConfigError(f"model must be a torch.nn.Module, or a function that makes one, not {self.model!r}")
         return model.cpu()
 
-    def _recipe(self, model: nn.Module, X: Any, codes: Any, seed: int, rows_per_rank: int) -> Recipe:
+    def _fit_config(self, model: nn.Module, X: Any, codes: Any, seed: int, rows_per_rank: int) -> FitConfig:
         # Batch normalisation cannot train on a batch of one row. Shuffling leaves out another each epoch.
         has_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
         drop_last = has_batch_norm and rows_per_rank > 1 and rows_per_rank % self.batch_size == 1
-        return Recipe(
+        return FitConfig(
             model=model,
             data=TorchDataLoader((X, codes), batch_size=self.batch_size, drop_last=drop_last, seed=seed),
             epochs=int(self.max_iter),
@@ -169,17 +171,17 @@ class NeuralNetClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             verbose=bool(self.verbose),
         )
 
-    def _fit_on_cluster(self, recipe: Recipe, client: Any, workers: list[str]) -> Trained:
-        results = run_dask_clustered(train, client, monitor=self.monitor, workers=workers, recipe=recipe)
+    def _fit_on_cluster(self, fit_config: FitConfig, client: Any, workers: list[str]) -> Trained:
+        results = run_dask_clustered(train, client, monitor=self.monitor, workers=workers, fit_config=fit_config)
         self.summary_, self.job_folder_ = results.summary, results.job_folder
         assert results[0] is not None
         return results[0]
 
-    def _fit_here(self, recipe: Recipe) -> Trained:
+    def _fit_here(self, fit_config: FitConfig) -> Trained:
         monitor = GPUMonitor(**(self.monitor or {}))
         try:
             with monitor:
-                trained = train(recipe)
+                trained = train(fit_config)
         finally:
             monitor.finish()
         self.summary_, self.job_folder_ = None, monitor.job_folder or Path(monitor.settings.savedir)

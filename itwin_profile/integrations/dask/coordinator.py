@@ -7,19 +7,18 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 from distributed import KilledWorker
 
+from itwin_profile.common.log import WarnOnce, suppress_and_log, warn
 from itwin_profile.integrations.dask.failures import RankError, WorkerLostError
 from itwin_profile.integrations.dask.measuring import MonitorPlan
-from itwin_profile.integrations.dask.messages import POLL_S, Ended, Mailbox, Order, Outcome, Ready, Stop
-from itwin_profile.integrations.dask.placement import WorkerFacts, assign_seats
+from itwin_profile.integrations.dask.messages import POLL_S, Ended, MessageQueue, Outcome, RankReady, RankTaskSpec, Stop
+from itwin_profile.integrations.dask.placement import WorkerFacts, assign_ranks
 from itwin_profile.integrations.dask.rank_task import run_rank
 from itwin_profile.integrations.dask.relay import Printed, Reported
-from itwin_profile.notices import Once, say
 
 OnProgress = Callable[[int, dict[str, Any]], object]
 
@@ -51,24 +50,24 @@ class Coordinator:
         self._first_error: BaseException | None = None
         self._stop: Stop | None = None
         self._give_up_at = math.inf
-        self._say_once = Once()
+        self._warn_once = WarnOnce()
         self.outcomes: dict[int, Outcome] = {}
 
     def run(self, pickled_work: bytes, futures: Mapping[str, Any]) -> None:
         """Fill `outcomes`, as far as the ranks came back, and raise what went wrong first."""
-        self._inbox = Mailbox(self._client, self._token)
-        self._outboxes = [Mailbox(self._client, self._token, rank) for rank in range(len(self._addresses))]
+        self._inbox = MessageQueue(self._client, self._token)
+        self._outboxes = [MessageQueue(self._client, self._token, rank) for rank in range(len(self._addresses))]
         try:
             self._submit(pickled_work, futures)
             try:
                 self._follow()
             except KeyboardInterrupt as interrupt:
-                say("stopping the ranks and keeping their samples; interrupt again to leave at once")
+                warn("stopping the ranks and keeping their samples; interrupt again to leave at once")
                 self._fail(interrupt)
                 self._follow()
             self._restart_stuck_workers()
         finally:
-            with suppress(Exception):  # The scheduler may be what failed.
+            with suppress_and_log("cannot cancel the tasks"):  # The scheduler may be what failed.
                 self._client.cancel(list(self._pending.values()))
                 for mailbox in (self._inbox, *self._outboxes):
                     mailbox.close()
@@ -84,7 +83,7 @@ class Coordinator:
         for rank, address in enumerate(self._addresses):
             self._pending[rank] = self._client.submit(
                 run_rank,
-                cloudpickle.dumps(Order(self._token, rank, self._plan, self._stop_timeout_s)),
+                cloudpickle.dumps(RankTaskSpec(self._token, rank, self._plan, self._stop_timeout_s)),
                 work,
                 dict(futures),
                 key=(self._token, rank),
@@ -112,7 +111,7 @@ class Coordinator:
                 return
             if time.monotonic() - self._submitted_at > _SLOW_START_S and self._stop is None:
                 for rank in self._pending.keys() - self._facts.keys():
-                    self._say_once(f"still waiting for {self._name(rank)} to start; is the worker busy or paused?")
+                    self._warn_once(f"still waiting for {self._name(rank)} to start; is the worker busy or paused?")
 
     def _handle(self, message: object) -> None:
         if isinstance(message, Printed):
@@ -124,7 +123,7 @@ class Coordinator:
                 self._on_progress(message.rank, cloudpickle.loads(message.pickled_values))
             except Exception as error:
                 self._fail(error)
-        elif isinstance(message, Ready):
+        elif isinstance(message, RankReady):
             self._admit(message)
         elif isinstance(message, Ended) and self._stop is None:  # After a stop, failures are its effects.
             self._ended.add(message.rank)
@@ -133,15 +132,15 @@ class Coordinator:
             elif len(self._ended) == len(self._addresses):
                 self._send_stop(is_failure=False)
 
-    def _admit(self, ready: Ready) -> None:
+    def _admit(self, ready: RankReady) -> None:
         if ready.rank in self._facts:  # Its worker came back at the same address, and Dask gave it the task again.
             self._lose(ready.rank)
             return
         self._facts[ready.rank] = ready.facts
         if len(self._facts) == len(self._addresses) and self._stop is None:
-            seats = assign_seats([facts for _, facts in sorted(self._facts.items())])
-            for outbox, seat in zip(self._outboxes, seats, strict=True):
-                outbox.send(seat)
+            assignments = assign_ranks([facts for _, facts in sorted(self._facts.items())])
+            for outbox, assignment in zip(self._outboxes, assignments, strict=True):
+                outbox.send(assignment)
 
     def _collect(self, rank: int) -> None:
         if (future := self._pending.get(rank)) is None:
@@ -199,9 +198,9 @@ class Coordinator:
             try:
                 self._client.restart_workers([self._addresses[rank]], timeout=_RESTART_TIMEOUT_S)
             except Exception as error:
-                say(f"{self._name(rank)} did not stop, and its worker could not be restarted ({error})")
+                warn(f"{self._name(rank)} did not stop, and its worker could not be restarted ({error})")
             else:
-                say(f"{self._name(rank)} did not stop, so its worker was restarted")
+                warn(f"{self._name(rank)} did not stop, so its worker was restarted")
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._addresses[rank]}"

@@ -1,11 +1,11 @@
 """How a job fails, and how a rank's exception reaches the caller."""
 
 import traceback
-from contextlib import suppress
 from dataclasses import dataclass
 
 import cloudpickle
 
+from itwin_profile.common.log import suppress_and_log
 from itwin_profile.errors import ProfileError
 
 
@@ -18,25 +18,24 @@ class WorkerLostError(RankError):
 
 
 @dataclass(frozen=True)
-class Failure:
+class RankFailure:
     """An exception without its frames, which would keep the rank's model and connections alive."""
 
     pickled: bytes | None
     traceback: str
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "RankFailure":
         pickled = None
         if isinstance(error, Exception):  # A rank's SystemExit must not end the caller.
-            with suppress(Exception):
+            with suppress_and_log("the rank's exception cannot be pickled"):
                 pickled = cloudpickle.dumps(error)
         return cls(pickled, "".join(traceback.format_exception(error)))
 
     def rebuild(self, where: str) -> Exception:
         origin = RankError(f"{where} failed:\n{self.traceback}")
-        try:
+        with suppress_and_log("the rank's exception cannot be rebuilt"):
             error: Exception = cloudpickle.loads(self.pickled)
-        except Exception:
-            return origin
-        error.__cause__ = origin
-        return error
+            error.__cause__ = origin
+            return error
+        return origin

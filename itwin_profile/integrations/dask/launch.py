@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import cloudpickle
 from distributed import Client, Future
 
+from itwin_profile.common.log import warn
 from itwin_profile.errors import ConfigError
 from itwin_profile.integrations.dask.coordinator import Coordinator, OnProgress
 from itwin_profile.integrations.dask.measuring import keep_recordings, plan_monitors, summarize_recordings
-from itwin_profile.notices import say
 from itwin_profile.settings import SETTING_NAMES
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def run_dask_clustered(
         coordinator.run(work, futures)
     except BaseException:
         if any(outcome.recording for outcome in coordinator.outcomes.values()):
-            say(f"the job failed; its samples are in {plan.job_folder}")
+            warn(f"the job failed; its samples are in {plan.job_folder}")
         raise
     finally:
         recordings = {rank: outcome.recording for rank, outcome in coordinator.outcomes.items()}

@@ -8,13 +8,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from itwin_profile.delivery.routing import route
+from itwin_profile.common.log import suppress_and_warn, warn
+from itwin_profile.common.ranks import Rank
 from itwin_profile.errors import ConfigError
 from itwin_profile.loggers.collection import members
-from itwin_profile.loggers.mlflow import MLFlowLogger
+from itwin_profile.loggers.mlflow.target import resolve_target, target_of
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.notices import say
-from itwin_profile.ranks import Rank
 from itwin_profile.recording.layout import new_id, rank_folder
 from itwin_profile.recording.reader import Recording, read_streams
 from itwin_profile.settings import Settings
@@ -57,20 +56,10 @@ def plan_monitors(monitor: Mapping[str, Any] | None) -> MonitorPlan:
     chosen = {name: value for name, value in asdict(settings).items() if name in explicit or value != defaults[name]}
     loggers = []
     for each in list(members(logger)) or [None]:
-        first_rank = each.target.first_rank if isinstance(each, MLFlowLogger) else 0
-        target, _ = route(each, Rank(first_rank), parent_run_id=parent_run_id)
-        if target is not None:
-            target = target.joining_active_run(Rank())
-            parent_run_id = target.run_id or target.parent_run_id
-            pinned = MLFlowLogger(
-                experiment_name=target.experiment_name,
-                tracking_uri=target.tracking_uri,
-                run_name=target.run_name,
-                run_description=target.run_description,
-            )
-            if isinstance(each, MLFlowLogger):
-                pinned.savedir, pinned.log_on_workers = each.savedir, each.log_on_workers
-            loggers.append(pinned)
+        own = target_of(each)
+        if target := resolve_target(each, Rank(own.first_rank if own else 0), parent_run_id=parent_run_id):
+            loggers.append(target := target.for_all_ranks())
+            parent_run_id = target.parent_run_id
         elif each is not None:
             loggers.append(each)
     chosen["job_id"] = settings.job_id or parent_run_id or new_id()
@@ -116,18 +105,15 @@ def keep_recordings(job_folder: Path, recordings: Mapping[int, RankRecording]) -
                     folder.mkdir(parents=True, exist_ok=True)
                     (folder / name).write_bytes(content)
     except OSError as error:
-        say(f"cannot copy the workers' recordings to {job_folder} ({error.strerror}); each worker has its own")
+        warn(f"cannot copy the workers' recordings to {job_folder} ({error.strerror}); each worker has its own")
 
 
 def summarize_recordings(recordings: Mapping[int, RankRecording]) -> "Summary | None":
     """This launch alone, though the job's folder may hold earlier ones. A fault here must not cost the results."""
     from itwin_profile.analysis.summary import summarize
 
-    try:
-        with tempfile.TemporaryDirectory(prefix="itwin-profile-") as name:
-            keep_recordings(Path(name), recordings)
-            streams = read_streams(Path(name))
-            return summarize(Recording(Path(name), streams)) if streams else None
-    except Exception as error:
-        say(f"cannot summarise the job ({error})")
-        return None
+    with suppress_and_warn("cannot summarise the job"), tempfile.TemporaryDirectory(prefix="itwin-profile-") as name:
+        keep_recordings(Path(name), recordings)
+        if streams := read_streams(Path(name)):
+            return summarize(Recording(Path(name), streams))
+    return None

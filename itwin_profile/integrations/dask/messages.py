@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import Client, Queue
 
-from itwin_profile.integrations.dask.failures import Failure
+from itwin_profile.integrations.dask.failures import RankFailure
 from itwin_profile.integrations.dask.measuring import MonitorPlan, RankRecording
 from itwin_profile.integrations.dask.placement import WorkerFacts
 
@@ -14,7 +14,7 @@ POLL_S = 0.2
 
 
 @dataclass(frozen=True)
-class Order:
+class RankTaskSpec:
     """All that a rank's task is given, besides the work."""
 
     token: str  # names this launch and its mailboxes
@@ -24,8 +24,8 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Ready:
-    """The rank has a thread and its imports, and waits for a `Seat`."""
+class RankReady:
+    """The rank has a thread and its imports, and waits for a `RankAssignment`."""
 
     rank: int
     facts: WorkerFacts
@@ -36,7 +36,7 @@ class Ended:
     """Sent before the rank drops its connections, so that a cause arrives ahead of the errors it causes."""
 
     rank: int
-    failure: Failure | None
+    failure: RankFailure | None
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Outcome:
     is_stuck: bool = False
 
 
-class Mailbox:
+class MessageQueue:
     """A queue on the scheduler: one rank's, or with no `rank` the caller's."""
 
     def __init__(self, client: Client, token: str, rank: int | None = None) -> None:

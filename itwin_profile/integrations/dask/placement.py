@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from itwin_profile.backends.selection import default_ordinal
+from itwin_profile.common.ranks import Rank
 from itwin_profile.errors import ProfileError
-from itwin_profile.ranks import Rank
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class RankInfo:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankAssignment:
+    """A worker's rank and GPU."""
+
     info: RankInfo
     gpu_turn: int  # how many earlier workers of this node were shown the same list of GPUs
 
@@ -59,7 +62,7 @@ class Seat:
         return Rank(info.rank, self.gpu_turn, info.world_size, multi_node=info.local_world_size < info.world_size)
 
 
-def assign_seats(workers: Sequence[WorkerFacts]) -> list[Seat]:
+def assign_ranks(workers: Sequence[WorkerFacts]) -> list[RankAssignment]:
     """`workers` are in rank order.
 
     A worker with a list of GPUs of its own uses the first, as dask-cuda intends when it rotates the
@@ -74,7 +77,7 @@ def assign_seats(workers: Sequence[WorkerFacts]) -> list[Seat]:
     per_host, port = Counter(hosts), workers[0].store_port
     assert port is not None
     return [
-        Seat(
+        RankAssignment(
             RankInfo(
                 rank=rank,
                 local_rank=hosts[:rank].count(worker.host),
@@ -83,7 +86,7 @@ def assign_seats(workers: Sequence[WorkerFacts]) -> list[Seat]:
                 node_rank=list(per_host).index(worker.host),
                 master_addr=hosts[0],
                 master_port=port,
-                device=f"cuda:{turn % worker.gpu_count}" if worker.gpu_count else "cpu",
+                device=f"cuda:{default_ordinal(turn, worker.gpu_count)}" if worker.gpu_count else "cpu",
                 backend=backend,
             ),
             turn,
@@ -95,7 +98,7 @@ def assign_seats(workers: Sequence[WorkerFacts]) -> list[Seat]:
 def _gpu_name(worker: WorkerFacts, turn: int) -> tuple[str, str] | None:
     if not worker.gpu_count:
         return None
-    index = turn % worker.gpu_count
+    index = default_ordinal(turn, worker.gpu_count)
     return worker.host, worker.visible_gpus.split(",")[index].strip() if worker.visible_gpus else str(index)
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import psutil
 
+from itwin_profile.backends.visibility import visibility
+from itwin_profile.common.log import suppress_and_log
 from itwin_profile.errors import import_extra
 from itwin_profile.integrations.dask.placement import WorkerFacts
 
-_VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _DESTROY_TIMEOUT_S = 10.0
 
 
@@ -36,7 +37,7 @@ class Rendezvous:
             self._store = torch.distributed.TCPStore(
                 host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
-        visible = next((os.environ[name] for name in _VISIBILITY_VARIABLES if name in os.environ), None)
+        visible = next(iter(visibility().values()), None)
         self.facts = WorkerFacts(host, visible, torch.cuda.device_count(), port)
 
     def close(self) -> None:
@@ -72,7 +73,7 @@ def _interface_with(host: str) -> str | None:
 def abort_collectives() -> None:
     """NCCL waits for a dead peer until it is told not to. Gloo notices by itself."""
     distributed = sys.modules["torch.distributed"]
-    with suppress(Exception):  # No group, or a release of torch before 2.6.
+    with suppress_and_log("cannot abort the collectives"):  # No group, or a release of torch before 2.6.
         if "nccl" in distributed.get_backend():
             threading.Thread(target=distributed.distributed_c10d._abort_process_group, daemon=True).start()
 
@@ -87,13 +88,13 @@ def leave_process_group() -> bool:
 
 def _destroy() -> None:
     torch = sys.modules["torch"]
-    with suppress(Exception):
+    with suppress_and_log("cannot destroy the process group"):
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
     with suppress(AttributeError):
         # Groups meet under their number, and one that failed to form has used up a number on some ranks only.
         torch.distributed.distributed_c10d._world.group_count = 0
     gc.collect()  # The sockets close with the last reference, and a Trainer is full of cycles.
-    with suppress(Exception):
+    with suppress_and_log("cannot free the GPU's memory"):
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()

@@ -1,32 +1,35 @@
 """The Dask task behind one rank: it waits for the others, runs the work under a monitor, and obeys a stop.
 
-The work starts only on a `Seat` from the caller, who sends one. So a task that Dask runs again runs nothing.
+The work starts only on a `RankAssignment` from the caller, who sends one. So a task that Dask runs again runs nothing.
 """
 
 import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import cloudpickle
 from distributed import Status, get_client, get_worker, secede
 
+from itwin_profile.common.log import suppress_and_log
 from itwin_profile.errors import ConfigError, ProfileError
 from itwin_profile.integrations.dask import process_group
-from itwin_profile.integrations.dask.failures import Failure
+from itwin_profile.integrations.dask.failures import RankFailure
 from itwin_profile.integrations.dask.measuring import RankMeasurement
-from itwin_profile.integrations.dask.messages import POLL_S, Ended, Mailbox, Order, Outcome, Ready, Stop
-from itwin_profile.integrations.dask.placement import RankInfo, Seat, set_running_rank
+from itwin_profile.integrations.dask.messages import POLL_S, Ended, MessageQueue, Outcome, RankReady, RankTaskSpec, Stop
+from itwin_profile.integrations.dask.placement import RankAssignment, RankInfo, set_running_rank
 from itwin_profile.integrations.dask.rank_thread import RankThread
-from itwin_profile.integrations.dask.relay import Relay
+from itwin_profile.integrations.dask.relay import OutputCapture
 
 # A rank that reaches a closed store keeps knocking, so every rank gets time to hear of the stop first.
 _STORE_GRACE_S = 2.0
 
 
 class _Claim(NamedTuple):
+    """The launch that has this process."""
+
     token: str
     worker: Any
     key: object
@@ -39,15 +42,19 @@ def run_rank(pickled_order: bytes, pickled_work: bytes, fetched: dict[str, Any])
     """`fetched` holds the keyword arguments that were futures."""
     # Frees the worker's thread for the tasks that compute this rank's data.
     secede()  # type: ignore[no-untyped-call]
-    order: Order = cloudpickle.loads(pickled_order)
-    with _sole_rank_of_process(order.token), ExitStack() as cleanup:
+    spec: RankTaskSpec = cloudpickle.loads(pickled_order)
+    with _sole_rank_of_process(spec.token), ExitStack() as cleanup:
         work = _Work(pickled_work, fetched)
-        task = _RankTask(order, cleanup)
-        seat = task.wait_for_seat()
-        return Outcome() if seat is None else task.run(seat, functools.partial(work.do_once, seat.info))
+        task = _RankTask(spec, cleanup)
+        assignment = task.wait_for_seat()
+        return (
+            Outcome() if assignment is None else task.run(assignment, functools.partial(work.do_once, assignment.info))
+        )
 
 
 class _Work:
+    """The user's function, with its arguments."""
+
     def __init__(self, pickled: bytes, fetched: dict[str, Any]) -> None:
         func, kwargs, self._takes_meta = cloudpickle.loads(pickled)
         self._call = functools.partial(func, **kwargs, **fetched)
@@ -81,38 +88,40 @@ def _is_orphaned(worker: Any, key: object) -> bool:
 
 
 class _RankTask:
-    def __init__(self, order: Order, cleanup: ExitStack) -> None:
-        self._order = order
+    """One rank's life on its worker."""
+
+    def __init__(self, spec: RankTaskSpec, cleanup: ExitStack) -> None:
+        self._spec = spec
         self._worker: Any = get_worker()
         self._key = self._worker.get_current_task()
         client = get_client()
-        self._caller, self._inbox = Mailbox(client, order.token), Mailbox(client, order.token, order.rank)
-        self._rendezvous = process_group.Rendezvous(self._worker.ip, is_first_worker=order.rank == 0)
+        self._caller, self._inbox = MessageQueue(client, spec.token), MessageQueue(client, spec.token, spec.rank)
+        self._rendezvous = process_group.Rendezvous(self._worker.ip, is_first_worker=spec.rank == 0)
         for each in (self._caller, self._inbox, self._rendezvous):
             cleanup.callback(each.close)
-        self._relay = Relay(order.rank)
-        self._seat: Seat | None = None
+        self._relay = OutputCapture(spec.rank)
+        self._assignment: RankAssignment | None = None
         self._stop: Stop | None = None
         self._stopped_at = math.inf
 
-    def wait_for_seat(self) -> Seat | None:
-        self._exchange(Ready(self._order.rank, self._rendezvous.facts))
-        while self._seat is None and self._stop is None:
+    def wait_for_seat(self) -> RankAssignment | None:
+        self._exchange(RankReady(self._spec.rank, self._rendezvous.facts))
+        while self._assignment is None and self._stop is None:
             time.sleep(POLL_S / 4)
             self._exchange()
-        return None if self._stop else self._seat
+        return None if self._stop else self._assignment
 
-    def run(self, seat: Seat, call: Callable[[], Any]) -> Outcome:
-        measurement = RankMeasurement(self._order.monitor, seat.measured_rank())
+    def run(self, assignment: RankAssignment, call: Callable[[], Any]) -> Outcome:
+        measurement = RankMeasurement(self._spec.monitor, assignment.measured_rank())
         thread = RankThread(call, measurement.monitor)
         self._relay.threads.add(thread)
         with self._relay.capturing():
-            with process_group.rank_environment(seat.torchrun_variables(), self._worker.ip):
-                set_running_rank(seat.info)
+            with process_group.rank_environment(assignment.torchrun_variables(), self._worker.ip):
+                set_running_rank(assignment.info)
                 try:
                     thread.start()
                     self._watch(thread)
-                    self._exchange(Ended(self._order.rank, self._failure_of(thread)))
+                    self._exchange(Ended(self._spec.rank, self._failure_of(thread)))
                 finally:
                     set_running_rank(None)
                     measurement.monitor.stop(failed=thread.pickled_result is None)
@@ -134,18 +143,18 @@ class _RankTask:
                     has_aborted = True
                     self._rendezvous.close()
                     process_group.abort_collectives()
-                if self._since_stop_s > self._order.stop_timeout_s:
+                if self._since_stop_s > self._spec.stop_timeout_s:
                     return
             thread.join(POLL_S)
 
-    def _failure_of(self, thread: RankThread) -> Failure | None:
+    def _failure_of(self, thread: RankThread) -> RankFailure | None:
         """Also for a rank that was stopped: if the caller did not order that, it must hear of it."""
         if thread.pickled_result is not None:
             return None
-        return thread.failure or Failure(None, "it was stopped")
+        return thread.failure or RankFailure(None, "it was stopped")
 
     def _keep_store_for_the_others(self) -> None:
-        while self._order.rank == 0 and (
+        while self._spec.rank == 0 and (
             self._stop is None or (self._stop.is_failure and self._since_stop_s < _STORE_GRACE_S)
         ):
             time.sleep(POLL_S)
@@ -159,11 +168,11 @@ class _RankTask:
     def _exchange(self, *messages: object) -> None:
         received: list[object] = [Stop(is_failure=True)]  # unless the caller can be reached
         if not _is_orphaned(self._worker, self._key):
-            with suppress(Exception):
+            with suppress_and_log("cannot reach the caller"):
                 self._caller.send(*self._relay.take(), *messages)
                 received = self._inbox.take()
         for message in received:
-            if isinstance(message, Seat):
-                self._seat = message
+            if isinstance(message, RankAssignment):
+                self._assignment = message
             elif isinstance(message, Stop) and self._stop is None:
                 self._stop, self._stopped_at = message, time.monotonic()

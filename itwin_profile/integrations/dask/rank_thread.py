@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 from distributed.utils import thread_state  # type: ignore[attr-defined]
 
-from itwin_profile.integrations.dask.failures import Failure
+from itwin_profile.integrations.dask.failures import RankFailure
 from itwin_profile.monitor import GPUMonitor
 
 _REPEAT_AFTER_S = 5.0  # An exception that lands in a finaliser, or in a bare `except`, is lost.
@@ -35,7 +35,7 @@ class RankThread(threading.Thread):
         self._is_in_call = False
         self._interrupt_due = 0.0
         self.pickled_result: bytes | None = None
-        self.failure: Failure | None = None
+        self.failure: RankFailure | None = None
 
     def run(self) -> None:
         vars(thread_state).update(self._task_state)
@@ -44,7 +44,7 @@ class RankThread(threading.Thread):
                 self._monitor.start()
                 self.pickled_result = _pickle_result(self._make_call())
             except BaseException as error:
-                self.failure = Failure.of(error)
+                self.failure = RankFailure.of(error)
 
     def interrupt(self) -> None:
         """Raise `RankStopped` at the thread's next line of Python. Call this until the thread has ended."""

@@ -10,11 +10,13 @@ from typing import Any, TextIO
 
 import cloudpickle
 
-_MOST_WAITING = 10_000
+_MAX_WAITING = 10_000
 
 
 @dataclass(frozen=True)
 class Printed:
+    """A line that a rank has printed."""
+
     rank: int
     stream: str  # "stdout" or "stderr"
     line: str
@@ -22,15 +24,19 @@ class Printed:
 
 @dataclass(frozen=True)
 class Reported:
+    """What a rank has passed to `report_progress`."""
+
     rank: int
     pickled_values: bytes
 
 
-class Relay:
+class OutputCapture:
+    """Holds a rank's lines and reports until they are sent."""
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.threads = {threading.current_thread()}  # whose output is the rank's; other tasks keep theirs
-        self._waiting: deque[Printed | Reported] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[Printed | Reported] = deque(maxlen=_MAX_WAITING)
 
     def put(self, message: Printed | Reported) -> None:
         self._waiting.append(message)
@@ -55,7 +61,7 @@ class Relay:
                 setattr(sys, name, diversion.original)
 
 
-_active: Relay | None = None
+_active: OutputCapture | None = None
 
 
 def report_progress(**values: Any) -> None:
@@ -67,7 +73,7 @@ def report_progress(**values: Any) -> None:
 class _Diversion:
     """Stands in for a standard stream, and turns what the rank's threads write into messages."""
 
-    def __init__(self, relay: Relay, name: str, original: TextIO) -> None:
+    def __init__(self, relay: OutputCapture, name: str, original: TextIO) -> None:
         self._relay, self._name, self.original = relay, name, original
         self._unfinished = ""
 

@@ -21,7 +21,9 @@ Epoch = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FitConfig:
+    """All that a fit needs, on any worker."""
+
     model: nn.Module
     data: TorchDataLoader
     epochs: int
@@ -35,32 +37,34 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Trained:
+    """A fit's result."""
+
     weights: dict[str, Any]
     history: list[Epoch]
 
 
-def train(recipe: Recipe, meta: RankInfo | None = None) -> Trained | None:
+def train(fit_config: FitConfig, meta: RankInfo | None = None) -> Trained | None:
     """Only the first rank returns anything: DDP has kept the others' weights the same."""
     rank = meta.rank if meta else 0
-    model = recipe.model
-    module = model if trains_itself(model) else _Supervised(recipe)
+    model = fit_config.model
+    module = model if trains_itself(model) else _Supervised(fit_config)
     assert isinstance(module, LightningModule)
-    history = _History(recipe.epochs, is_printed=recipe.verbose and rank == 0)
+    history = _History(fit_config.epochs, is_printed=fit_config.verbose and rank == 0)
     arguments: dict[str, Any] = {
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
         **(DaskClusterEnvironment().trainer_arguments() if meta else _alone()),
-        **recipe.trainer_arguments,
+        **fit_config.trainer_arguments,
     }
     given = arguments.pop("callbacks", None) or []
     callbacks = [*([given] if isinstance(given, Callback) else given), history]
     if not any(isinstance(each, GPUMonitorCallback) for each in callbacks):
         callbacks.append(GPUMonitorCallback())
-    with seeded(recipe.seed + rank), _quiet_lightning():
+    with seeded(fit_config.seed + rank), _quiet_lightning():
         try:
-            Trainer(max_epochs=recipe.epochs, callbacks=callbacks, **arguments).fit(module.train(), recipe.data)
+            Trainer(max_epochs=fit_config.epochs, callbacks=callbacks, **arguments).fit(module.train(), fit_config.data)
         finally:
             module.trainer = None
     return Trained(model.cpu().state_dict(), history.epochs) if rank == 0 else None
@@ -114,11 +118,11 @@ def _quiet_lightning() -> Iterator[None]:
 class _Supervised(LightningModule):
     """The training loop for a model that has none."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, fit_config: FitConfig) -> None:
         super().__init__()
-        self.model = recipe.model
-        self.criterion = recipe.criterion or nn.CrossEntropyLoss()
-        self._optimizer, self._lr = recipe.optimizer, recipe.lr
+        self.model = fit_config.model
+        self.criterion = fit_config.criterion or nn.CrossEntropyLoss()
+        self._optimizer, self._lr = fit_config.optimizer, fit_config.lr
 
     def training_step(self, batch: list[torch.Tensor], batch_idx: int) -> torch.Tensor:
         features, labels = batch

@@ -21,10 +21,10 @@ def _follow_trainers() -> None:
     # Samplers and DataLoader workers inherit the rank's variables, but start with `-c`.
     if os.environ.get("LOCAL_RANK", "0") != "0" and sys.argv[:1] != ["-c"]:
         with suppress(ImportError):  # Some other installation of Python.
-            from itwin_profile.launch.plan import Plan
+            from itwin_profile.launch.config import LaunchConfig
             from itwin_profile.launch.trainers import follow_trainers
 
-            follow_trainers(Plan.from_environment())
+            follow_trainers(LaunchConfig.from_environment())
 
 
 if __name__ == "sitecustomize":

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from itwin_profile.backends.base import Status
-from itwin_profile.recording.usage import DeviceProfile, SensorTraits, Usage
+from itwin_profile.recording.metrics import status_columns
+from itwin_profile.recording.profile import DeviceProfile, SensorTraits, Usage
+from itwin_profile.recording.samples import Row, or_absent, or_none
 from itwin_profile.sampler.devices.energy import EnergyMeter, EnergyTotals
 from itwin_profile.sampler.devices.power import PowerTrack
 from itwin_profile.sampler.devices.utilization import UtilizationTrack
 
 _MEMORY_S = 120.0
+_MIN_ROW_COVERAGE = 0.5  # A reading of less than this share of an interval does not stand for it.
 _MAX_DELAY_S = 4.5  # for a counter that is read seldom
 _SILENT_AFTER_S = 1.3
 _MAX_CUT_ERROR = 0.05  # of a span's energy
@@ -52,14 +55,14 @@ class DeviceHistory:
         self.has_energy = self.has_utilization = False  # whether the last reads of them worked
         self._statuses: deque[tuple[float, Status]] = deque()
         self._trimmed_at = 0.0
+        # As of the last row:
+        self._row_totals: EnergyTotals | None = None
+        self._row_busy = (0.0, 0.0)
+        self._row_status: tuple[float, list[Status]] = (-math.inf, [])
 
     def add_status(self, at: float, status: Status) -> None:
         with self.lock:
             self._statuses.append((at, status))
-
-    def take_statuses(self, until: float) -> list[Status]:
-        with self.lock:
-            return [self._statuses.popleft()[1] for _ in range(sum(at <= until for at, _ in self._statuses))]
 
     def profile(self) -> dict[str, Any]:
         with self.lock:
@@ -91,6 +94,38 @@ class DeviceHistory:
         if is_whole and start.error_J + end.error_J <= _MAX_CUT_ERROR * usage.energy_J:
             return usage
         return usage._replace(energy_J=0.0, energy_covered_s=0.0)
+
+    def is_awaited(self, end: float) -> bool:
+        """Whether a reading is still to come that a row ending at `end` would lack. A driver's never is."""
+        return False
+
+    def fill(self, row: Row, origin: float, holds_back: bool = False) -> Row:
+        """Put the readings of one interval into its row, whose `energy_J` is the total before it."""
+        end = origin + row.elapsed_s
+        with self.lock:
+            if self._row_totals is None:
+                self._row_totals = self.energy.totals_at(origin)
+                self._row_busy = self.utilization.totals_at(max(origin, end - row.duration_s))
+            before, after = self._row_totals, self.energy.totals_at(end)
+            (busy_before, seen_before), self._row_busy = self._row_busy, self.utilization.totals_at(end)
+            statuses = [self._statuses.popleft()[1] for _ in range(sum(at <= end for at, _ in self._statuses))]
+        if statuses:
+            self._row_status = (end, statuses[-1:])
+        elif self.read_at >= end and end - self._row_status[0] < 1.5:
+            statuses = self._row_status[1]  # The interval was shorter than the time between two readings.
+        columns = status_columns(statuses)
+        if (seen_s := self._row_busy[1] - seen_before) >= _MIN_ROW_COVERAGE * row.duration_s:
+            columns.update(utilization_percent=100 * (self._row_busy[0] - busy_before) / seen_s)
+        if before is not None and after is not None:
+            self._row_totals, added_J = after, after.energy_J - before.energy_J
+            columns.update(counter_J=or_absent(after.counter_J), age_s=max(end - after.at, 0))
+            if (covered_s := after.covered_s - before.covered_s) > 1e-6:
+                columns.update(energy_J=(or_none(row.energy_J) or 0.0) + added_J, covered_s=covered_s)
+                columns.update(integrated_s=after.integrated_s - before.integrated_s)
+                # Energy from across a gap adds to the total, and says nothing of this interval's power.
+                if (read_s := covered_s - after.bridged_s + before.bridged_s) >= _MIN_ROW_COVERAGE * row.duration_s:
+                    columns.update(power_W=max(added_J - after.bridged_J + before.bridged_J, 0.0) / read_s)
+        return row._replace(**columns)
 
     def trim(self, now: float, needed_s: float) -> None:
         with self.lock:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from itwin_profile.backends.base import Device, GPUBackend, Sensor, Status, probe
-from itwin_profile.redaction import describe
+from itwin_profile.common.log import log_error
+from itwin_profile.common.redaction import describe
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
 
@@ -92,6 +93,7 @@ class DevicePoller:
         try:
             status = self._backend.read_status(self.device)
         except Exception as error:
+            log_error("cannot read the GPU's status", error)
             status = Status(problems={"memory": describe(error)})
         self.history.add_status(time.monotonic(), status if self.reads_power else replace(status, average_power_W=None))
         problems = {**self._problems, **status.problems}

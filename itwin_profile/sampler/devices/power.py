@@ -6,7 +6,7 @@ from collections import deque
 from statistics import median
 from typing import NamedTuple
 
-from itwin_profile.recording.usage import PowerLevels
+from itwin_profile.recording.profile import PowerLevels
 from itwin_profile.sampler.devices.utilization import UtilizationTrack
 
 _MAX_READING_S = 1.25  # A reading stands for the time since the one before, up to this.
@@ -16,6 +16,8 @@ _MIN_IDLE_READINGS = 3
 
 
 class PowerPoint(NamedTuple):
+    """One reading of power."""
+
     at: float
     power_W: float
     window_s: float  # what the reading may average over, at most

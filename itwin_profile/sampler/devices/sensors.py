@@ -8,7 +8,7 @@ from collections import deque
 from typing import NamedTuple
 
 from itwin_profile.backends.base import Sensor
-from itwin_profile.recording.usage import SensorTraits
+from itwin_profile.recording.profile import SensorTraits
 from itwin_profile.sampler.devices.counter_check import MEAN_WINDOW_S, CounterCheck, InstantPowerCheck
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.power import PowerPoint
@@ -112,8 +112,8 @@ class SensorSchedule:
 
     def due(self, now: float) -> list[Sensor]:
         """The sensors to read now, in order."""
-        harmless = [Sensor.POWER] * self._reads_power + [Sensor.UTILIZATION]
-        due = [each for each in harmless if self._logs[each].is_cheap or self._is_affordable(each, now)]
+        never_raises = [Sensor.POWER] * self._reads_power + [Sensor.UTILIZATION]
+        due = [each for each in never_raises if self._logs[each].is_cheap or self._is_affordable(each, now)]
         if now >= self._counter_due():
             due.append(Sensor.COUNTER)
         if now >= self._instant_power_due():

@@ -4,25 +4,27 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from itwin_profile.recording.journal import FileSource
+from itwin_profile.common.units import format_duration, format_energy, format_percent
+from itwin_profile.recording.files import FileSource
 from itwin_profile.recording.samples import (
     FULL_COVERAGE,
     HEADER,
     NO_DEVICE,
+    ROW_FORMAT,
     Flag,
     Row,
     energy_method,
     or_none,
-    outlasts_warmup,
-    unpack_intervals,
 )
-from itwin_profile.units import format_duration, format_energy, format_percent
+from itwin_profile.recording.warmup import skipped_s
 
 _MIN_WAITING_SHARE = 0.05
 
 
 @dataclass
 class _DeviceTotals:
+    """One GPU's sums."""
+
     energy_J: float | None = None
     covered_s: float = 0.0
     integrated_s: float = 0.0
@@ -46,7 +48,7 @@ class CallTotals:
         totals._devices = {int(number): _DeviceTotals(**each) for number, each in saved.get("devices", {}).items()}
         totals._warmup_s = saved.get("warmup_s", 0.0)
         offset = saved.get("sample_bytes") or len(HEADER)
-        for rows, _ in unpack_intervals(FileSource(samples).read(offset, -1)):
+        for rows, _ in ROW_FORMAT.intervals(FileSource(samples), offset):
             totals.add(rows)
         return totals
 
@@ -89,14 +91,15 @@ class CallTotals:
             coverage = self.energy_coverage(duration_s)
             how = self.energy_method + (f", covering {coverage:.0%} of the call" if coverage < FULL_COVERAGE else "")
             parts.append(f"{format_energy(sum(self._metered))} of GPU energy ({how})")
-        busy_s, seen_s, span_s = self._sum("busy_s"), self._sum("busy_covered_s"), duration_s - self._warmup_s
-        if not outlasts_warmup(span_s, self._warmup_s) or not seen_s:
+        busy_s, seen_s = self._sum("busy_s"), self._sum("busy_covered_s")
+        if not (skipped := skipped_s(self._warmup_s, duration_s)):
             busy_s, seen_s = busy_s + self._sum("warmup_busy_s"), seen_s + self._sum("warmup_busy_covered_s")
-            span_s = duration_s
         if seen_s:
-            coverage = seen_s / (span_s * len(self._devices))
+            coverage = seen_s / ((duration_s - skipped) * len(self._devices))
             partial = f" (covering {coverage:.0%})" if coverage < FULL_COVERAGE else ""
-            parts.append(f"{format_percent(100 * busy_s / seen_s)} utilisation{partial}")
+            parts.append(
+                f"{format_percent(100 * busy_s / seen_s)} utilisation{' after the warm-up' * bool(skipped)}{partial}"
+            )
         if waiting_s >= _MIN_WAITING_SHARE * duration_s:
             parts.append(f"{format_duration(waiting_s)} of it waiting at idle power")
         return ", ".join(parts)

@@ -5,11 +5,11 @@ from collections import deque
 from dataclasses import asdict
 from typing import Any
 
-from itwin_profile.messages import MAX_DENSE_SAMPLE_GAP_S, Site, StackSample
-from itwin_profile.recording.usage import SiteTotals
+from itwin_profile.recording.profile import MAX_DENSE_SAMPLE_GAP_S, CodeLocation, LocationTotals
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import INSTANT_WINDOW_S
-from itwin_profile.sampler.diary import Diary
+from itwin_profile.sampler.event_log import EventLog
+from itwin_profile.sampler.protocol import StackSample
 
 _MAX_SITES = 300
 _CERTAIN = 0.97  # A window this idle, or this busy, was so throughout.
@@ -29,15 +29,17 @@ class IdleTracker:
     stretches it records excerpts of dense stack samples and readings, which `analysis.idle` fits.
     """
 
-    def __init__(self, origin: float, diary: Diary, profile: dict[str, Any]) -> None:
-        self._origin, self._diary = origin, diary
+    def __init__(self, origin: float, event_log: EventLog, profile: dict[str, Any]) -> None:
+        self._origin, self._event_log = origin, event_log
         self._waiting: deque[StackSample] = deque()
-        self._sites = {Site(*each["site"]): SiteTotals(**each["totals"]) for each in profile.get("sites", [])}
+        self._sites = {
+            CodeLocation(*each["site"]): LocationTotals(**each["totals"]) for each in profile.get("sites", [])
+        }
         self._excerpts_s: float = profile.get("excerpts_s", 0.0)
-        self._excerpt: list[tuple[float, Site | str]] = []  # Outside mixed windows, the line is of no interest.
+        self._excerpt: list[tuple[float, CodeLocation | str]] = []  # Outside mixed windows, the line is of no interest.
         self._mixed_at = self._blurred_at = -math.inf
         self._settled_at = origin
-        self._last_site: Site | None = None
+        self._last_site: CodeLocation | None = None
         self._moves_per_sample = 0.0  # a moving average
         self._suspended_at = -math.inf
 
@@ -58,7 +60,7 @@ class IdleTracker:
             at, seconds, site = self._waiting.popleft()
             self._settled_at = at
             if site not in self._sites and len(self._sites) >= _MAX_SITES:
-                site = Site(site.activity, "other code", "")
+                site = CodeLocation(site.activity, "other code", "")
             if seconds > _MAX_SAMPLE_S:
                 self._count_long(histories, at, seconds, site)
             else:
@@ -76,9 +78,9 @@ class IdleTracker:
         sites = [{"site": site, "totals": asdict(totals)} for site, totals in self._sites.items()]
         return {"sites": sites, "excerpts_s": self._excerpts_s}
 
-    def _count(self, site: Site, seconds: float, idle_share: float | None) -> str:
+    def _count(self, site: CodeLocation, seconds: float, idle_share: float | None) -> str:
         """Returns the kind of window that the time fell in."""
-        totals = self._sites.get(site) or self._sites.setdefault(site, SiteTotals())
+        totals = self._sites.get(site) or self._sites.setdefault(site, LocationTotals())
         totals.seconds += seconds
         if idle_share is None:
             return "unknown"
@@ -91,10 +93,10 @@ class IdleTracker:
         totals.mixed_idle_s += seconds * idle_share
         return _MIXED
 
-    def _count_long(self, histories: list[DeviceHistory], at: float, seconds: float, site: Site) -> None:
+    def _count_long(self, histories: list[DeviceHistory], at: float, seconds: float, site: CodeLocation) -> None:
         """No sample could be taken for a while: native code held the interpreter lock, or the job was suspended."""
         if self._suspended_at > at - seconds:
-            site = Site("host", "suspended by a signal", "")
+            site = CodeLocation("host", "suspended by a signal", "")
         pieces = min(math.ceil(seconds / _PIECE_S), 1000)
         for piece in range(pieces):
             idle_share = _idle_share(histories, at - (piece + 0.5) * seconds / pieces)
@@ -105,7 +107,7 @@ class IdleTracker:
         doublings = math.floor(math.log2(max((at - self._origin) / 10, 1)))
         return _FIRST_EXCERPTS_S + _FURTHER_EXCERPTS_S * doublings
 
-    def _extend_excerpt(self, histories: list[DeviceHistory], at: float, place: Site | str) -> None:
+    def _extend_excerpt(self, histories: list[DeviceHistory], at: float, place: CodeLocation | str) -> None:
         if self._excerpt and at - self._excerpt[-1][0] > MAX_DENSE_SAMPLE_GAP_S:
             self._close_excerpt(histories)
         self._excerpt.append((at, place))
@@ -116,7 +118,7 @@ class IdleTracker:
     def _close_excerpt(self, histories: list[DeviceHistory]) -> None:
         samples, self._excerpt = self._excerpt, []
         places = list(dict.fromkeys(place for _, place in samples))
-        if not any(isinstance(place, Site) for place in places):
+        if not any(isinstance(place, CodeLocation) for place in places):
             return
         start, end, history = samples[0][0], samples[-1][0], histories[0]
         if end - start < _MIN_EXCERPT_S or self._excerpts_s >= self._allowance_s(start):
@@ -134,7 +136,7 @@ class IdleTracker:
 
         instant = [(each.at, each.power_W) for each in powers if each.window_s <= INSTANT_WINDOW_S and is_dated]
         mean = [(each.at, each.power_W) for each in powers if each.window_s > INSTANT_WINDOW_S and is_dated]
-        self._diary.event(
+        self._event_log.event(
             "excerpt",
             device=history.number,
             places=places,

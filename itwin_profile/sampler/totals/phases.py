@@ -3,13 +3,13 @@
 from collections import deque
 from typing import Any
 
-from itwin_profile.delivery.feed import log_event
+from itwin_profile.delivery.cursor import log_event
 from itwin_profile.loggers.entries import Metrics
-from itwin_profile.messages import EPOCH, Begin, PhasePath, Progress, Span
+from itwin_profile.recording.profile import MIN_COVERAGE, Usage
 from itwin_profile.recording.samples import NO_PHASE
-from itwin_profile.recording.usage import LEAST_COVERAGE, Usage
 from itwin_profile.sampler.devices.history import Cut, DeviceHistory
-from itwin_profile.sampler.diary import Diary
+from itwin_profile.sampler.event_log import EventLog
+from itwin_profile.sampler.protocol import EPOCH, Begin, PhasePath, Progress, Span
 
 _UPDATES_PER_SPAN = 2.5  # A shorter span has no sensor update to itself.
 _Usages = dict[int, Usage]  # by device number
@@ -21,9 +21,9 @@ class PhaseTotals:
     After a restart, `profile` holds the previous sampler's totals, and `epoch_starts_s` the epochs that it recorded.
     """
 
-    def __init__(self, begin: Begin, diary: Diary, profile: dict[str, Any], epoch_starts_s: set[float]) -> None:
+    def __init__(self, begin: Begin, event_log: EventLog, profile: dict[str, Any], epoch_starts_s: set[float]) -> None:
         self._epoch_starts_s = epoch_starts_s
-        self._begin, self._diary = begin, diary
+        self._begin, self._event_log = begin, event_log
         self.progress = Progress()
         self._waiting: deque[Span] = deque()
         self._recent: deque[Span] = deque(maxlen=2000)
@@ -68,17 +68,18 @@ class PhaseTotals:
             return NO_PHASE
         if path not in self._numbers:
             self._numbers[path] = len(self._numbers)
-            self._diary.event("phase", number=self._numbers[path], path="/".join(path))
+            self._event_log.event("phase", number=self._numbers[path], path="/".join(path))
         return self._numbers[path]
 
-    def snapshot(self, histories: list[DeviceHistory]) -> dict[str, Any]:
-        """The totals so far, open phases included."""
-        progress, tallies = self.progress, dict(self.progress.tallies)
+    def snapshot(self, histories: list[DeviceHistory], settled: Progress | None = None) -> dict[str, Any]:
+        """The totals so far, open phases included; or those of the `settled` progress alone."""
+        progress = settled or self.progress
+        tallies = dict(progress.tallies)
         measured = {path: dict(usages) for path, usages in self._measured.items()}
         for span in progress.running:
             count, seconds = tallies.get(span.path, (0, 0.0))
             tallies[span.path] = (count + 1, seconds + span.end - span.start)
-        for span in (*self._waiting, *progress.running):
+        for span in () if settled else (*self._waiting, *progress.running):
             _add(measured.setdefault(span.path, {}), self._usages(span, histories))
         return {
             "steps": progress.steps,
@@ -107,18 +108,18 @@ class PhaseTotals:
         counts = {"step": span.steps, "sample": span.samples, "token": span.tokens}
         values = {"epoch_duration_s": seconds}
         values.update({f"epoch_{unit}s_per_s": count / seconds for unit, count in counts.items() if count})
-        metered = [usage for usage in usages.values() if usage.energy_covered_s >= LEAST_COVERAGE * seconds]
+        metered = [usage for usage in usages.values() if usage.energy_covered_s >= MIN_COVERAGE * seconds]
         if metered and len(metered) >= sensors:  # A sum that lacks a GPU would pass for the whole.
             energy_J = values["epoch_gpu_energy_J"] = sum(usage.energy_J for usage in metered)
             values.update({f"epoch_energy_per_{unit}_J": energy_J / count for unit, count in counts.items() if count})
         seen_s = sum(usage.busy_covered_s for usage in usages.values())
-        if seen_s >= LEAST_COVERAGE * seconds * sum(usage.busy_covered_s > 0 for usage in usages.values()) > 0:
+        if seen_s >= MIN_COVERAGE * seconds * sum(usage.busy_covered_s > 0 for usage in usages.values()) > 0:
             values["epoch_gpu_utilization_percent"] = 100 * sum(usage.busy_s for usage in usages.values()) / seen_s
         timestamp_ms = round((self._begin.unix_time + span.end - self._begin.at) * 1e3)
         epoch = {"number": span.occurrence, "start_s": span.start - self._begin.at, "seconds": seconds, "usage": usages}
         epoch.update({f"{unit}s": count for unit, count in counts.items()})
         # In one write, so that a restarted sampler finds both or neither.
-        self._diary.events(
+        self._event_log.events(
             log_event(Metrics(values, span.occurrence, timestamp_ms, EPOCH)), {"event": "epoch", **epoch}
         )
 

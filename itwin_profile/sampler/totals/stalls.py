@@ -1,20 +1,22 @@
 """Notices when steps stop while the GPU spins, as it does in a collective that waits for a dead rank."""
 
-from itwin_profile.messages import Site, Update
-from itwin_profile.recording.usage import Usage
+from itwin_profile.recording.profile import CodeLocation, Usage
 from itwin_profile.sampler.devices.history import DeviceHistory
-from itwin_profile.sampler.diary import Diary
+from itwin_profile.sampler.event_log import EventLog
+from itwin_profile.sampler.protocol import Update
 
 _USUAL_PAUSES = 3  # A stall is this many times longer than any pause so far.
 _BUSY_SHARE = 0.9
 
 
 class StallDetector:
-    def __init__(self, origin: float, timeout_s: float, diary: Diary) -> None:
-        self._origin, self._timeout_s, self._diary = origin, timeout_s, diary
+    """Records a stall, with its stack, and warns of it."""
+
+    def __init__(self, origin: float, timeout_s: float, event_log: EventLog) -> None:
+        self._origin, self._timeout_s, self._event_log = origin, timeout_s, event_log
         self._last_step_at = self._longest_pause_s = 0.0
         self._marks: tuple[int, int] = (0, 0)  # steps and ended phases: signs of life
-        self._site: Site | None = None
+        self._site: CodeLocation | None = None
         self._still_since = origin
         self._usage_then: dict[int, Usage] = {}
         self._stack: list[str] | None = None  # set while stalled
@@ -39,7 +41,7 @@ class StallDetector:
             self._stack = update.stack
             seconds = self._record(update.at, histories, has_ended=False)
             where = "".join(f"\n    {line}" for line in update.stack[-8:])
-            self._diary.warn(
+            self._event_log.warn(
                 f"stalled? No step for {seconds:.0f} s while the GPU is busy. The training thread is at:{where}"
             )
 
@@ -65,7 +67,7 @@ class StallDetector:
 
     def _record(self, now: float, histories: list[DeviceHistory], has_ended: bool) -> float:
         seconds, usage = now - self._still_since, self._usage_since(now, histories)
-        self._diary.event(
+        self._event_log.event(
             "stall",
             start_s=self._still_since - self._origin,
             seconds=seconds,

@@ -1,0 +1,177 @@
+"""Reads stored samples from Prometheus's HTTP API."""
+
+import base64
+import json
+import os
+import re
+import ssl
+import urllib.request
+from collections.abc import Iterable, Mapping
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+
+from itwin_profile.common.redaction import HIDDEN, redact
+from itwin_profile.errors import ConfigError, ProfileError
+from itwin_profile.settings import ENV_PREFIX, Settings
+
+TOKEN_VARIABLE = f"{ENV_PREFIX}PROMETHEUS_TOKEN"
+PASSWORD_VARIABLE = f"{ENV_PREFIX}PROMETHEUS_PASSWORD"
+_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
+_MAX_QUOTE = 200
+
+
+class PrometheusError(ProfileError):
+    """Prometheus gave no usable answer."""
+
+
+class TooManySamplesError(PrometheusError):
+    """The server's limit for one query is lower than what was asked for."""
+
+
+class QueryRefusedError(PrometheusError):
+    """The server understood the request, and does not run such a query."""
+
+
+class Series(NamedTuple):
+    """One time series of a query's result."""
+
+    labels: dict[str, str]
+    samples: list[tuple[float, float]]  # Unix time and value
+
+
+def matches_any(label: str, names: Iterable[str]) -> str:
+    """A PromQL matcher for exactly these names. They are escaped for the regex, then for the string around it."""
+    pattern = "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", name) for name in names)
+    return f"{label}=~{json.dumps(pattern, ensure_ascii=False)}"
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A redirect usually leads to a login page, and would take the credentials along."""
+
+    def redirect_request(self, *arguments: Any, **keywords: Any) -> None:
+        return None
+
+
+class Prometheus:
+    """A client of the query API. Its constructor checks the settings and credentials, and contacts nobody."""
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.prometheus_url is None:
+            raise ConfigError(
+                f"prometheus_url is not set, and has no default: give --prometheus-url, or {ENV_PREFIX}PROMETHEUS_URL"
+            )
+        self.url, self._settings = settings.prometheus_url, settings
+        self._authorization()
+        handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
+        if ca_file := settings.prometheus_ca_file:
+            try:
+                handlers.append(urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca_file)))
+            except OSError as error:
+                raise ConfigError(f"prometheus_ca_file: no certificate in {ca_file} ({error.strerror})") from None
+        self._opener = urllib.request.build_opener(*handlers)
+
+    def stored_samples(self, matchers: Iterable[str], start: float, end: float) -> list[Series]:
+        """The samples from `start` to `end`, both included, with the times at which they were scraped.
+
+        `query_range` would not do: it repeats the newest sample at each step, stamped with the step's time.
+        """
+        start_ms, end_ms = round(start * 1e3), round(end * 1e3)
+        query = f"{{{','.join(matchers)}}}[{end_ms - start_ms + 1}ms]"
+        answer = self._ask({"query": query, "time": f"{end_ms / 1e3:.3f}"})
+        try:
+            return [
+                Series(dict(each["metric"]), [(float(at), float(value)) for at, value in each["values"]])
+                for each in answer["data"]["result"]
+            ]
+        except (KeyError, TypeError, ValueError):
+            raise self._error("answered with JSON that is not a query's result") from None
+
+    def _ask(self, form: Mapping[str, str]) -> dict[str, Any]:
+        status, body = self._post(form)
+        try:
+            answer = json.loads(body)
+        except ValueError:
+            answer = None
+        if status in (401, 403):
+            raise self._error(
+                f"refused access (HTTP {status}); check {TOKEN_VARIABLE} or prometheus_token_file, "
+                f"or prometheus_username and {PASSWORD_VARIABLE}"
+            )
+        if 300 <= status < 400:
+            raise self._error(f"redirects (HTTP {status}), perhaps to a login page; give the API's own address")
+        kind = QueryRefusedError if status in (400, 422, 501) else PrometheusError
+        if not isinstance(answer, dict):
+            what = "a web page" if body.lstrip().startswith(b"<") else "something else"
+            raise self._error(
+                f"answered HTTP {status} with {what}, not JSON; check the URL, and any proxy before it", kind
+            )
+        if answer.get("status") != "success":
+            reason = self._quote(answer.get("error") or answer.get("message") or "no reason given")
+            raise self._error(
+                f"answered HTTP {status}: {reason}", TooManySamplesError if "too many samples" in reason else kind
+            )
+        return answer
+
+    def _post(self, form: Mapping[str, str]) -> tuple[int, bytes]:
+        request = urllib.request.Request(f"{self.url}/api/v1/query", urlencode(form).encode())
+        try:
+            if authorization := self._authorization():
+                request.add_header("Authorization", authorization)
+            try:
+                response = self._opener.open(request, timeout=self._settings.prometheus_timeout)
+            except HTTPError as refusal:
+                response = refusal
+            with response:
+                return response.status, response.read()
+        except ConfigError as error:  # A token's file can vanish while it is rotated.
+            raise self._error(f"cannot be asked: {error}") from None
+        except (OSError, HTTPException) as error:
+            reason = getattr(error, "reason", error)
+            if isinstance(reason, TimeoutError):
+                raise self._error(f"did not answer in {self._settings.prometheus_timeout:g} s") from None
+            if isinstance(reason, ssl.SSLCertVerificationError):
+                raise self._error(f"is not trusted ({reason.verify_message}); set prometheus_ca_file") from None
+            raise self._error(f"cannot be reached ({self._quote(getattr(reason, 'strerror', 0) or reason)})") from None
+
+    def _authorization(self) -> str | None:
+        """Read for each request, since Kubernetes rotates its tokens while a pod runs."""
+        settings = self._settings
+        token = _secret("prometheus_token_file", settings.prometheus_token_file, TOKEN_VARIABLE)
+        password = _secret("prometheus_password_file", settings.prometheus_password_file, PASSWORD_VARIABLE)
+        self._secrets = [secret for secret in (token, password) if secret]
+        if token and settings.prometheus_username:
+            raise ConfigError("give Prometheus a token or a user name, not both")
+        if bool(password) != bool(settings.prometheus_username):
+            raise ConfigError(f"prometheus_username and {PASSWORD_VARIABLE} (or prometheus_password_file) go together")
+        if token and not re.fullmatch(r"[!-~]+", token):
+            raise ConfigError("the Prometheus token must be one word of printable ASCII")
+        if password:
+            self._secrets.append(base64.b64encode(f"{settings.prometheus_username}:{password}".encode()).decode())
+            return f"Basic {self._secrets[-1]}"
+        return f"Bearer {token}" if token else None
+
+    def _quote(self, text: object) -> str:
+        """A server's words on one line. Some proxies echo the request's headers."""
+        line = redact(" ".join(str(text).split()))
+        for secret in self._secrets:
+            line = line.replace(secret, HIDDEN)
+        return line[:_MAX_QUOTE]
+
+    def _error(self, what: str, kind: type[PrometheusError] = PrometheusError) -> PrometheusError:
+        return kind(f"Prometheus at {self.url} {what}")
+
+
+def _secret(setting: str, path: str | None, variable: str) -> str | None:
+    if path is None:
+        return os.environ.get(variable, "").strip() or None
+    try:
+        secret = Path(path).read_text(errors="replace").strip()
+    except OSError as error:
+        # Without the path, which may be the secret itself, given by mistake.
+        raise ConfigError(f"{setting} cannot be read ({error.strerror})") from None
+    if not secret:
+        raise ConfigError(f"{setting} is empty")
+    return secret

@@ -1,0 +1,164 @@
+"""The commands that read jobs: `list`, `summary`, `report`, `compare` and `export`."""
+
+import json
+import math
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from itwin_profile.cli.options import (
+    PRICE_SETTINGS,
+    AsJson,
+    Job,
+    TrackingUri,
+    default_savedir,
+    open_job,
+    with_settings,
+    writing,
+)
+from itwin_profile.common.log import warn
+from itwin_profile.errors import ConfigError, RecordingError
+
+
+def list_jobs(
+    savedir: Annotated[Path | None, typer.Argument(help="A folder of recordings; by default itwin-profile.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the jobs in a savedir, with their GPU-hours, utilisation and kWh, and the total."""
+    from itwin_profile.analysis.comparison import sweep_total
+    from itwin_profile.analysis.summary import load_calls, summarize_calls
+    from itwin_profile.recording.reader import job_folders, open_recording
+    from itwin_profile.views.tables import job_table
+    from itwin_profile.views.terminal import make_console, render_table
+
+    folder = savedir or Path(default_savedir())
+    if not folder.is_dir():
+        raise RecordingError(f"{folder} is not a folder")
+    summaries, all_calls = [], []
+    for job in (jobs := job_folders(folder)) or [folder]:
+        try:
+            calls = load_calls(recording := open_recording(job))
+        except RecordingError as error:
+            if not jobs:
+                raise
+            warn(f"skipping the job {job.name}: {error}")
+            continue
+        summaries.append(summarize_calls(recording.job_id, calls))
+        all_calls += calls
+    total = sweep_total(all_calls)
+    if as_json:
+        print(json.dumps({"jobs": [each.to_dict() for each in summaries], "total": total._asdict()}, indent=2))
+    else:
+        make_console().print(render_table(job_table(summaries, total)))
+
+
+@with_settings(*PRICE_SETTINGS)
+def summary(
+    job: Job = None,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show a live table until the job ends.")] = False,
+    tracking_uri: TrackingUri = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Show a job's energy, utilisation, idle causes and findings."""
+    from itwin_profile.analysis.summary import summarize
+    from itwin_profile.views.terminal import make_console, render_summary
+
+    if watch:
+        if as_json or (job or "").startswith("runs:/"):
+            raise ConfigError("--watch follows a folder on disk in a table, so it takes neither --json nor runs:/<id>")
+        from itwin_profile.views.watch import watch_job
+
+        with suppress(KeyboardInterrupt):
+            watch_job(Path(job or default_savedir()).expanduser(), make_console(), settings)
+        return
+    with open_job(job, tracking_uri) as recording:
+        result = summarize(recording, settings)
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2))
+    else:
+        make_console().print(render_summary(result))
+
+
+@with_settings(*PRICE_SETTINGS)
+def report(
+    job: Job = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default <job id>.html.")] = None,
+    tracking_uri: TrackingUri = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Write a job's report: one HTML file that works offline."""
+    from itwin_profile.analysis.summary import load_calls, summarize_calls
+    from itwin_profile.views.report import write_report
+
+    with open_job(job, tracking_uri) as recording:
+        calls = load_calls(recording)
+        path = output or Path(f"{Path(recording.job_id).name}.html")
+        with writing(path):
+            write_report(summarize_calls(recording.job_id, calls, settings), calls, path)
+    print(path)
+
+
+def compare(
+    jobs: Annotated[list[str], typer.Argument(help="Two or more jobs. The first is the baseline.")],
+    max_energy_increase: Annotated[
+        float | None, typer.Option(help="Fail if a job uses more than this many percent more energy than the first.")
+    ] = None,
+    min_utilization: Annotated[
+        float | None, typer.Option(min=0, max=100, help="Fail if a job after the first is less busy, in percent.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write plots to this HTML file.")] = None,
+    as_json: AsJson = False,
+    tracking_uri: TrackingUri = None,
+) -> None:
+    """Compare jobs' time, energy and scaling; with a limit, as a CI gate."""
+    from itwin_profile.analysis import comparison
+    from itwin_profile.analysis.summary import summarize
+    from itwin_profile.views.tables import comparison_tables
+    from itwin_profile.views.terminal import make_console, render_table
+
+    if len(jobs) < 2 and (min_utilization is None or max_energy_increase is not None):
+        raise ConfigError("compare needs two jobs or more")
+    if any(limit is not None and not math.isfinite(limit) for limit in (max_energy_increase, min_utilization)):
+        raise ConfigError("a limit must be a finite number")
+    labelled = []
+    for job in jobs:
+        with open_job(job, tracking_uri) as recording:
+            labelled.append((job, summarize(recording)))
+    rows = comparison.compare(labelled)
+    failures = comparison.failed_gates(rows, max_energy_increase, min_utilization)
+    if as_json:
+        plain = [{each.name: getattr(row, each.name) for each in fields(row)} for row in rows]
+        print(json.dumps({"jobs": plain, "failures": failures}, indent=2, default=lambda summary: summary.to_dict()))
+    else:
+        make_console().print(*(render_table(table) for table in comparison_tables(rows) if table.rows))
+    if output is not None:
+        from itwin_profile.views.report import write_comparison
+
+        with writing(output):
+            warn(f"wrote {write_comparison(rows, output)}")
+    for failure in failures:
+        warn(f"FAILED: {failure}")
+    raise typer.Exit(1 if failures else 0)
+
+
+def export(
+    job: Job = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default <job id>.csv.")] = None,
+    file_format: Annotated[str | None, typer.Option("--format", help="csv or parquet; by default the file's.")] = None,
+    tracking_uri: TrackingUri = None,
+) -> None:
+    """Write a job's samples as one table, in CSV or Parquet."""
+    from itwin_profile.views.export import export as write_table
+
+    chosen = (file_format or (output.suffix.lstrip(".") if output else "csv")).lower()
+    with open_job(job, tracking_uri) as recording:
+        path = output or Path(f"{Path(recording.job_id).name}.{chosen}")
+        with writing(path):
+            rows = write_table(recording, path, chosen)
+    print(f"{path}: {rows:,} rows")

@@ -1,0 +1,184 @@
+"""Starts helper processes in a fresh interpreter.
+
+multiprocessing's own start methods either fork the trainer, with its CUDA context and its locks, or
+import the user's script again. They also leave resource trackers running.
+"""
+
+import errno
+import os
+import pickle
+import select
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing import context, current_process
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, cast
+
+from itwin_profile.common.log import suppress_and_log
+
+# The parent's sys.path comes first, so that the child can import what the parent could.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = filter(None, sys.path); import pickle; "
+    "sys.path[:] = pickle.load(sys.stdin.buffer); sys.exit(pickle.load(sys.stdin.buffer)._bootstrap())"
+)
+_SOCKET_TIMEOUT = struct.pack("ll", 5, 0)
+_start_lock = threading.Lock()
+
+
+class _Launcher:
+    """The part of multiprocessing's `Popen` protocol that a `Process` uses."""
+
+    def __init__(self, process: "FreshProcess") -> None:
+        context.set_spawning_popen(cast(Any, self))  # Allows the process's authentication key to be pickled.
+        try:
+            work = pickle.dumps(sys.path) + pickle.dumps(process)
+        finally:
+            context.set_spawning_popen(None)
+        self.sentinel, held_by_child = os.pipe()
+        try:
+            # The work goes through a pipe because it may hold a password.
+            self._child = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, process.name],
+                stdin=subprocess.PIPE,
+                pass_fds=[held_by_child, *process.shared_descriptors],
+            )
+        except OSError:
+            self.close()
+            raise
+        finally:
+            os.close(held_by_child)
+        self.pid = self._child.pid
+        assert self._child.stdin is not None
+        with suppress(BrokenPipeError), self._child.stdin as pipe:
+            pipe.write(work)
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        return self._child.poll()
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        # `Popen.wait` doubles its pauses, and so would hold up training for up to twice the time that exiting takes.
+        began_at = time.monotonic()
+        while self._child.poll() is None:
+            waited_s = time.monotonic() - began_at
+            if timeout is not None and waited_s >= timeout:
+                break
+            time.sleep(min(0.001 + waited_s / 20, 0.05))
+        return self._child.returncode
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    terminate = kill  # The sampler ignores SIGTERM, and multiprocessing waits without limit after sending it.
+
+    def close(self) -> None:
+        os.close(self.sentinel)
+
+
+class FreshProcess(BaseProcess):
+    """A daemon `multiprocessing` process that inherits no memory, and may be started by another daemon."""
+
+    _start_method = None
+    _Popen = _Launcher
+
+    def __init__(self, name: str, target: Callable[..., None], args: Sequence[Any], share: Sequence[int] = ()) -> None:
+        super().__init__(name=name, target=target, args=args, daemon=True)
+        self.shared_descriptors = list(share)
+
+    def start(self) -> None:
+        # Daemons, such as Dask workers, may not have children lest these outlive them. Ours watch their parent.
+        config = current_process()._config  # type: ignore[attr-defined]
+        with _start_lock:
+            was_daemon = config.pop("daemon", False)
+            try:
+                super().start()
+            finally:
+                if was_daemon:
+                    config["daemon"] = True
+
+    def end(self, grace_s: float = 0.0) -> None:
+        """Give it `grace_s` to exit, then kill it. A process stuck in the kernel is left behind."""
+        with suppress(ValueError):  # Another thread has ended it.
+            self.join(grace_s)
+            if self.is_alive():
+                self.kill()
+                self.join(0.5)
+            self.close()
+
+
+class ConnectedProcess:
+    """Runs `target(descriptor, *args)`. `send` and `receive` raise OSError or EOFError if it is dead or frozen."""
+
+    def __init__(self, name: str, target: Callable[..., None], *args: Any) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            for end in (ours, theirs):
+                end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                ours.setsockopt(socket.SOL_SOCKET, option, _SOCKET_TIMEOUT)
+            self._process = FreshProcess(name, target, (theirs.fileno(), *args), [theirs.fileno()])
+            self._process.start()
+            self._connection = Connection(ours.detach())
+
+    def send(self, message: object) -> None:
+        self._connection.send(message)
+
+    def receive(self, timeout_s: float) -> Any:
+        """The next message, or None."""
+        return self._connection.recv() if is_readable(self._connection, timeout_s) else None
+
+    def end(self, grace_s: float = 0.0) -> None:
+        """Safe from any thread: it unblocks the one that is using the connection."""
+        self._process.end(grace_s)
+
+    def close(self, grace_s: float = 0.0) -> None:
+        self.end(grace_s)
+        self._connection.close()
+
+
+def is_readable(connection: Connection, timeout_s: float) -> bool:
+    """`Connection.poll`, at a fraction of its cost."""
+    poller = select.poll()
+    poller.register(connection.fileno(), select.POLLIN)
+    return bool(poller.poll(1e3 * timeout_s))
+
+
+def follow_parent(parent_pid: int) -> None:
+    """Exit when the parent has gone. A pipe cannot tell: the parent's forked children keep it open."""
+
+    def watch() -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(0.5)
+        exit_now(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def exit_now(code: int = 0) -> None:
+    """Leave without waiting for threads that a driver or a logger may hold for ever."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress_and_log("cannot flush the output"):
+            stream.flush()
+    os._exit(code)
+
+
+@contextmanager
+def machine_lock(name: str) -> Iterator[None]:
+    """Wait until no other process of this machine holds `name`. An abstract socket leaves no file, even if killed."""
+    with socket.socket(socket.AF_UNIX) as lock:
+        while sys.platform == "linux":
+            try:
+                lock.bind(f"\0itwin-profile-{os.getuid()}-{zlib.crc32(os.fsencode(name)):08x}")
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    break
+                time.sleep(0.05)
+        yield

@@ -1,0 +1,79 @@
+"""Keeps passwords and tokens out of recordings, messages, tags and command lines."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from itwin_profile.errors import ProfileError
+
+HIDDEN = "***"
+_SECRET_WORD = r"(?:password|passwd|secret|token|api_?key|access_?key|credentials?)"
+_URL = re.compile(r"([A-Za-z][\w+.-]{0,40}://[^\s\"<>]+)")
+_QUERY_SECRET = re.compile(rf"([?&;]\w*(?:{_SECRET_WORD}|pwd|sig)=)[^&;\s'\"]*", re.IGNORECASE)
+_SECRET_NAME = re.compile(rf"(?:^|[_.\-/]){_SECRET_WORD}(?:_key)?$", re.IGNORECASE)
+_VOCABULARY_TOKEN = re.compile(r"(?:bos|eos|pad|unk|sep|cls|mask)_token$")
+_MIN_SECRET_LENGTH = 6  # Replacing anything shorter would mangle ordinary words.
+_UNIQUE_SECRET_LENGTH = 16  # A shorter password, such as "mlflow", may also be a host's or a folder's name.
+
+
+def redact(text: str) -> str:
+    """Hide the secrets of the URLs in `text`, and the values of secret environment variables."""
+    parts = _URL.split(text)
+    parts[1::2] = map(_redact_url, parts[1::2])
+    for name, value in list(os.environ.items()):
+        if len(value) >= _MIN_SECRET_LENGTH and value in text and _SECRET_NAME.search(name):
+            stride = 1 if len(value) >= _UNIQUE_SECRET_LENGTH else 2  # 2 passes over the URLs.
+            is_word = stride == 2 and value.isalpha() and value != text
+            before = rf"(?i:{_SECRET_WORD}|bearer)\W{{1,4}}" if is_word else ""
+            parts[::stride] = [
+                re.sub(f"({before}){re.escape(value)}", rf"\1{HIDDEN}", each) for each in parts[::stride]
+            ]
+    return "".join(parts)
+
+
+def without_credentials(url: str) -> str:
+    """The URL with no user name or password."""
+    return url.replace(f"{_userinfo(url)}@", "", 1) if _userinfo(url) else url
+
+
+def _redact_url(url: str) -> str:
+    if userinfo := _userinfo(url):
+        user, has_password, _ = userinfo.partition(":")
+        is_token = not has_password and url.startswith("http")
+        url = url.replace(userinfo, HIDDEN if is_token else user + f":{HIDDEN}" * bool(has_password), 1)
+    return _QUERY_SECRET.sub(rf"\1{HIDDEN}", url)
+
+
+def _userinfo(url: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.port is None or parts.username or parts.scheme.startswith("http"):
+            return parts.netloc.rpartition("@")[0]
+    # A database's password may hold a bare "/" or "#", which a URL parser takes for the end of the host.
+    return url.partition("://")[2].rpartition("@")[0]
+
+
+def redact_params(params: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
+    """Flatten nested parameters to dotted names and text values, hiding the secret ones."""
+    flat = {}
+    for key, value in params.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping) and value:
+            flat.update(redact_params(value, f"{name}."))
+        elif value and _SECRET_NAME.search(name) and not _VOCABULARY_TOKEN.search(name):
+            flat[name] = HIDDEN
+        else:
+            flat[name] = redact(str(value))
+    return flat
+
+
+def describe(error: BaseException, limit: int = 300) -> str:
+    """An exception as one line that is safe to print and record."""
+    text = " ".join(redact(str(error)).split())
+    text = text if len(text) <= limit else f"{text[:limit]}..."
+    if isinstance(error, ProfileError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

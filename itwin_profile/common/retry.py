@@ -1,0 +1,66 @@
+"""The one policy for a destination that fails: what is tried again, how soon, and what is skipped."""
+
+import random
+from collections import Counter
+from collections.abc import Callable
+
+from itwin_profile.common.log import Warn, log_error
+from itwin_profile.common.redaction import describe
+from itwin_profile.errors import ProfileError
+
+_MAX_ATTEMPTS = 3  # for an error that does not say whether it will pass
+_FIRST_PAUSE_S = 0.2
+_jitter = random.Random()  # Not the global one, whose sequence the user may have seeded.
+
+
+class OutageError(ProfileError):
+    """A destination cannot be reached, is overloaded, or wants credentials that may yet come."""
+
+
+class RefusedError(ProfileError):
+    """A destination has understood a request, and will never take it."""
+
+
+_PASSING = (OutageError, ConnectionError, TimeoutError)
+_LASTING = (RefusedError, ValueError, TypeError, LookupError, AttributeError, NotImplementedError)
+
+
+def backoff_s(failures: int, max_s: float) -> float:
+    """The pause after some failures in a row. It is scattered, so that a thousand ranks do not return at once."""
+    return min(_FIRST_PAUSE_S * 2.0 ** min(failures - 1, 20), max_s) * _jitter.uniform(0.6, 1)
+
+
+class FailurePolicy:
+    """Sorts one destination's failures into those that pass and those that last."""
+
+    def __init__(self, destination: str, warn: Warn) -> None:
+        self.destination, self.warn = destination, warn
+        self.skipped: set[str] = set()
+        self._failures: Counter[str] = Counter()
+        self._warned: set[type] = set()
+
+    def is_lasting(self, what: str, error: BaseException) -> bool:
+        log_error(f"{self.destination}: {what} failed", error)
+        if isinstance(error, _PASSING):
+            return False
+        self._failures[what] += 1
+        return isinstance(error, _LASTING) or self._failures[what] >= _MAX_ATTEMPTS
+
+    def attempt(self, what: str, action: Callable[[], object]) -> bool:
+        """Run `action`. A passing failure is raised, to be tried again. A lasting one is skipped, and gives False."""
+        try:
+            action()
+        except (Exception, SystemExit) as error:
+            if not self.is_lasting(what, error):
+                raise
+            self.skip(what, error)
+            return False
+        self._failures.pop(what, None)
+        return True
+
+    def skip(self, what: str, error: BaseException) -> None:
+        """Say why, once for each kind of error."""
+        if type(error) not in self._warned:
+            self._warned.add(type(error))
+            self.warn(f"cannot deliver {what} to {self.destination} ({describe(error)}); it is skipped")
+        self.skipped.add(what)

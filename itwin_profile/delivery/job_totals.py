@@ -1,0 +1,121 @@
+"""What a job run shows of the whole job: its totals, its verdict and its curves."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from itwin_profile.analysis.curves import job_curves, launches
+from itwin_profile.analysis.gpus import summarize_gpus
+from itwin_profile.analysis.results import Summary
+from itwin_profile.analysis.traces import Call
+from itwin_profile.common.units import format_ranks
+from itwin_profile.delivery.series import step_of
+from itwin_profile.loggers.entries import Metrics, Tags
+from itwin_profile.loggers.mlflow.client import Run
+from itwin_profile.loggers.mlflow.writer import RunWriter
+
+_SHARE_TAG = "itwin_profile.share."
+_CURVE_KEYS = ("job_gpu_power_W", "job_gpu_utilization_percent")
+_ORDER_KEY = "job_gpu_hours"  # Every job has it, so its step shows how much of the job the totals take in.
+
+
+def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool:
+    """Returns False if the run has a fuller view of the job, which then stands."""
+    footprint = summary.footprint
+    values = {
+        "job_gpu_energy_J": summary.gpu_energy_J,
+        "job_gpu_energy_coverage": summary.gpu_energy_coverage,
+        "job_gpu_hours": summary.gpu_hours,
+        "job_carbon_g": footprint.carbon_g if footprint else None,
+        "job_cost": footprint.cost if footprint else None,
+    }
+    totals, run = _point(values, _share(calls)), writer.client.get_run(writer.run.run_id)
+    written = run.latest.get(_ORDER_KEY)
+    order = (totals.step, totals.timestamp_ms)
+    if written and (written.step, written.timestamp_ms) > order:
+        return False
+    news = {key: value for key, value in totals.values.items() if not _has(run, key, order)}
+    writer.write([totals._replace(values=news), _tags(summary)])
+    # A point cannot be taken back, so the curves wait until every rank is in them.
+    if not summary.missing_ranks and not summary.running:
+        until_ms = max((run.latest[key].timestamp_ms for key in _CURVE_KEYS if key in run.latest), default=0)
+        writer.write([point for point in _curves(calls) if point.timestamp_ms > until_ms])
+    written = writer.client.get_run(run.run_id).latest.get(_ORDER_KEY)
+    return not written or (written.step, written.timestamp_ms) <= order
+
+
+def write_share(writer: RunWriter, calls: list[Call]) -> None:
+    """Put a rank's energy on its worker run, from which any machine can total the job with no artifact store."""
+    sensors = {trace.device["uuid"]: trace.sensor_uuid for call in calls for trace in call.gpus}
+    metered = [gpu for gpu in summarize_gpus(calls) if gpu.energy_J is not None]
+    gpus = {sensors[gpu.uuid]: [gpu.energy_J, gpu.coverage * gpu.duration_s, gpu.duration_s] for gpu in metered}
+    share = {**_share(calls), "gpus": gpus, "stream": calls[-1].stream.files.stream_id}
+    writer.write([Tags({_SHARE_TAG + calls[0].stream.files.stream_id: json.dumps(share, separators=(",", ":"))})])
+
+
+def read_shares(workers: list[Run]) -> list[list[dict[str, Any]]]:
+    """For each rank that has any, its shares: one for each disk that it has recorded on."""
+    tags = ([json.loads(value) for key, value in run.tags.items() if key.startswith(_SHARE_TAG)] for run in workers)
+    return list(filter(None, tags))
+
+
+def write_total_of_shares(writer: RunWriter, shares: list[list[dict[str, Any]]], world_size: int) -> None:
+    """A first total, until the recordings give the exact one. A GPU that several ranks read counts once."""
+    by_sensor: dict[str, list[float]] = {}
+    for own in shares:
+        for sensor in {sensor for share in own for sensor in share["gpus"]}:
+            parts = [share["gpus"][sensor] for share in own if sensor in share["gpus"]]
+            by_sensor[sensor] = max(by_sensor.get(sensor, []), [sum(each) for each in zip(*parts, strict=True)])
+    if by_sensor:
+        energy_J, covered_s, duration_s = map(sum, zip(*by_sensor.values(), strict=True))
+        coverage = covered_s / duration_s * min(len(shares) / world_size, 1)
+        every = [share for own in shares for share in own]
+        whole = {
+            "seconds": sum(each["seconds"] for each in every) - 1,
+            "ended_ms": max(each["ended_ms"] for each in every),
+        }
+        point = _point({"job_gpu_energy_J": energy_J, "job_gpu_energy_coverage": coverage}, whole)
+        written = writer.client.get_run(writer.run.run_id).latest.get("job_gpu_energy_J")
+        if not written or written.step < point.step:
+            writer.write([point])
+
+
+def _share(calls: list[Call]) -> dict[str, int]:
+    ended_ms = round(max(call.host.start + call.duration_s for call in calls) * 1e3)
+    return {"seconds": sum(math.ceil(call.duration_s) for call in calls), "ended_ms": ended_ms}
+
+
+def _point(values: Mapping[str, float | None], share: Mapping[str, int]) -> Metrics:
+    """MLflow shows the value with the highest step, so the step grows with what the totals take in."""
+    known = {key: value for key, value in values.items() if value is not None}
+    return Metrics(known, share["seconds"], share["ended_ms"])
+
+
+def _has(run: Run, key: str, order: tuple[int, int]) -> bool:
+    return key in run.latest and (run.latest[key].step, run.latest[key].timestamp_ms) == order
+
+
+def _tags(summary: Summary) -> Tags:
+    methods = sorted({gpu.energy_method for gpu in summary.gpus if gpu.energy_J is not None}) or ["unavailable"]
+    return Tags(
+        {
+            "gpu_verdict": summary.verdict,
+            "gpu_findings": ", ".join(finding.kind for finding in summary.findings) or "none",
+            "job_gpu_energy_method": methods[0] if len(methods) == 1 else "mixed",
+            "job_missing_ranks": format_ranks(summary.missing_ranks) if summary.missing_ranks else "none",
+        }
+    )
+
+
+def _curves(calls: list[Call]) -> list[Metrics]:
+    points: list[Metrics] = []
+    for launch in launches(calls):
+        settings, first_step = launch[0].stream.start.settings, points[-1].step + 1 if points else 0
+        curves = job_curves(launch, settings.logged_interval_s, settings.warmup_time)
+        columns = zip(curves.edges[1:], curves.power_W, curves.utilization_percent, strict=True)
+        for number, (end, *pair) in enumerate(columns):
+            named = zip(_CURVE_KEYS, pair, strict=True)
+            values = {key: round(float(value), 3) for key, value in named if not math.isnan(value)}
+            points.append(Metrics(values, first_step + step_of(number, settings), round(end * 1e3)))
+    return points

@@ -1,1 +1,0 @@
-"""What `itwin-profile doctor` looks at."""

@@ -1,0 +1,123 @@
+"""What we need of an MLflow tracker, and the choice of a client for it."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from itwin_profile.common.retry import OutageError, RefusedError
+from itwin_profile.errors import ProfileError
+
+_PASSING_STATUSES = (401, 403, 408, 429)  # and all from 500 on. Credentials may be set late, or be renewed.
+
+
+class MissingError(RefusedError):
+    """The tracker has no such run or experiment."""
+
+
+class Point(NamedTuple):
+    """One value of one metric."""
+
+    key: str
+    value: float
+    timestamp_ms: int
+    step: int
+
+
+@dataclass
+class Run:
+    """A run as the tracker has it, with the latest point of each metric."""
+
+    run_id: str
+    experiment_id: str
+    status: str
+    start_ms: int
+    end_ms: int | None
+    is_deleted: bool
+    artifact_uri: str
+    tags: dict[str, str]
+    params: dict[str, str]
+    latest: dict[str, Point]
+
+    @classmethod
+    def from_json(cls, run: Mapping[str, Any]) -> "Run":
+        """From MLflow's REST API, in which an empty list is left out, and a number may be text."""
+        info, data = run["info"], run.get("data", {})
+        tags, params = (
+            {each["key"]: each.get("value", "") for each in data.get(part, [])} for part in ("tags", "params")
+        )
+        points = (
+            Point(each["key"], float(each.get("value", 0)), int(each.get("timestamp", 0)), int(each.get("step", 0)))
+            for each in data.get("metrics", [])
+        )
+        return cls(
+            info["run_id"],
+            str(info["experiment_id"]),
+            info.get("status", "RUNNING"),
+            int(info.get("start_time", 0)),
+            int(info.get("end_time", 0)) or None,
+            info.get("lifecycle_stage") == "deleted",
+            info.get("artifact_uri", ""),
+            tags,
+            params,
+            {point.key: point for point in points},
+        )
+
+
+class Experiment(NamedTuple):
+    """An experiment as the tracker has it."""
+
+    experiment_id: str
+    is_deleted: bool
+
+
+class Client(Protocol):
+    """A tracker. A call raises `OutageError` for a failure that may pass, and `RefusedError` for one that will not."""
+
+    tracking_uri: str
+
+    def find_experiment(self, name: str) -> Experiment | None: ...
+    def create_experiment(self, name: str) -> str: ...
+    def experiment_ids(self) -> list[str]: ...
+    def get_run(self, run_id: str) -> Run: ...
+    def search_runs(self, experiment_ids: list[str], query: str) -> list[Run]: ...
+    def create_run(self, experiment_id: str, name: str | None, start_ms: int, tags: dict[str, str]) -> Run: ...
+    def set_status(self, run_id: str, status: str, end_ms: int | None = None) -> None: ...
+    def delete_run(self, run_id: str) -> None: ...
+    def log_batch(self, run_id: str, points: list[Point], params: dict[str, str], tags: dict[str, str]) -> None: ...
+    def list_artifacts(self, run: Run, folder: str) -> dict[str, int]:
+        """The size of each file in the folder by its name, and 0 for each folder."""
+
+    def upload_artifact(self, run: Run, path: Path, folder: str) -> None: ...
+    def download_artifact(self, run: Run, name: str, into: Path) -> None:
+        """Write the file `name` to `into / name`."""
+
+
+def connect(tracking_uri: str, attempts: int = 1) -> Client:
+    """A client that tries a request `attempts` times. It asks nothing yet, and never ends a run by itself."""
+    from itwin_profile.loggers.mlflow.sdk import SDKClient
+
+    return SDKClient(tracking_uri)
+
+
+def tracker_error(status: int, code: str | None, message: str) -> ProfileError:
+    """The exception for an answer with this HTTP status and error code. A proxy's answer has no code."""
+    is_database_down = "OperationalError" in message  # Older servers answer 400 for it.
+    if status >= 500 or status in _PASSING_STATUSES or (status in (404, 405) and not code) or is_database_down:
+        return OutageError(message)
+    return (MissingError if code == "RESOURCE_DOES_NOT_EXIST" else RefusedError)(message)
+
+
+def configure_own_process(tracking_uri: str) -> None:
+    """For processes that are ours alone. MLflow's own retries would spend four minutes on a dead server."""
+    os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
+    os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
+    os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
+    os.environ["MLFLOW_LOGGING_LEVEL"] = "ERROR"
+    os.environ["MLFLOW_TRACKING_URI"] = tracking_uri  # MLflow 2 finds artifacts by this, not by the client's.
+    logging.getLogger("urllib3").setLevel(logging.ERROR)

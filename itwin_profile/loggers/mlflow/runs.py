@@ -1,0 +1,165 @@
+"""Finds or makes a job run and a rank's worker run. Ranks meet through a tag, never through each other."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+
+from itwin_profile.common.retry import OutageError, RefusedError
+from itwin_profile.loggers.mlflow.client import Client, Run
+from itwin_profile.loggers.mlflow.target import PARENT_TAG, MLflowTarget
+from itwin_profile.recording.events import Start
+
+JOB_TAG = "itwin_profile.job_id"
+RANK_TAG = "itwin_profile.rank"
+MADE_TAG = "itwin_profile.made_run"
+DESCRIPTION_TAG = "mlflow.note.content"
+_CLAIM_TAG = "itwin_profile.claim"  # when a run was asked for: of two that were made at once, the first stays
+_CLUSTER_TAG = "itwin_profile.cluster"
+_MAX_EXPERIMENTS_PER_SEARCH = 100  # Databricks's limit
+_START_SKEW_MS = 60_000
+
+
+class RunNotThereYetError(OutageError):
+    """Another process is to make the run. This is a wait, not a fault."""
+
+
+class RunTree:
+    """One rank's two runs. With `takes_over`, it makes what another rank or the trainer's log should have made."""
+
+    def __init__(self, client: Client, target: MLflowTarget, start: Start, takes_over: bool = False) -> None:
+        self.client, self._target, self._start = client, target, start
+        self._may_make_worker = target.owns_runs or takes_over
+        self._leads = start.rank.global_rank == target.first_rank
+        self._may_make_job = takes_over or (target.owns_runs and self._leads)
+        if target.run_id:
+            self.worker = _undeleted(client.get_run(target.run_id))
+            parent_id = target.parent_run_id or (
+                self.worker.tags.get(PARENT_TAG) if start.rank.world_size > 1 else None
+            )
+            self.job = client.get_run(parent_id) if parent_id else self.worker
+            return
+        self.job = _undeleted(client.get_run(target.parent_run_id)) if target.parent_run_id else self._job_run()
+        if self._leads and self.job.tags.get(JOB_TAG) != start.job.job_id:
+            client.log_batch(self.job.run_id, [], {}, {JOB_TAG: start.job.job_id})
+        self.worker = self._worker_run()
+
+    def workers(self) -> list[Run]:
+        """The worker runs of all ranks, as they are now."""
+        if self.worker.run_id == self.job.run_id:
+            return [self.client.get_run(self.job.run_id)]
+        return self.client.search_runs([self.job.experiment_id], _has_tag(PARENT_TAG, self.job.run_id))
+
+    def reopen(self) -> None:
+        """A resumed job is running again."""
+        for run in self._own_runs():
+            if run.status != "RUNNING" and (run is self.worker or self._leads):
+                self.client.set_status(run.run_id, "RUNNING")
+                run.status = "RUNNING"
+
+    def end(self, outcome: str, unix_time: float) -> None:
+        """One rank's failure fails the job. Otherwise the job run ends as the first rank does."""
+        status = {"returned": "FINISHED", "raised": "FAILED"}.get(outcome, "KILLED")
+        for run in self._own_runs():
+            is_ours_to_end = run is self.worker or status == "FAILED"
+            if is_ours_to_end or (self._leads and self.client.get_run(run.run_id).status == "RUNNING"):
+                self.client.set_status(run.run_id, status, round(unix_time * 1e3))
+
+    def _own_runs(self) -> list[Run]:
+        """Never one that the caller gave."""
+        pairs = [(self.worker, self._target.run_id), (self.job, self._target.run_id or self._target.parent_run_id)]
+        return [run for run, given in pairs if self._target.owns_runs and not given and MADE_TAG in run.tags]
+
+    def _job_run(self) -> Run:
+        job, target = self._start.job, self._target
+        experiment = experiment_of(self.client, target, may_make=self._may_make_job)
+        runs = self._runs_of_this_job([experiment] if experiment else [], experiment)
+        if not runs and not self._leads:  # The first rank may have joined a run of any experiment.
+            runs = self._runs_of_this_job(self.client.experiment_ids(), experiment)
+        if runs:
+            return runs[0]
+        if not self._may_make_job or experiment is None:
+            raise RunNotThereYetError(f"rank {target.first_rank} has not made the job run")
+        tags = {JOB_TAG: job.job_id, _CLUSTER_TAG: job.cluster, DESCRIPTION_TAG: target.run_description}
+        return self._make(
+            experiment, target.run_name or job.job_id, tags, lambda: self._runs_of_this_job([experiment], experiment)
+        )
+
+    def _runs_of_this_job(self, experiments: list[str], own_experiment: str | None) -> list[Run]:
+        found, query = [], _has_tag(JOB_TAG, self._start.job.job_id)
+        for first in range(0, len(experiments), _MAX_EXPERIMENTS_PER_SEARCH):
+            found += self.client.search_runs(experiments[first : first + _MAX_EXPERIMENTS_PER_SEARCH], query)
+        return sorted((run for run in found if self._is_this_job(run, own_experiment)), key=_claim)
+
+    def _is_this_job(self, run: Run, own_experiment: str | None) -> bool:
+        """An id that the user gave means one job within an experiment. Elsewhere, or if derived, it may be reused."""
+        job = self._start.job
+        if run.tags.get(_CLUSTER_TAG, job.cluster) != job.cluster:
+            return False
+        launched_ms = 1e3 * (job.launched_at or self._start.unix_time)
+        if run.experiment_id == own_experiment:
+            is_recent = run.status == "RUNNING" and run.start_ms > launched_ms - _START_SKEW_MS
+            if job.launched_at is None or is_recent or (run.end_ms or 0) > launched_ms:
+                return True
+        leads = self.client.search_runs([run.experiment_id], _worker_query(run, self._target.first_rank))
+        times_ms = [
+            ms for lead in leads for ms in (lead.start_ms, *(each.timestamp_ms for each in lead.latest.values()))
+        ]
+        return max(times_ms, default=0) >= launched_ms
+
+    def _worker_run(self) -> Run:
+        rank, job = self._start.rank.global_rank, self.job
+
+        def find() -> list[Run]:
+            return sorted(self.client.search_runs([job.experiment_id], _worker_query(job, rank)), key=_claim)
+
+        if runs := find():
+            return runs[0]
+        if not self._may_make_worker:
+            raise RunNotThereYetError("the trainer has not made its worker run")
+        return self._make(job.experiment_id, f"worker_{rank}", {PARENT_TAG: job.run_id, RANK_TAG: str(rank)}, find)
+
+    def _make(self, experiment: str, name: str, tags: Mapping[str, str | None], find: Callable[[], list[Run]]) -> Run:
+        """MLflow cannot make a run only if there is none. So look again, and give way to one that came first."""
+        claim = f"{time.time():.6f}-{os.urandom(4).hex()}"
+        tags = {**tags, MADE_TAG: "true", _CLAIM_TAG: claim}
+        start_ms = round(min(self._start.unix_time, time.time()) * 1e3)
+        made = self.client.create_run(experiment, name, start_ms, {key: value for key, value in tags.items() if value})
+        first, *others = find() or [made]
+        for run in others:
+            if run.tags.get(_CLAIM_TAG) == claim:
+                self.client.delete_run(run.run_id)
+        return first
+
+
+def experiment_of(client: Client, target: MLflowTarget, may_make: bool = True) -> str | None:
+    """The id of the target's experiment."""
+    name = target.experiment_name
+    if target.experiment_id:
+        return target.experiment_id
+    if (experiment := client.find_experiment(name)) is None and may_make:
+        try:
+            return client.create_experiment(name)
+        except RefusedError:
+            if (experiment := client.find_experiment(name)) is None:  # Else another job was faster.
+                raise
+    if experiment and experiment.is_deleted:
+        raise RefusedError(f"the MLflow experiment '{name}' is deleted: restore it, or choose another name")
+    return experiment.experiment_id if experiment else None
+
+
+def _undeleted(run: Run) -> Run:
+    if run.is_deleted:
+        raise RefusedError(f"the run {run.run_id} is deleted")
+    return run
+
+
+def _claim(run: Run) -> tuple[str, int, str]:
+    return run.tags.get(_CLAIM_TAG, ""), run.start_ms, run.run_id
+
+
+def _has_tag(key: str, value: str) -> str:
+    return f"tags.`{key}` = '{value}'"
+
+
+def _worker_query(job: Run, rank: int) -> str:
+    return f"{_has_tag(PARENT_TAG, job.run_id)} and {_has_tag(RANK_TAG, str(rank))}"

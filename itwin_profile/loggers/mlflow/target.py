@@ -1,0 +1,160 @@
+"""Decides which MLflow run a rank's data belongs to. Nothing here imports mlflow, or asks a tracker."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from itwin_profile.common.log import warn_once
+from itwin_profile.common.ranks import Rank
+from itwin_profile.common.redaction import HIDDEN, redact, without_credentials
+from itwin_profile.errors import ConfigError
+from itwin_profile.loggers.base import ALL_RANKS, DEFAULT_EXPERIMENT, selects_rank
+from itwin_profile.loggers.collection import is_text_logger, members
+from itwin_profile.recording.profile import from_known_keys
+from itwin_profile.settings import Settings
+
+SQLITE = "sqlite:///"
+PARENT_TAG = "mlflow.parentRunId"
+EMBEDDED_STORE = "mlflow/mlflow.db"  # below a logger's savedir
+
+
+@dataclass(frozen=True)
+class MLflowTarget:
+    """A place in MLflow: runs that exist, or the experiment in which to make them. It can stand in for a logger."""
+
+    tracking_uri: str
+    experiment_name: str = DEFAULT_EXPERIMENT
+    run_name: str | None = None
+    run_description: str | None = None
+    run_id: str | None = None  # the worker run, where the caller has one
+    parent_run_id: str | None = None  # the job run, likewise
+    first_rank: int = 0  # the rank that makes the job run
+    owns_runs: bool = True  # False where the trainer's own log makes and ends them
+    log_on_workers: int | Sequence[int] = ALL_RANKS
+    is_known_to_all: bool = True  # False for the active run of one rank among several
+    experiment_id: str | None = None  # in place of the name
+
+    @classmethod
+    def of_job_run(cls, tracking_uri: str, run_id: str, rank: Rank) -> "MLflowTarget":
+        """A single process writes into the run, and several write into worker runs below it."""
+        ids = (run_id, None) if rank.world_size == 1 else (None, run_id)
+        return cls(absolute_uri(tracking_uri), run_id=ids[0], parent_run_id=ids[1])
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any], own_uri: str | None = None) -> "MLflowTarget":
+        """The credentials that `to_json` left out come from `own_uri` or MLflow's settings, if those have them."""
+        target = from_known_keys(cls, values)
+        stored = without_credentials(target.tracking_uri)
+        known = filter(None, (own_uri, configured_tracking_uri()))
+        uri = next((each for each in known if without_credentials(redact(each)) == stored), None)
+        return replace(target, tracking_uri=uri or (stored if HIDDEN in target.tracking_uri else target.tracking_uri))
+
+    def to_json(self) -> dict[str, Any]:
+        """For a recording, or for another rank."""
+        return {**asdict(self), "tracking_uri": redact(self.tracking_uri)}
+
+    @property
+    def is_on_disk(self) -> bool:
+        return self.tracking_uri.startswith((SQLITE, "file:", "/"))
+
+    def job_run_id(self, rank: Rank) -> str | None:
+        """The job run's id, if every rank is sure to know it."""
+        return (self.parent_run_id or (self.run_id if rank.world_size == 1 else None)) if self.is_known_to_all else None
+
+    def for_all_ranks(self) -> "MLflowTarget":
+        """The same job run, with a worker run for each rank below it."""
+        return replace(self, run_id=None, parent_run_id=self.parent_run_id or self.run_id, is_known_to_all=True)
+
+    def joining_active_run(self, rank: Rank) -> "MLflowTarget":
+        """Take the run that the user's own MLflow calls go to, unless a run is chosen already."""
+        if self.run_id or self.parent_run_id or self.tracking_uri != (configured_tracking_uri() or self.tracking_uri):
+            return self
+        run = _active_run()
+        if (run_id := run.info.run_id if run else os.environ.get("MLFLOW_RUN_ID")) is None:
+            return self
+        target = replace(self, is_known_to_all=rank.world_size == 1 or run is None)
+        if rank.world_size == 1:
+            return replace(target, run_id=run_id)
+        if run and (run.info.run_name or "").startswith("worker_"):  # as itwinai names each rank's own
+            return replace(target, run_id=run_id, parent_run_id=run.data.tags.get(PARENT_TAG))
+        return replace(target, parent_run_id=run_id)
+
+    def reason_to_only_record(self, settings: Settings, rank: Rank) -> str | None:
+        if settings.offline:
+            return "offline is set"
+        return "several nodes cannot safely share a store on disk" if rank.multi_node and self.is_on_disk else None
+
+    def ui_command(self) -> str:
+        program = ["mlflow"] if shutil.which("mlflow") else [sys.executable, "-m", "mlflow"]
+        return shlex.join([*program, "ui", "--backend-store-uri", self.tracking_uri])
+
+    def announce(self) -> None:
+        """Tell the user how to browse the embedded store, which they did not choose and cannot guess."""
+        if self.tracking_uri.startswith(SQLITE) and self.tracking_uri.endswith(EMBEDDED_STORE):
+            warn_once(f"to browse the runs: {self.ui_command()}")
+
+
+def resolve_target(
+    logger: Any, rank: Rank, run_id: str | None = None, parent_run_id: str | None = None
+) -> MLflowTarget | None:
+    """Where a rank's samples go in MLflow, given whatever the user passed as a logger. None for nowhere.
+
+    Runs that are named come first, then the logger's own, then the active run, and last a new run in the
+    logger's experiment. With no logger, a run that is named or active is enough.
+    """
+    targets = filter(None, map(target_of, members(logger)))
+    target = next((each for each in targets if selects_rank(each.log_on_workers, rank.global_rank)), None)
+    if (
+        (logger is None or is_text_logger(logger))
+        and (_active_run() or run_id or parent_run_id)
+        and (uri := configured_tracking_uri())
+    ):
+        target = MLflowTarget(uri)
+    if target and (run_id or parent_run_id):
+        return replace(target, run_id=run_id or None, parent_run_id=parent_run_id or None)
+    return target and target.joining_active_run(rank)
+
+
+def target_of(logger: Any) -> MLflowTarget | None:
+    """The target of one logger, if that is for MLflow."""
+    if isinstance(target := getattr(logger, "target", logger), MLflowTarget):
+        return target
+    if hasattr(logger, "tracking_uri") and any(kind.__name__ == "MLFlowLogger" for kind in type(logger).__mro__):
+        # itwinai's. On every rank: its default of rank 0 alone would make one GPU's energy the job's.
+        return MLflowTarget(absolute_uri(logger.tracking_uri), logger.experiment_name)
+    return None
+
+
+def other_loggers(logger: Any, rank: Rank) -> list[Any]:
+    """The rank's loggers that are not for MLflow. It refuses what is no logger."""
+    others = [each for each in members(logger) if target_of(each) is None]
+    for each in others:
+        if not callable(getattr(each, "log", None)):
+            raise ConfigError(f"logger must have a `log` method, as itwin_profile.loggers.Logger does, not {each!r}")
+    return [each for each in others if selects_rank(getattr(each, "log_on_workers", ALL_RANKS), rank.global_rank)]
+
+
+def configured_tracking_uri() -> str | None:
+    """The URI that the user's own MLflow calls go to, if the user has chosen one."""
+    mlflow = sys.modules.get("mlflow")
+    if mlflow and (mlflow.active_run() or mlflow.is_tracking_uri_set()):
+        return absolute_uri(mlflow.get_tracking_uri())
+    return absolute_uri(uri) if (uri := os.environ.get("MLFLOW_TRACKING_URI")) else None
+
+
+def _active_run() -> Any:
+    mlflow = sys.modules.get("mlflow")
+    return mlflow.active_run() if mlflow else None
+
+
+def absolute_uri(uri: str | Path) -> str:
+    """So that the URI means the same from another working directory."""
+    uri = str(uri)
+    if uri.startswith(SQLITE):
+        return SQLITE + os.path.abspath(uri.removeprefix(SQLITE))
+    return uri if ":" in uri or uri == "databricks" else os.path.abspath(uri)

@@ -1,0 +1,118 @@
+"""Names what a stack is doing, and the user's own line that is responsible."""
+
+import linecache
+import os
+import re
+import sysconfig
+from collections.abc import Sequence
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+from itwin_profile.recording.profile import (
+    BACKWARD,
+    CHECKPOINTING,
+    DATA_LOADING,
+    TOP_LEVEL,
+    WAITING_FOR_RANKS,
+    CodeLocation,
+)
+
+# Matched against "<file>:<function>". The first cause with a matching frame anywhere in the stack wins.
+_CAUSES = {
+    "compilation": r"/torch/_dynamo/convert_frame\.py|/torch/_inductor/(compile_fx|async_compile)\.py|/triton/compiler/"
+    r"|/torch/jit/_(script|trace)\.py:(script|trace)$|/jax/_src/compiler\.py",
+    WAITING_FOR_RANKS: r"/torch/distributed/(distributed_c10d|c10d_logger)\.py|/horovod/torch/mpi_ops|/deepspeed/comm/",
+    DATA_LOADING: r"/torch/utils/data/|/accelerate/data_loader\.py|/loops/fetchers\.py|/nvidia/dali/"
+    r"|-packages/(datasets|webdataset)/",
+    CHECKPOINTING: r"/torch/serialization\.py:_?(legacy_)?save$|/torch/distributed/checkpoint/|/safetensors/.*:save"
+    r"|:_?save_(checkpoint|pretrained)$",
+}
+_PATTERNS = {cause: re.compile(pattern) for cause, pattern in _CAUSES.items()}
+_LOGGING = re.compile(r"/(mlflow|wandb|tensorboardX?|logging|loggers|tqdm|comet_ml|neptune)/")
+_COMPUTE = {
+    BACKWARD: re.compile(r"/torch/(autograd/(?!profiler|grad_mode)|_tensor\.py:backward$)"),
+    "optimizer step": re.compile(r"/torch/optim/"),
+    "forward pass": re.compile(r"/torch/(nn|amp|_inductor|_functorch|fx)/|/c[a-z2-7]{51}\.py:|^<eval_with_key>"),
+}
+# These have no Python frame, so only the calling line shows them.
+_WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|synchronize|block_until_ready)\(")
+_WRAPPERS = re.compile(r"/(tqdm/|contextlib\.py|torch/utils/_contextlib\.py|itwin_profile/phases\.py)")
+# Code that a compiler or `exec` made. Inductor and Triton name their files by hash, in a folder that users can move.
+_GENERATED = re.compile(
+    r"^<(?!stdin>|console>|cell |ipython-input-|python-input-|command-)|/torchinductor_|/c[a-z2-7]{51}\.py$"
+    r"|/\.triton/|/torch_compile_(cache|debug)/|/__autograph_generated_file|/_remote_module_non_scriptable\.py$"
+)
+_RESUMED_FUNCTION = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")  # after a graph break
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_ROOTS = (_STDLIB, _THIS_PACKAGE, sysconfig.get_path("scripts") + os.sep)
+
+
+class Frame(NamedTuple):
+    """One level of a stack."""
+
+    code: CodeType
+    line: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.code.co_filename}:{self.code.co_name}"
+
+    @property
+    def location(self) -> str:
+        return f"{os.path.basename(self.code.co_filename)}:{self.line}"
+
+
+@lru_cache(maxsize=4096)
+def _is_users(filename: str) -> bool:
+    if _GENERATED.search(filename):
+        return False
+    is_installed = os.path.normpath(filename).startswith(_LIBRARY_ROOTS) or "-packages/" in filename
+    return not is_installed and not filename.endswith("/bin/itwin-profile")  # pipx links it from elsewhere.
+
+
+@lru_cache(maxsize=8192)
+def _cause_of(frame_name: str) -> str | None:
+    return next((cause for cause, pattern in _PATTERNS.items() if pattern.search(frame_name)), None)
+
+
+def classify(frames: Sequence[Frame]) -> CodeLocation:
+    """`frames` run from the innermost outwards."""
+    users = [depth for depth, frame in enumerate(frames) if _is_users(frame.code.co_filename)]
+    # Where all code is installed, the nearest thing to the user's line is whatever called torch.
+    written = [depth for depth, frame in enumerate(frames) if not _GENERATED.search(frame.code.co_filename)]
+    own_depth = next(iter(users or [depth for depth in written if "/torch/" not in frames[depth].name] or written), 0)
+    own, called = frames[own_depth], frames[: own_depth if users else None]
+    causes = [_cause_of(frame.name) for frame in frames]
+    for cause in _CAUSES:
+        if depths := [depth for depth, each in enumerate(causes) if each == cause]:
+            activity = "collective" if cause == WAITING_FOR_RANKS else "host"
+            location = _direct_caller(frames, depths, users) or own.location
+            return CodeLocation(activity, cause, location, own.location if own.location != location else "")
+
+    function = TOP_LEVEL if own.code.co_name == "<module>" else _RESUMED_FUNCTION.sub(r"\1", own.code.co_name)
+    innermost = frames[0]
+    if innermost.code.co_name == "synchronize" or _WAITS_FOR_GPU.search(
+        linecache.getline(innermost.code.co_filename, innermost.line)
+    ):
+        return CodeLocation("gpu_wait", function, own.location)
+    is_in_model = any("/torch/nn/modules/module.py" in frame.name for frame in frames[own_depth:])
+    for frame in called:  # The innermost library decides: MLflow's autologging, say, wraps all of training.
+        if _LOGGING.search(frame.name):
+            return CodeLocation("host", "logging", own.location)
+        for name, pattern in _COMPUTE.items():
+            if pattern.search(frame.name):
+                return CodeLocation("compute", function if is_in_model else name, own.location)
+    return CodeLocation("compute" if is_in_model else "host", function, own.location)
+
+
+def _direct_caller(frames: Sequence[Frame], cause_depths: list[int], users: list[int]) -> str | None:
+    """The user's line that called the library, unless a framework did: `trainer.fit()` tells nobody anything."""
+    library_depths = [depth for depth in cause_depths if depth not in users]
+    for depth in range(max(library_depths, default=len(frames)) + 1, len(frames)):
+        if depth in users:
+            return frames[depth].location
+        if not _WRAPPERS.search(frames[depth].name):
+            break
+    return None

@@ -1,0 +1,192 @@
+"""`phase` and `step`, with which training code marks its parts, and the tracker that counts them.
+
+This is the only code on the training loop's hot path.
+"""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from time import monotonic
+from typing import Any, ParamSpec, TypeVar
+
+from itwin_profile.sampler.protocol import PhasePath, Progress, Span
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+# Shorter spans are only counted: no sensor can tell their energy, and they may come by the million.
+MIN_SPAN_S = 0.1
+
+MAX_PHASES, MAX_DEPTH = 1000, 16  # Further phases count as OTHER_PHASES.
+OTHER_PHASES = "(other phases)"
+
+
+class _Node:
+    """One place in the tree of phases. Its time runs while any thread or coroutine is in it."""
+
+    __slots__ = ("children", "count", "entered", "open", "parent", "path", "seconds", "spans")
+
+    def __init__(self, path: PhasePath, parent: "_Node | None") -> None:
+        self.path, self.parent = path, parent
+        self.children: dict[str, _Node] = {}
+        self.count = self.open = self.spans = 0
+        self.seconds = 0.0
+        self.entered = (0.0, 0, 0, 0)  # time, steps, samples, tokens
+
+
+class PhaseTracker:
+    """Counts the phases and steps of one measured call. Threads with no monitor of their own use the oldest."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # A signal handler may mark a phase too.
+        self.root, self.is_closed = _Node((), None), False
+        self.steps = self.samples = self.tokens = 0
+        self.last_step_at = 0.0
+        self.ended: list[Span] = []
+        self._nodes: list[_Node] = []
+
+    def open(self) -> None:
+        _open_trackers.append(self)
+        _this_thread.tracker = self
+
+    def close(self) -> None:
+        self.is_closed = True
+        if self in _open_trackers:
+            _open_trackers.remove(self)
+
+    def child(self, parent: _Node, name: str) -> _Node:
+        """A phase inside itself, as in a recursion, is the same phase. Names such as f"step {i}" have a limit."""
+        is_full = len(self._nodes) >= MAX_PHASES or len(parent.path) >= MAX_DEPTH
+        name, node = OTHER_PHASES if is_full and str(name) not in parent.path else str(name), parent
+        while name in node.path[:-1] and node.parent:
+            node = node.parent
+        if name not in parent.children and node.path[-1:] != (name,):
+            self._nodes.append(node := _Node((*parent.path, name), parent))
+        return parent.children.setdefault(name, node)
+
+    def span(self, node: _Node, end: float) -> Span:
+        start, steps, samples, tokens = node.entered
+        return Span(node.path, node.spans, start, end, self.steps - steps, self.samples - samples, self.tokens - tokens)
+
+    def totals(self) -> Progress:
+        with self.lock:
+            tallies = {node.path: (node.count, node.seconds) for node in self._nodes}
+            return Progress(self.steps, self.samples, self.tokens, self.last_step_at, tallies)
+
+    def collect(self, now: float) -> Progress:
+        """The totals, the open spans, and the spans that have ended since the last call."""
+        with self.lock:
+            progress = self.totals()
+            progress.ended, self.ended = self.ended, []
+            progress.running = [self.span(node, now) for node in self._nodes if node.open and node.entered[0] <= now]
+        return progress
+
+
+class _ThisThread(threading.local):
+    """The tracker of the monitor that a thread has started."""
+
+    tracker: PhaseTracker | None = None
+
+
+_this_thread = _ThisThread()
+_open_trackers: list[PhaseTracker] = []
+# The innermost open phase of this thread or coroutine: its name, node and tracker, and the same for the one around it.
+_innermost: ContextVar[tuple[str, _Node, PhaseTracker, Any] | None] = ContextVar("itwin_profile_phase", default=None)
+
+
+def _tracker() -> PhaseTracker | None:
+    own = _this_thread.tracker
+    return own if own is not None and not own.is_closed else next(iter(_open_trackers[:1]), None)
+
+
+def _synchronize() -> None:
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+class phase:  # noqa: N801 - used as a function is
+    """Name a part of training, as a context manager or decorator. Does nothing while no monitor runs.
+
+    GPUs run behind the CPU, so queued kernels count for whichever phase is open when they run.
+    `synchronize=True` waits for the GPU at both ends, which is exact but slows training.
+    """
+
+    __slots__ = ("_name", "_synchronize")
+
+    def __init__(self, name: str, synchronize: bool = False) -> None:
+        self._name = name
+        self._synchronize = synchronize
+
+    def __enter__(self) -> None:
+        if not _open_trackers or (tracker := _tracker()) is None:
+            return
+        if self._synchronize:
+            _synchronize()
+        if (outer := _innermost.get()) is not None and outer[2].is_closed:
+            outer = None
+        parent = outer[1] if outer is not None and outer[2] is tracker else tracker.root
+        with tracker.lock:
+            node = parent.children.get(self._name) or tracker.child(parent, self._name)
+            node.open += 1
+            if node.open == 1:
+                node.entered = (monotonic(), tracker.steps, tracker.samples, tracker.tokens)
+        _innermost.set((self._name, node, tracker, outer))
+
+    def __exit__(self, *exception: object) -> None:
+        if not _open_trackers:
+            return
+        entry, inner = _innermost.get(), []
+        while entry is not None and entry[0] != self._name:  # Generators leave their phases out of order.
+            inner.append(entry)
+            entry = entry[3]
+        if entry is None:  # The phase is older than the monitor.
+            return
+        _, node, tracker, outer = entry
+        for each in reversed(inner):
+            outer = (*each[:3], outer)
+        _innermost.set(outer)
+        if self._synchronize:
+            _synchronize()
+        with tracker.lock:
+            node.count += 1
+            node.open = max(node.open - 1, 0)
+            if not node.open:
+                now = monotonic()
+                if now - node.entered[0] >= MIN_SPAN_S:
+                    tracker.ended.append(tracker.span(node, now))
+                node.seconds += now - node.entered[0]
+                node.spans += 1
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def marked(*args: P.args, **kwargs: P.kwargs) -> R:
+            with self:
+                return function(*args, **kwargs)
+
+        return marked
+
+
+def step(samples: int = 0, tokens: int = 0) -> None:
+    """Count one training step of this rank, and what it consumed. Does nothing while no monitor runs."""
+    if not _open_trackers or (tracker := _tracker()) is None:
+        return
+    samples, tokens = int(samples or 0), int(tokens or 0)  # Tensors and NumPy scalars must not reach the sampler.
+    with tracker.lock:
+        tracker.steps += 1
+        tracker.samples += samples
+        tracker.tokens += tokens
+        tracker.last_step_at = monotonic()
+
+
+def _forget_trackers() -> None:
+    """A forked DataLoader worker has no thread that would collect its phases."""
+    for tracker in _open_trackers[:]:
+        tracker.close()
+
+
+os.register_at_fork(after_in_child=_forget_trackers)

@@ -1,0 +1,62 @@
+"""Samples the training thread's Python stack from inside its process, which needs no privileges."""
+
+import random
+import sys
+import time
+import traceback
+from types import FrameType
+
+from itwin_profile.monitor.locations import Frame, classify
+from itwin_profile.recording.profile import DENSE_SAMPLE_PERIOD_S, CodeLocation
+from itwin_profile.sampler.protocol import StackSample
+
+_MAX_PERIOD_S = 0.5
+_SAMPLES_WANTED = 400  # The period grows with the call's age: a long call has samples enough.
+_MAX_CACHED_STACKS = 5000
+
+
+class StackSampler:
+    """Samples one thread's stack when `due`, and names the location of each sample."""
+
+    def __init__(self, thread_id: int, origin: float) -> None:
+        self._thread_id = thread_id
+        self._origin = self._sampled_at = self._slot_end = self.due = origin
+        self.is_dense = False  # The sampler asks for this while it cannot tell the lines of a step apart.
+        self._random = random.Random()  # Not the global one, whose sequence the user may have seeded.
+        self._samples: list[StackSample] = []
+        self._sites: dict[tuple[int, ...], tuple[CodeLocation, list[Frame]]] = {}
+
+    def sample(self) -> None:
+        frame, now = sys._current_frames().get(self._thread_id), time.monotonic()
+        if frame is not None:
+            self._samples.append(StackSample(now, now - self._sampled_at, self._site(frame)))
+        period_s = 0.0 if self.is_dense else (now - self._origin) / _SAMPLES_WANTED
+        period_s = min(max(period_s, DENSE_SAMPLE_PERIOD_S), _MAX_PERIOD_S)
+        # At a random point of each slot, so as not to beat with a loop of the same period.
+        slot_start = max(self._slot_end, now)
+        self._sampled_at, self._slot_end = now, slot_start + period_s
+        self.due = slot_start + self._random.uniform(0, period_s)
+
+    def take(self) -> list[StackSample]:
+        samples, self._samples = self._samples, []
+        return samples
+
+    def current_stack(self) -> list[str]:
+        """Outermost first. File names and functions only: a line's text may hold a secret."""
+        frame = sys._current_frames().get(self._thread_id)
+        frames = list(traceback.walk_stack(frame))[:40] if frame else []
+        return [f"{each.f_code.co_filename}:{line} in {each.f_code.co_name}" for each, line in reversed(frames)]
+
+    def _site(self, innermost: FrameType) -> CodeLocation:
+        key = []
+        frame: FrameType | None = innermost
+        while frame is not None:
+            key += [id(frame.f_code), frame.f_lasti]  # Hashing a code object, or asking for its line, is slow.
+            frame = frame.f_back
+        if (known := self._sites.get(tuple(key))) is None:
+            if len(self._sites) >= _MAX_CACHED_STACKS:
+                self._sites.clear()
+            # The frames are kept so that the ids of their code objects stay theirs.
+            frames = [Frame(each.f_code, line or 0) for each, line in traceback.walk_stack(innermost)]
+            known = self._sites[tuple(key)] = (classify(frames), frames)
+        return known[0]

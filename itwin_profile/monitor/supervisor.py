@@ -1,0 +1,269 @@
+"""The thread that starts the sampler's daemon process, keeps it informed, replaces it, and sets its stop flag.
+
+The training thread only ever waits for this one, and only for a bounded time.
+"""
+
+import itertools
+import math
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from itwin_profile.common.log import Warn, log_error
+from itwin_profile.common.processes import ConnectedProcess
+from itwin_profile.common.ranks import JobIdentity, Rank
+from itwin_profile.common.redaction import describe
+from itwin_profile.loggers.entries import Entry
+from itwin_profile.monitor.phases import PhaseTracker
+from itwin_profile.monitor.stack_sampler import StackSampler
+from itwin_profile.monitor.torch_devices import TorchDevices
+from itwin_profile.recording.layout import new_id
+from itwin_profile.recording.warmup import next_tick
+from itwin_profile.sampler.main import run_sampler
+from itwin_profile.sampler.protocol import (
+    EPOCH,
+    Attach,
+    Begin,
+    Delivered,
+    Done,
+    Heartbeat,
+    Mark,
+    Notice,
+    Ready,
+    Relayed,
+    SamplerConfig,
+    Span,
+    Update,
+    set_stop_flag,
+)
+from itwin_profile.settings import Settings
+
+_FROZEN_AFTER_S = 8.0
+_DRIVER_HUNG_AFTER_S = 30.0
+_MAX_BACKOFF_S = 30.0
+_STOP_MARGIN_S = 1.2  # beyond flush_timeout, for closing the recording
+_BLOCKED_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE}
+
+
+class SamplerHandle(ConnectedProcess):
+    """One sampler process, and what it has told us."""
+
+    def __init__(self, config: SamplerConfig) -> None:
+        super().__init__("itwin-profile-sampler", run_sampler, config)
+        self.stop_flag_address: str | None = None
+        self.unanswered_updates = 0
+        self.driver_silent_s = 0.0
+        self.has_last_update = False
+        self.is_informed = config.resumes is None  # of the epochs that ended before it started
+
+
+class Supervisor:
+    """Keeps one sampler running for one measured call."""
+
+    def __init__(
+        self, settings: Settings, rank: Rank, strategy: str, identify: Callable[[], JobIdentity], warn: Warn
+    ) -> None:
+        self._settings, self._rank, self._strategy, self._identify = settings, rank, strategy, identify
+        self._warn = warn
+        self.config: SamplerConfig | None = None
+        self.done: Done | None = None
+        self._phases = PhaseTracker()
+        self._torch_devices = TorchDevices()
+        self._attached: dict[str, Attach] = {}
+        self._relays: dict[str, list[Callable[[Entry], None]]] = {}
+        self._sampler: SamplerHandle | None = None
+        self._sent: set[str] = set()
+        self._steps_sent = -1
+        self._marks: deque[Mark] = deque(maxlen=10_000)
+        self._mark_numbers = itertools.count()
+        # A sampler that dies may not have recorded the last epochs. Its successor gets them again, and checks.
+        self._recent_epochs: deque[Span] = deque(maxlen=2000)
+        self._is_ready, self._has_begun, self._is_ending = threading.Event(), threading.Event(), threading.Event()
+        self._is_abandoned = False
+        self._thread = threading.Thread(target=self._run, name="itwin-profile", daemon=True)
+
+    # On the training thread
+
+    def start(self) -> None:
+        self._phases.open()
+        try:
+            self._thread.start()
+            self._is_ready.wait(self._settings.start_timeout)
+        finally:
+            self.begin = Begin(time.monotonic(), time.time())
+            self._stacks = StackSampler(threading.get_ident(), self.begin.at)
+            self._has_begun.set()
+
+    def attach(self, message: Attach, relay: Callable[[Entry], None] | None = None) -> None:
+        if relay is not None:
+            self._relays.setdefault(message.name, []).append(relay)
+        self._attached[message.name] = message
+
+    def mark(self) -> Mark:
+        """Have the sampler record the totals as they are now."""
+        self._marks.append(mark := Mark(next(self._mark_numbers), time.monotonic(), self._phases.totals()))
+        return mark
+
+    def stop(self, outcome: str) -> None:
+        self._ended_at, self._outcome = time.monotonic(), outcome
+        self._phases.close()
+        self._is_ending.set()
+        try:
+            if self._thread.is_alive():
+                self._thread.join(self._settings.flush_timeout + _STOP_MARGIN_S)
+        finally:
+            self._is_abandoned = True
+            if (sampler := self._sampler) is not None:
+                sampler.end()
+
+    # On the supervisor's thread
+
+    def _run(self) -> None:
+        # The sampler inherits this mask, so no signal can hit it while it starts.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
+        try:
+            self.config = SamplerConfig(
+                self._settings, self._rank, self._identify(), new_id(), os.getpid(), self._strategy
+            )
+            self._launch_first(self.config)
+            self._supervise(self.config._replace(resumes=self.begin))
+            self._finalize(self.config._replace(resumes=self.begin, ended_at=self._ended_at, read_gpus=False))
+        except Exception as error:
+            log_error("the supervisor failed", error)
+            if not self._is_abandoned:
+                self._warn(f"monitoring has stopped ({describe(error)}); training goes on")
+            self._is_ready.set()
+            while not self._is_ending.wait(1.0):
+                self._phases.collect(time.monotonic())
+        finally:
+            self._drop_sampler(grace_s=0.5 if self.done else 0.0)
+
+    def _launch_first(self, config: SamplerConfig) -> None:
+        sampler = self._launch(config)
+        with suppress(OSError, EOFError):  # It is replaced like one that dies later.
+            while sampler.stop_flag_address is None and not self._has_begun.is_set():
+                self._receive(sampler, 0.02)
+        self._is_ready.set()
+        self._has_begun.wait()
+        with suppress(OSError, EOFError):
+            sampler.send(self.begin)
+            self._send_attachments(sampler)
+            self._receive(sampler, 0.02)
+
+    def _launch(self, config: SamplerConfig) -> SamplerHandle:
+        if self._is_abandoned:
+            raise TimeoutError("the call is over")
+        self._sampler, self._sent = SamplerHandle(config), set()
+        return self._sampler
+
+    def _supervise(self, replacement: SamplerConfig) -> None:
+        interval_s, origin = self._settings.probing_interval, self.begin.at
+        # In step with the intervals, so that the sampler knows an interval's phases when it writes it.
+        period_s = interval_s / math.ceil(interval_s) if interval_s >= 1 else max(interval_s, 0.25)
+        update_due, restart_due, backoff_s, launched_at = origin + min(period_s, 0.25), 0.0, 0.0, origin
+        while True:
+            due = min(update_due, self._stacks.due) if self._settings.idle_causes else update_due
+            if self._is_ending.wait(min(max(due - time.monotonic(), 0), 0.1 if self._relays else math.inf)):
+                return
+            if self._relays and self._sampler is not None:
+                with suppress(OSError, EOFError):  # The next exchange deals with it.
+                    self._receive(self._sampler, 0)
+            if self._settings.idle_causes and time.monotonic() >= self._stacks.due:
+                self._stacks.sample()
+            if (now := time.monotonic()) < update_due:
+                continue
+            update_due = origin + next_tick(now - origin, period_s, self._settings.warmup_time)
+            update = self._update(now)
+            if self._sampler is None and now >= restart_due:
+                self._launch(replacement)
+                launched_at = now
+            if self._sampler is not None and (fault := self._exchange(self._sampler, update, period_s)):
+                self._warn(f"the sampler {fault}; restarting it, and training goes on")
+                self._drop_sampler()
+                is_recurring = now - launched_at < _MAX_BACKOFF_S + _DRIVER_HUNG_AFTER_S
+                backoff_s = min(max(1.5 * backoff_s, 0.1), _MAX_BACKOFF_S) if is_recurring else 0.1
+                restart_due = now + backoff_s
+
+    def _exchange(self, sampler: SamplerHandle, update: Update, period_s: float) -> str | None:
+        """Returns what is wrong with the sampler, if anything."""
+        try:
+            self._receive(sampler, 0)
+            self._send_attachments(sampler)
+            self._send_update(sampler, update)
+        except (OSError, EOFError):
+            return "died"
+        # Counted in updates, not read off the clock: a job that was suspended has lost none.
+        sampler.unanswered_updates += 1
+        if sampler.unanswered_updates * period_s > _FROZEN_AFTER_S * (1 if sampler.stop_flag_address else 8):
+            return "does not answer"
+        return "is stuck in the GPU driver" if sampler.driver_silent_s > _DRIVER_HUNG_AFTER_S else None
+
+    def _finalize(self, closer: SamplerConfig) -> None:
+        last = self._update(self._ended_at)._replace(outcome=self._outcome)
+        if self._sampler is not None:
+            with suppress(OSError, EOFError):
+                return self._stop_sampler(self._sampler, last, timeout_s=max(self._settings.flush_timeout / 2, 1.0))
+        self._drop_sampler()
+        # Start a sampler only to close the recording. It skips the GPU driver, which may have crashed the previous one.
+        return self._stop_sampler(self._launch(closer), last, timeout_s=math.inf)
+
+    def _stop_sampler(self, sampler: SamplerHandle, last: Update, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        self._send_attachments(sampler)
+        self._send_update(sampler, last)
+        while not (sampler.has_last_update and sampler.stop_flag_address):
+            if time.monotonic() > deadline:
+                raise TimeoutError("the sampler does not answer")
+            self._receive(sampler, 0.1)
+        set_stop_flag(sampler.stop_flag_address)
+        while self.done is None:  # Ends at the latest when `stop` kills the sampler.
+            self._receive(sampler, 0.1)
+
+    def _update(self, now: float) -> Update:
+        progress = self._phases.collect(now)
+        self._recent_epochs.extend(span for span in progress.ended if span.path[-1] == EPOCH)
+        is_still, self._steps_sent = progress.steps == self._steps_sent != 0, progress.steps
+        stack = self._stacks.current_stack() if is_still else []
+        samples = [sample for sample in self._stacks.take() if sample.at <= now]
+        marks = [self._marks.popleft() for _ in range(sum(mark.at <= now for mark in list(self._marks)))]
+        return Update(now, progress, samples, stack, self._torch_devices.look(), marks=marks)
+
+    def _send_update(self, sampler: SamplerHandle, update: Update) -> None:
+        if not sampler.is_informed:
+            others = [span for span in update.progress.ended if span.path[-1] != EPOCH]
+            update = update._replace(progress=replace(update.progress, ended=[*self._recent_epochs, *others]))
+            sampler.is_informed = True
+        sampler.send(update)
+
+    def _send_attachments(self, sampler: SamplerHandle) -> None:
+        for name in [name for name in list(self._attached) if name not in self._sent]:
+            sampler.send(self._attached[name])
+            self._sent.add(name)
+
+    def _receive(self, sampler: SamplerHandle, timeout_s: float) -> None:
+        while self.done is None and (message := sampler.receive(timeout_s)) is not None:
+            timeout_s = 0
+            if isinstance(message, Ready):
+                sampler.stop_flag_address = message.stop_flag_address
+            elif isinstance(message, Heartbeat):
+                sampler.unanswered_updates = 0
+                sampler.driver_silent_s, sampler.has_last_update, self._stacks.is_dense = message
+            elif isinstance(message, Notice):
+                self._warn(message.text)
+            elif isinstance(message, Delivered):
+                self._attached[message.name] = self._attached[message.name]._replace(delivered=message.position)
+            elif isinstance(message, Relayed):
+                for relay in self._relays[message.name]:
+                    relay(message.entry)
+            elif isinstance(message, Done):
+                self.done = message
+
+    def _drop_sampler(self, grace_s: float = 0.0) -> None:
+        if (sampler := self._sampler) is not None:
+            sampler.close(grace_s)
+            self._sampler = None

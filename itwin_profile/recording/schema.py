@@ -1,0 +1,153 @@
+"""What each kind of event must hold. An event that does not is damaged; unknown kinds and keys are allowed."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any
+
+from itwin_profile.recording.layout import MAX_CALL_S, MAX_RANKS
+from itwin_profile.recording.profile import LocationTotals
+
+Check = Callable[[Any], bool]
+
+
+def _number(low: float, high: float) -> Check:
+    return lambda value: type(value) in (int, float) and low <= value <= high
+
+
+def _whole(low: int, high: int) -> Check:
+    return lambda value: type(value) is int and low <= value <= high
+
+
+def _a(*kinds: type) -> Check:
+    return lambda value: type(value) in kinds
+
+
+def _or_null(check: Check) -> Check:
+    return lambda value: value is None or check(value)
+
+
+def _list(check: Check, min_length: int = 0, max_length: float = math.inf) -> Check:
+    return lambda value: type(value) is list and min_length <= len(value) <= max_length and all(map(check, value))
+
+
+def _map(check: Check, key: Check = lambda key: True) -> Check:
+    return lambda value: type(value) is dict and all(map(key, value)) and all(map(check, value.values()))
+
+
+def _record(required: Mapping[str, Check] = {}, **optional: Check) -> Check:
+    checks = {**required, **optional}.items()
+    return lambda value: (
+        type(value) is dict
+        and value.keys() >= required.keys()
+        and all(check(value[name]) for name, check in checks if name in value)
+    )
+
+
+def _series(check: Check) -> Check:
+    shape = _record({"ms": _list(_SIGNED), "values": _list(check)})
+    return lambda value: shape(value) and len(value["ms"]) == len(value["values"])
+
+
+def _is_digits(key: str) -> bool:
+    return key.isdecimal() and len(key) < 9
+
+
+_TEXT, _BOOL, _NAME = _a(str), _a(bool), _or_null(_a(str))
+_SECONDS, _AMOUNT, _SIGNED = _number(-60, MAX_CALL_S), _number(-1, 1e15), _number(-1e15, 1e15)
+_COUNT, _INTEGER, _UNIX_TIME = _whole(0, 2**62), _whole(-(2**62), 2**62), _number(0, 1e11)
+_FIGURE, _RANK = _or_null(_AMOUNT), _whole(0, MAX_RANKS)
+_LOCATION, _PATH = _list(_TEXT, 4, 4), _list(_TEXT, 1)
+_USAGE = _map(_list(_SIGNED, 4, 4), _is_digits)
+_PROGRESS = dict.fromkeys(("steps", "samples", "tokens"), _INTEGER)
+_POWER = _record(lowest_W=_FIGURE, idle_W=_FIGURE, busy_s_by_W=_map(_AMOUNT, _is_digits), idle_while_busy_s=_AMOUNT)
+_SENSORS = _record(
+    {},
+    **dict.fromkeys(("power_period_s", "power_window_s", "utilization_period_s", "utilization_window_s"), _FIGURE),
+    **dict.fromkeys(("counter_read_period_s", "counter_to_power", "counter_to_power_error"), _or_null(_SIGNED)),
+    read_cost_s=_map(_AMOUNT),
+    power_swing_W=_AMOUNT,
+)
+_TOTALS = {
+    **_PROGRESS,
+    "phases": _list(_record({"path": _PATH, "count": _COUNT, "seconds": _AMOUNT, "usage": _USAGE})),
+    "sites": _list(
+        _record({"site": _LOCATION, "totals": _record({}, **{each.name: _AMOUNT for each in fields(LocationTotals)})})
+    ),
+}
+_ENTRIES = {
+    "Metrics": _record(
+        {"values": _map(_a(int, float)), "step": _a(int), "timestamp_ms": _COUNT}, axis=_TEXT, phase=_NAME
+    ),
+    "Params": _record({"values": _map(_TEXT)}),
+    "Tags": _record({"values": _map(_TEXT)}, on_job_too=_BOOL),
+    "Artifact": _record({"path": _TEXT}, folder=_NAME),
+}
+_EXCERPT = _record(
+    {
+        "device": _COUNT,
+        "places": _list(lambda place: _TEXT(place) or _LOCATION(place)),
+        "stack": _series(_COUNT),
+        "busy_window_s": _number(0, 60),
+        **dict.fromkeys(("busy_share", "instant_power_W", "mean_power_W"), _series(_AMOUNT)),
+    }
+)
+_EVENTS: dict[str, Check] = {
+    "start": _record(
+        {
+            **dict.fromkeys(("kind", "host", "strategy"), _TEXT),
+            "job": _record({"job_id": _TEXT}, launched_at=_or_null(_UNIX_TIME), cluster=_NAME),
+            "rank": _record({"global_rank": _RANK, "world_size": _whole(1, MAX_RANKS)}, local_rank=_RANK),
+            "unix_time": _UNIX_TIME,
+            "pid": _whole(0, 2**31 - 1),
+            "settings": _a(dict),
+        },
+        min_after_warmup_s=_AMOUNT,
+    ),
+    "backend": _record({"simulated": _BOOL}),
+    "device": _record(
+        {"number": _COUNT, "uuid": _TEXT, "name": _TEXT, "sensor_uuid": _NAME, "shared": _NAME},
+        longest_pause_s=_AMOUNT,
+        memory_total_MiB=_FIGURE,
+        default_power_limit_W=_FIGURE,
+    ),
+    "device_dropped": _record({"number": _COUNT}),
+    "visible": _record({"uuid": _TEXT, "idle": _BOOL, "power_W": _FIGURE}),
+    "neighbours": _record({"device": _COUNT, "pids": _list(_COUNT)}),
+    "phase": _record({"number": _COUNT, "path": _TEXT}),
+    "epoch": _record({"number": _COUNT, "start_s": _SECONDS, "seconds": _SECONDS, "usage": _USAGE}, **_PROGRESS),
+    "incident": _record({"kind": _TEXT, "message": _TEXT, "device": _or_null(_COUNT)}),
+    "source": _record({"problem": _NAME, "is_down": _BOOL}),
+    "stall": _record(
+        {
+            **dict.fromkeys(("start_s", "seconds"), _SECONDS),
+            "ended": _BOOL,
+            "energy_J": _FIGURE,
+            "location": _NAME,
+            "stack": _or_null(_list(_TEXT)),
+        }
+    ),
+    "excerpt": lambda event: _EXCERPT(event) and 0 <= max(event["stack"]["values"], default=-1) < len(event["places"]),
+    "tracker": _record(
+        {"tracking_uri": _TEXT, "experiment_name": _TEXT, "first_rank": _RANK, "owns_runs": _BOOL},
+        **dict.fromkeys(("run_name", "run_description", "run_id", "parent_run_id", "experiment_id"), _NAME),
+        source_tags=_map(_TEXT),
+    ),
+    "series": _record({"steps": _map(_COUNT), "totals": _map(_AMOUNT)}),
+    "mark": _record({"number": _COUNT, "elapsed_s": _SECONDS, "sampler": _COUNT, "usage": _USAGE, **_TOTALS}),
+    "log": lambda event: _TEXT(event.get("type")) and _ENTRIES.get(event["type"], _a(dict))(event),
+    "end": _record({"outcome": _TEXT, "elapsed_s": _SECONDS}),
+    "profile": _record(
+        {},
+        **_TOTALS,
+        shortest_span_s=_AMOUNT,
+        excerpts_s=_AMOUNT,
+        devices=_map(_record({"power": _POWER, "sensors": _SENSORS})),
+        lowest_power_W=_map(_FIGURE),
+        mixed_power_range_W=_or_null(lambda pair: pair == [] or _list(_AMOUNT, 2, 2)(pair)),
+    ),
+}
+
+
+def is_valid(event: Any) -> bool:
+    return type(event) is dict and _TEXT(event.get("event")) and _EVENTS.get(event["event"], _a(dict))(event)

@@ -1,0 +1,1 @@
+"""GPUs that are read through Prometheus: live in the sampler, or after the fact for `fetch`."""

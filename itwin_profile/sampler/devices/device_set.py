@@ -1,0 +1,245 @@
+"""The GPUs that this rank uses: a guess at first, corrected once the trainer shows which they are."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, Protocol
+
+from itwin_profile.backends.base import Device, GPUBackend, Sensor, listed_processes, read_or_none
+from itwin_profile.backends.registry import open_backend
+from itwin_profile.backends.selection import TorchDevice, foreign_pids, select_devices
+from itwin_profile.backends.visibility import visibility
+from itwin_profile.common.log import log_error, suppress_and_log
+from itwin_profile.common.redaction import describe
+from itwin_profile.errors import NoGPUError
+from itwin_profile.recording.profile import DeviceProfile
+from itwin_profile.sampler.devices.energy import EnergyTotals
+from itwin_profile.sampler.devices.history import DeviceHistory
+from itwin_profile.sampler.devices.poller import DevicePoller
+from itwin_profile.sampler.event_log import EventLog
+from itwin_profile.sampler.protocol import SamplerConfig
+
+_RETRY_S = 2.0
+_LAST_UPDATE_WAIT_S = 0.4
+
+
+class DeviceSet(Protocol):
+    """A rank's GPUs, each with a history that the set keeps up to date."""
+
+    is_ready: threading.Event  # set once there is a first reading, or it is clear that there will be none
+
+    @property
+    def is_simulated(self) -> bool: ...
+    @property
+    def histories(self) -> list[DeviceHistory]: ...
+    @property
+    def driver_silent_s(self) -> float: ...
+    def follow_torch(self, torch_devices: list[TorchDevice]) -> None: ...
+    def begin(self, at: float) -> None: ...
+    def finalize(self, at: float) -> None: ...
+
+
+class DriverDeviceSet:
+    """A `DeviceSet` on a local driver. Its thread detects the backend, and watches who runs on which GPU.
+
+    After a restart, `resume` and `profile` hold the previous sampler's totals.
+    """
+
+    def __init__(
+        self,
+        config: SamplerConfig,
+        event_log: EventLog,
+        trainer_pids: Callable[[], set[int]],
+        resume: dict[int, EnergyTotals],
+        profile: dict[str, Any],
+    ) -> None:
+        self._profile = profile
+        self.is_ready = threading.Event()
+        self.is_simulated = False
+        self._config, self._event_log, self._trainer_pids = config, event_log, trainer_pids
+        self._lock = threading.RLock()
+        self._backend: GPUBackend | None = None
+        self._visible: list[Device] = []
+        self._devices: list[Device] = []  # the visible ones first; a device's number is its position here
+        self._pollers: dict[int, DevicePoller] = {}
+        self._baselines = dict(resume)
+        self._histories = {number: self._new_history(number) for number in resume}
+        self._confirmed: set[int] = set()
+        self._torch_devices: list[TorchDevice] = []
+        self._contexts_MiB: dict[Device, float | None] = {}  # the trainer's, as the driver has listed them
+        self._seen_busy: set[int] = set()
+        self._started_at = time.monotonic()
+        self._stopping = threading.Event()
+        if config.read_gpus:
+            threading.Thread(target=self._run, name="itwin-profile-devices", daemon=True).start()
+        else:
+            self.is_ready.set()
+
+    @property
+    def histories(self) -> list[DeviceHistory]:
+        with self._lock:
+            return [self._histories[number] for number in sorted(self._histories)]
+
+    @property
+    def driver_silent_s(self) -> float:
+        if not self.is_ready.is_set():
+            return time.monotonic() - self._started_at
+        with self._lock:
+            return max((poller.silent_s for poller in self._pollers.values()), default=0.0)
+
+    def follow_torch(self, torch_devices: list[TorchDevice]) -> None:
+        with self._lock:
+            self._torch_devices = torch_devices
+            self._select()
+
+    def begin(self, at: float) -> None:
+        self._mark(at)
+
+    def finalize(self, at: float) -> None:
+        """Stop reading, once the sensors have updated after the call's end at `at`."""
+        deadline = time.monotonic() + _LAST_UPDATE_WAIT_S
+        self.is_ready.wait(_LAST_UPDATE_WAIT_S)
+        self._stopping.set()
+        for poller in self._mark(at):
+            poller.finalize(at, deadline)
+
+    def _mark(self, at: float) -> list[DevicePoller]:
+        with self._lock:
+            pollers = list(self._pollers.values())
+        for poller in pollers:
+            poller.mark(at)
+        return pollers
+
+    def _run(self) -> None:
+        try:
+            while not self._open() and not self._stopping.wait(_RETRY_S):
+                self.is_ready.set()
+        except Exception as error:
+            log_error("cannot open the driver", error)
+            self._event_log.no_gpu(describe(error))
+        self.is_ready.set()
+        while self._backend is not None and not self._stopping.is_set():
+            with suppress_and_log("cannot see who runs on the GPUs"):
+                self._survey(self._backend)
+            self._stopping.wait(min(max((time.monotonic() - self._started_at) / 4, 0.25), 5.0))
+
+    def _open(self) -> bool:
+        """False while the rank's GPU does not answer."""
+        backend = open_backend(self._config.settings)
+        if not (visible := backend.visible_devices()):
+            chosen = "".join(f", {name}={value!r}" for name, value in visibility().items())
+            raise NoGPUError(f"{backend.man_type} shows none to this process{chosen}")
+        (guess,) = select_devices(self._config.rank, visible).devices
+        if not guess.uuid:
+            self._event_log.incident("sensor", f"{guess.name} does not answer; trying again", warn=True)
+            backend.close()
+            return False
+        devices = visible + [device for device in backend.all_devices() if device not in visible]
+        self._event_log.backend(backend)
+        doubt = backend.order_doubt()
+        # So that a GPU which turns out to be the trainer's counts from the start of the call.
+        for number, device in enumerate(devices if doubt else visible):
+            if device != guess and device.uuid and number not in self._baselines:
+                counter_J = read_or_none(backend, device, Sensor.COUNTER)
+                self._baselines[number] = EnergyTotals(time.monotonic(), counter_J=counter_J)
+        with self._lock:
+            self._backend, self._visible, self._devices = backend, visible, devices
+            self.is_simulated = backend.simulated
+            for number in list(self._histories) or [visible.index(guess)]:
+                self._poll(number)
+            self._select()
+            pollers = list(self._pollers.values())
+        if doubt and not self._confirmed:
+            self._event_log.incident(
+                "guess", f"measuring {guess.name} {guess.uuid} is a guess until CUDA is up: {doubt}", warn=True
+            )
+        for poller in pollers:
+            poller.has_read.wait()
+        return True
+
+    def _survey(self, backend: GPUBackend) -> None:
+        own_pids = self._trainer_pids() | {os.getpid()}
+        if not self._torch_devices:  # torch knows better: a rank often leaves an idle context on GPU 0.
+            for device in (each for each in (self._devices if backend.order_doubt() else self._visible) if each.uuid):
+                if own := [MiB or 0.0 for pid, MiB in listed_processes(backend, device).items() if pid in own_pids]:
+                    with self._lock:
+                        self._contexts_MiB[device] = max(sum(own), self._contexts_MiB.get(device) or 0.0)
+            with self._lock:
+                self._select()
+        for number, device in enumerate(self._devices):
+            if number in self._pollers:
+                pids = listed_processes(backend, device)
+                visible_pids = list(filter(_is_visible, pids))
+                # Each rank on this machine may have left a context on the GPU.
+                if others := foreign_pids(
+                    pids, own_pids, visible_pids, min(self._config.rank.world_size, len(self._visible))
+                ):
+                    self._event_log.neighbours(number, others)
+            elif number < len(self._visible) and number not in self._seen_busy and device.uuid:
+                if read_or_none(backend, device, Sensor.UTILIZATION) == 0 and not listed_processes(backend, device):
+                    self._event_log.unused(device, read_or_none(backend, device, Sensor.POWER), is_idle=True)
+                else:
+                    self._seen_busy.add(number)
+                    self._event_log.unused(device, None, is_idle=False)
+
+    def _select(self) -> None:
+        if not self._visible:
+            return
+        hidden = self._devices[len(self._visible) :]
+        chosen = select_devices(self._config.rank, self._visible, hidden, self._torch_devices, self._contexts_MiB)
+        numbers = {self._devices.index(device) for device in chosen.devices}
+        if not chosen.is_confirmed or numbers == self._confirmed:
+            return
+        self._confirmed = numbers
+        for number in set(self._pollers) - self._confirmed:
+            self._pollers.pop(number).stop()
+            with (history := self._histories.pop(number)).lock:
+                first = history.energy.totals_at(0.0)
+            self._baselines[number] = first or EnergyTotals(time.monotonic())
+            self._event_log.dropped(number)
+        for number in sorted(numbers):
+            self._poll(number)
+
+    def _poll(self, number: int) -> None:
+        assert self._backend is not None
+        device = self._devices[number]
+        if number not in self._pollers:
+            sensors = {_sensor(poller.device) for poller in self._pollers.values() if poller.reads_power}
+            reads_power = _sensor(device) not in sensors
+            if not reads_power:
+                self._baselines.pop(number, None)
+            history = self._histories.setdefault(number, self._new_history(number, device.power_limit_W))
+            self._pollers[number] = DevicePoller(
+                self._backend,
+                device,
+                history,
+                lambda problems: self._event_log.problems(number, device, problems),
+                reads_power,
+            )
+        self._event_log.device(number, _facts(device), is_confirmed=number in self._confirmed)
+
+    def _new_history(self, number: int, power_limit_W: float | None = None) -> DeviceHistory:
+        def on_incident(kind: str, message: str) -> None:
+            self._event_log.incident(kind, message, number, warn=kind == "counter_stuck")
+
+        return DeviceHistory(
+            number,
+            on_incident,
+            power_limit_W,
+            self._baselines.get(number),
+            DeviceProfile.from_profile(self._profile, number),
+        )
+
+
+def _is_visible(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}")
+
+
+def _sensor(device: Device) -> str:
+    return device.sensor_uuid or device.uuid
+
+
+def _facts(device: Device) -> dict[str, Any]:
+    return {each.name: getattr(device, each.name) for each in fields(device) if each.name != "handle"}

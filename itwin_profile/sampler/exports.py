@@ -1,0 +1,120 @@
+"""The sampler's export workers: one for MLflow, and one for each other member of the `LoggersCollection`."""
+
+import functools
+import pickle
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from itwin_profile.common.log import suppress_and_log
+from itwin_profile.common.retry import FailurePolicy
+from itwin_profile.delivery.cursor import Position, RecordingCursor
+from itwin_profile.delivery.exporters import LoggerExporter, MLflowExporter
+from itwin_profile.delivery.series import SeriesOffset, offset_on_disk
+from itwin_profile.delivery.worker import INCOMPLETE, TRACKER_PERIOD_S, ExportWorker, flush, sync_notice
+from itwin_profile.loggers.base import Logger
+from itwin_profile.loggers.entries import Entry, Metrics, Params
+from itwin_profile.loggers.mlflow.client import configure_own_process, connect
+from itwin_profile.loggers.mlflow.runs import RunTree
+from itwin_profile.loggers.mlflow.target import MLflowTarget
+from itwin_profile.recording.events import Start
+from itwin_profile.sampler.channel import Channel, TrainerChannel
+from itwin_profile.sampler.protocol import COLLECTOR, Attach, Delivered, Relayed
+from itwin_profile.sampler.recorder import Recorder
+
+
+class ExportManager:
+    """Gives each destination a cursor in this call's stream, and a thread."""
+
+    def __init__(self, recorder: Recorder, start: Start, channel: Channel) -> None:
+        self._recorder, self._start, self._channel = recorder, start, channel
+        self._workers: list[ExportWorker] = []
+        self._target: MLflowTarget | None = None  # None also where the tracker is not to be contacted
+        self._takes_over = False
+        self._offset = functools.cache(self._find_offset)
+
+    def attach(self, message: Attach) -> None:
+        name, destination, position = message
+        policy, settings = FailurePolicy(name, self._channel.warn), self._start.settings
+        cursor = RecordingCursor.of_writer(self._recorder.writer, self._start)
+        if name == COLLECTOR:
+            self._recorder.on_statistics = _Relay(name, self._channel).log_metrics
+        elif isinstance(destination, MLflowTarget):
+            self._recorder.event_log.event("tracker", **destination.to_json())
+            if not destination.reason_to_only_record(settings, self._start.rank):
+                self._target = destination
+                exporter = MLflowExporter(cursor, partial(self._open_runs, destination), self._offset, policy)
+                self._workers.append(ExportWorker(exporter, TRACKER_PERIOD_S, policy))
+        else:
+            entries = partial(self._entries, name, cursor, position)
+            load = partial(_load_logger, _Relay(name, self._channel) if destination is None else destination)
+            feeder = LoggerExporter(entries, load, self._start.rank.global_rank, lambda: self._start.job.job_id, policy)
+            self._workers.append(ExportWorker(feeder, min(settings.logged_interval_s, 1.0), policy))
+
+    def flush(self, outcome: str, deadline: float) -> list[str]:
+        """Deliver the rest, and return the destinations that did not get it by `deadline`."""
+        # A trainer that was killed will not make the runs any more.
+        leads = self._target is not None and self._start.rank.global_rank == self._target.first_rank
+        self._takes_over = outcome == "killed" and leads
+        return flush(self._workers, outcome, deadline - time.monotonic())
+
+    def finalize(self, job_folder: Path, deadline: float) -> None:
+        """Do the finalizer's work, for a trainer that starts none."""
+        if self._target is None:
+            return
+        from itwin_profile.delivery.finalize import JobFinalizer
+
+        has_totals, arguments = threading.Event(), (job_folder, self._start.rank.global_rank, self._target.tracking_uri)
+
+        def run() -> None:
+            with suppress_and_log("cannot finalize the job"):
+                finalizer = JobFinalizer(*arguments, self._channel.warn)
+                finalizer.deliver_totals()
+                has_totals.set()
+                finalizer.deliver_artifacts()
+
+        (thread := threading.Thread(target=run, name="itwin-profile-finalizer", daemon=True)).start()
+        thread.join(max(deadline - time.monotonic(), 0))
+        if not has_totals.is_set():
+            self._channel.warn(sync_notice(INCOMPLETE, job_folder))
+
+    def _open_runs(self, target: MLflowTarget) -> RunTree:
+        if isinstance(self._channel, TrainerChannel):
+            configure_own_process(target.tracking_uri)
+        return RunTree(connect(target.tracking_uri), target, self._start, self._takes_over)
+
+    def _entries(self, name: str, cursor: RecordingCursor, resume_at: Position, has_ended: bool) -> Iterator[Entry]:
+        cursor.advance(resume_at, has_ended)
+        for (entry,), position in cursor.batches(has_ended, max_values=1):
+            yield self._offset().apply(entry)
+            self._channel.send(Delivered(name, position))
+
+    def _find_offset(self) -> SeriesOffset:
+        """It is recorded, so that the next call need not look further back than this one."""
+        offset = offset_on_disk(self._recorder.writer.files, self._start)
+        self._recorder.event_log.event("series", **asdict(offset))
+        return offset
+
+
+class _Relay(Logger):
+    """Sends entries back, for a logger that must stay in the trainer."""
+
+    def __init__(self, name: str, channel: Channel) -> None:
+        self._name, self._channel = name, channel
+
+    def log(self, item: Any, identifier: str, *args: Any, **kwargs: Any) -> None:
+        self._channel.send(Relayed(self._name, Params({identifier: item})))
+
+    def log_metrics(self, metrics: Metrics) -> None:
+        self._channel.send(Relayed(self._name, metrics))
+
+
+def _load_logger(logger: Any) -> Any:
+    if isinstance(logger, bytes):
+        logger = pickle.loads(logger)
+        logger.is_initialized, logger.in_sampler = False, True
+    return logger

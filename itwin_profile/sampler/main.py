@@ -1,0 +1,117 @@
+"""The sampler's main loop: measure until the stop flag is set, then deliver the rest.
+
+Training waits for the first reading, so whatever that does not need is imported after it.
+"""
+
+import gc
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from itwin_profile.common.log import WarnOnce, suppress_and_warn
+from itwin_profile.common.processes import exit_now
+from itwin_profile.sampler.channel import Channel, LocalChannel, TrainerChannel
+from itwin_profile.sampler.protocol import (
+    Attach,
+    Begin,
+    Done,
+    Heartbeat,
+    Ready,
+    SamplerConfig,
+    StopFlag,
+    Update,
+    serve_stop_flag,
+)
+
+if TYPE_CHECKING:
+    from itwin_profile.sampler.recorder import Recorder
+
+# These come to a whole process group, or Slurm step. The trainer decides what they mean, and we follow it.
+_IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PARENT_CHECK_S = 1.0
+_TIME_TO_REPORT_S = 0.4  # of flush_timeout, kept for saying what was not delivered
+
+
+def run_sampler(descriptor: int, config: SamplerConfig) -> None:
+    """The target of the daemon process that `monitor.supervisor` starts."""
+    for number in _IGNORED_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # They have been blocked since before the process began.
+    sys.setswitchinterval(0.001)  # Readings stay punctual while another thread imports mlflow.
+    gc.set_threshold(20_000)  # A full collection holds up the readings for 0.1 s once mlflow is loaded.
+    stop_flag, address = serve_stop_flag()
+    channel, exit_code = TrainerChannel(descriptor, config, address), 1
+    with suppress_and_warn("the sampler failed", channel.warn):
+        profile_gpu_utilization(stop_flag, config.rank.local_rank, config.rank.global_rank, None, link=channel)
+        exit_code = 0
+    channel.close()
+    exit_now(exit_code)
+
+
+def profile_gpu_utilization(
+    stop_flag: StopFlag,
+    local_rank: int,
+    global_rank: int,
+    logger: Any,
+    run_id: str | None = None,
+    parent_run_id: str | None = None,
+    probing_interval: float = 2,
+    warmup_time: float = 5,
+    *,
+    link: Channel | None = None,
+    **settings: Any,
+) -> None:
+    """Measure the parent process's GPU until `stop_flag.value` is true, or the parent is gone.
+
+    It can be the target of your own `Process`. `GPUMonitor` gives it a `link`, the channel over which the
+    settings, loggers and phases then come.
+    """
+    from itwin_profile.sampler.recorder import Recorder
+
+    settings.update(probing_interval=probing_interval, warmup_time=warmup_time)
+    channel = link or LocalChannel(local_rank, global_rank, logger, (run_id, parent_run_id), settings)
+    recorder = Recorder(channel.config, WarnOnce(channel.warn))  # It detects the backend, and starts reading.
+    if begin := _wait_for_training(recorder, channel):
+        _measure(stop_flag, channel, recorder, begin)
+
+
+def _wait_for_training(recorder: "Recorder", channel: Channel) -> Begin | None:
+    """None if the trainer dies first."""
+    if (begin := channel.config.resumes) is None:
+        # The trainer may begin without us, if the driver hangs.
+        while not (recorder.devices.is_ready.wait(0.05) or (begin := channel.receive(0)) or channel.is_trainer_gone):
+            pass
+    channel.send(Ready(channel.stop_flag_address))
+    while begin is None and not channel.is_trainer_gone:
+        begin = channel.receive(_PARENT_CHECK_S)
+    return begin
+
+
+def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin: Begin) -> None:
+    from itwin_profile.sampler.exports import ExportManager
+
+    exports = ExportManager(recorder, recorder.begin(begin), channel)
+    last: Update | None = None
+    due, outcome = 0.0, "killed"
+    with suppress(EOFError, ConnectionError, FileNotFoundError, KeyboardInterrupt):  # A caller's own Manager has gone.
+        while not stop_flag.value and not channel.is_trainer_gone:
+            message = channel.receive(0.001 if last else min(max(due - time.monotonic(), 0), _PARENT_CHECK_S))
+            if isinstance(message, Attach):
+                exports.attach(message)
+            elif isinstance(message, Update):
+                recorder.observe(message)
+                last = message if message.outcome else None
+                channel.send(Heartbeat(recorder.devices.driver_silent_s, bool(last), recorder.wants_dense_samples))
+            if last is None and not channel.config.ended_at:
+                due = recorder.advance()
+        outcome = "killed" if channel.is_trainer_gone else "returned"
+    ended_at, outcome = (last.at, str(last.outcome)) if last else (time.monotonic(), outcome)
+    job_folder = recorder.end(ended_at, outcome)
+    deadline = ended_at + channel.config.settings.flush_timeout - _TIME_TO_REPORT_S * bool(last)
+    undelivered = exports.flush(outcome, deadline)
+    if last:
+        channel.send(Done(job_folder, recorder.brief(), undelivered))
+    else:  # No trainer will finalize the job.
+        exports.finalize(job_folder, deadline + channel.config.settings.finish_timeout * (outcome == "returned"))

@@ -1,0 +1,184 @@
+"""What the trainer and its sampler tell each other, and the stop flag. Instants are those of `time.monotonic()`."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from multiprocessing.managers import BaseManager, Value, ValueProxy  # type: ignore[attr-defined]
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from itwin_profile.backends.selection import TorchDevice
+from itwin_profile.common.ranks import JobIdentity, Rank
+from itwin_profile.recording.profile import CodeLocation
+from itwin_profile.settings import Settings
+
+if TYPE_CHECKING:
+    from itwin_profile.loggers.entries import Entry
+
+PhasePath = tuple[str, ...]
+EPOCH = "epoch"  # the name of the phase that is also logged each time
+COLLECTOR = "on_collect"
+
+
+class Span(NamedTuple):
+    """A time in which a phase was open on at least one thread, and the progress that was made in it."""
+
+    path: PhasePath
+    occurrence: int  # from 0
+    start: float
+    end: float
+    steps: int
+    samples: int
+    tokens: int
+
+
+@dataclass
+class Progress:
+    """The trainer's steps and phases so far, and the spans that have ended since its last update."""
+
+    steps: int = 0
+    samples: int = 0
+    tokens: int = 0
+    last_step_at: float = 0.0
+    tallies: dict[PhasePath, tuple[int, float]] = field(default_factory=dict)  # count, seconds
+    ended: list[Span] = field(default_factory=list)
+    running: list[Span] = field(default_factory=list)
+
+
+class StackSample(NamedTuple):
+    """Where the training thread was, for the `seconds` before `at`."""
+
+    at: float
+    seconds: float
+    site: CodeLocation
+
+
+# From the trainer
+
+
+class Begin(NamedTuple):
+    """Training begins."""
+
+    at: float
+    unix_time: float
+
+
+class SamplerConfig(NamedTuple):
+    """What one sampler measures, and where it records."""
+
+    settings: Settings
+    rank: Rank
+    job: JobIdentity
+    call_id: str
+    trainer_pid: int
+    strategy: str
+    resumes: Begin | None = None  # set for a sampler that replaces a dead one
+    ended_at: float | None = None  # set for one that only closes the recording of a call that is over
+    read_gpus: bool = True
+
+
+class Attach(NamedTuple):
+    """Start delivering to one more destination: a target in MLflow, a logger (maybe pickled), or None, the trainer."""
+
+    name: str
+    destination: Any
+    delivered: tuple[int, int] = (0, 0)
+
+
+class Mark(NamedTuple):
+    """The start or the end of a monitor inside the measured one, and the progress until then."""
+
+    number: int
+    at: float
+    progress: Progress
+
+
+class Update(NamedTuple):
+    """The trainer's news, about once a second."""
+
+    at: float
+    progress: Progress
+    stack_samples: list[StackSample]
+    stack: list[str]
+    torch_devices: list[TorchDevice]
+    outcome: str | None = None  # "returned" or "raised", in the last update
+    marks: Sequence[Mark] = ()
+
+
+# From the sampler
+
+
+class Ready(NamedTuple):
+    """The sampler has its first reading."""
+
+    stop_flag_address: str
+
+
+class Heartbeat(NamedTuple):
+    """The answer to an `Update`."""
+
+    driver_silent_s: float
+    has_last_update: bool = False
+    wants_dense_samples: bool = False  # of the stack
+
+
+class Notice(NamedTuple):
+    """A warning for the user."""
+
+    text: str
+
+
+class Delivered(NamedTuple):
+    """A logger's new position, from which a restarted sampler goes on."""
+
+    name: str
+    position: tuple[int, int]
+
+
+class Relayed(NamedTuple):
+    """An entry for a logger that stays in the trainer."""
+
+    name: str
+    entry: "Entry"
+
+
+class Done(NamedTuple):
+    """The recording is closed. `brief` is the closing line."""
+
+    job_folder: Path
+    brief: str
+    undelivered: list[str]
+
+
+# The stop flag. Its Manager is served by a thread of the sampler, so it needs no process.
+
+
+class StopFlag(Protocol):
+    """A Manager's value, or a proxy of one."""
+
+    value: Any
+
+
+class _FlagManager(BaseManager):
+    """Has a registry of its own."""
+
+
+def serve_stop_flag() -> tuple[StopFlag, str]:
+    """In the sampler: the flag, and the address at which the trainer can set it."""
+    flag = Value("b", False)
+    _FlagManager.register("stop_flag", lambda: flag, ValueProxy)
+    # An abstract socket needs no disk, and leaves no file behind a killed process.
+    address = f"\0itwin-profile-{os.urandom(8).hex()}" if sys.platform == "linux" else None
+    server = _FlagManager(address).get_server()
+    threading.Thread(target=server.serve_forever, name="itwin-profile-manager", daemon=True).start()
+    return flag, address or str(server.address)
+
+
+def set_stop_flag(address: str) -> None:
+    """In the trainer. The proxy is not kept: each forked DataLoader worker would call the sampler about it."""
+    _FlagManager.register("stop_flag", proxytype=ValueProxy)
+    manager = _FlagManager(address)
+    manager.connect()
+    manager.stop_flag().value = True  # type: ignore[attr-defined]
