@@ -10,7 +10,7 @@ export MLFLOW_DISABLE_TELEMETRY ?= true
 # Each sampler is a new interpreter. Without bytecode, which any installed package has, it compiles ours again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-oldest test-itwinai benchmark
+.PHONY: demo test test-unit lint test-oldest test-itwinai benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/itwin-profile train configs/quickstart.yaml $(ARGS)
@@ -19,6 +19,10 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
+# No test here starts a process or a server, or sleeps.
+test-unit: $(VENV)/.dev
+	$(BIN)/pytest tests/unit $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,7 +30,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest --numprocesses 3 tests/test_loggers.py tests/test_tracker.py tests/test_lightning.py $(ARGS)
+	$(OLDEST)/bin/pytest --numprocesses 3 tests/unit/test_loggers.py tests/unit/test_integrations.py \
+		tests/integration/test_loggers.py tests/integration/test_tracker.py tests/integration/test_lightning.py $(ARGS)
 
 test-itwinai: $(PEERS)/.installed
 	$(PEERS)/bin/pytest tests/compat/check_itwinai.py $(ARGS)

@@ -11,7 +11,6 @@ from importlib import resources
 
 import pytest
 
-from itwin_profile.errors import ConfigError
 from itwin_profile.loggers import PrometheusLogger
 from itwin_profile.loggers.entries import Metrics
 from tests.support.programs import free_port, require_program
@@ -97,9 +96,3 @@ def test_a_port_that_is_taken_is_passed_over_and_a_silent_sensor_drops_out(capsy
             scrape(port)
     assert (float(served["gpu_energy_joules_total"]), float(served["host_memory_used_bytes"])) == (900, 2 << 20)
     assert "gpu_power_watts" not in served
-
-
-@pytest.mark.parametrize("arguments", [{"port": 0}, {"port": "9450"}, {"host": ""}])
-def test_a_wrong_address_is_refused(arguments):
-    with pytest.raises(ConfigError, match=next(iter(arguments))):
-        PrometheusLogger(**arguments)

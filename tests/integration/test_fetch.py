@@ -11,8 +11,6 @@ import pytest
 
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.prometheus import PASSWORD_VARIABLE, TOKEN_VARIABLE, PrometheusError
-from itwin_profile.cli.options import parse_time
-from itwin_profile.errors import ConfigError
 from itwin_profile.recording.reader import open_recording
 from itwin_profile.sampler.transcript import Transcript
 from itwin_profile.settings import Settings
@@ -226,31 +224,6 @@ def test_a_token_and_a_ca_file(fetch, prometheus, tmp_path, monkeypatch):
         gateway.fault = (400, {}, b'{"message": "bad header: Bearer from-the-file"}')
         with pytest.raises(PrometheusError, match=r"bad header: Bearer \*\*\*$"):
             fetch(**trusting, prometheus_token_file=token_file)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"prometheus_url": None}, "prometheus_url is not set"),
-        ({"prometheus_url": "127.0.0.1:9090"}, "must be an address such as"),
-        ({"prometheus_url": "http://me:hunter2@127.0.0.1"}, "must hold no credentials"),
-        ({"prometheus_token_file": "hunter2"}, "prometheus_token_file cannot be read"),
-        ({"prometheus_username": "me"}, "go together"),
-        ({"prometheus_ca_file": __file__}, "no certificate in"),
-        ({"pods": "a,,b"}, "pods must be one or more names"),
-    ],
-)
-def test_wrong_settings_are_refused_without_repeating_a_secret(fetch, settings, message):
-    with pytest.raises(ConfigError, match=message) as refusal:
-        fetch(**settings)
-    assert "hunter2" not in str(refusal.value)
-
-
-def test_times():
-    assert [parse_time("--since", text, 1e9) for text in ("now", "90m", "1.5h")] == [1e9, 1e9 - 5400, 1e9 - 5400]
-    assert parse_time("--since", "2001-09-09T01:46:40Z", 0) == parse_time("--since", "1000000000", 0) == 1e9
-    with pytest.raises(ConfigError, match="--since must be how long ago"):
-        parse_time("--since", "90", 1e9)
 
 
 def test_summary_report_and_sync_work_on_a_job_that_was_never_instrumented(lab, store, prometheus):

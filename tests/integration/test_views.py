@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pytest
 
-from itwin_profile.analysis.curves import thin
 from tests.support.recordings import EPOCH_START, write_call
 
 HOSTILE = "</script><img src=x onerror='window.hacked=1'>[red]\x1b[2J"
@@ -86,14 +85,6 @@ def test_the_terminal_shows_names_as_text(lab):
     text = lab.cli("summary").stdout
     assert "[red]" in text
     assert "\x1b" not in text
-
-
-def test_thinning_keeps_the_peaks_and_the_gaps():
-    values = np.full(100_000, 300.0)
-    values[12_345], values[54_321], values[70_000:71_000] = 700, 20, np.nan
-    times, kept = thin(np.arange(len(values)), values, 500)
-    assert len(kept) <= 500
-    assert (times[np.nanargmax(kept)], times[np.nanargmin(kept)], np.isnan(kept).any()) == (12_345, 54_321, True)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
-"""What is settled before any rank runs: arguments, seats, shares and where the measurements go."""
+"""What is settled before any rank runs: arguments, seats and shares."""
 
 import functools
 import os
 
 import pytest
-from distributed import Client, LocalCluster
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,8 +12,6 @@ from itwin_profile.integrations import dask as integration
 from itwin_profile.integrations.dask import run_dask_clustered
 from itwin_profile.integrations.dask.arrays import share_of
 from itwin_profile.integrations.dask.placement import WorkerFacts, assign_seats
-
-LOOPBACK = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 @pytest.fixture(autouse=True)
@@ -72,43 +69,7 @@ def test_wrong_calls_are_refused(func, arguments, message):
         run_dask_clustered(func, **arguments)
 
 
-def test_a_cluster_needs_workers_with_a_process_each():
-    with LocalCluster(n_workers=0, processes=False, **LOOPBACK) as cluster, Client(cluster) as client:
-        with pytest.raises(ConfigError, match="has no workers"):
-            run_dask_clustered(os.getpid)
-        with pytest.raises(ConfigError, match="has no workers"):
-            integration.NeuralNetClassifier(None).fit([[0], [1]], [0, 1])
-        cluster.scale(2)
-        client.wait_for_workers(2, timeout=90)
-        with pytest.raises(ConfigError, match="use processes=True"):
-            run_dask_clustered(os.getpid)
-    with pytest.raises(ConfigError, match="client is closed"):
-        run_dask_clustered(os.getpid, client)
-
-
-def test_the_callers_active_run_is_the_job_run_of_each_launch(lab, store):
-    lab.gpus(watts=[200])
-    told = lab.run(f"""
-        import time, mlflow
-        from distributed import Client, LocalCluster
-        from itwin_profile.integrations.dask import run_dask_clustered
-        from scripted import tell
-
-        with LocalCluster(n_workers=1, processes=False, **{LOOPBACK}) as cluster, Client(cluster):
-            with mlflow.start_run(run_name="mine"):
-                launches = [run_dask_clustered(lambda: time.sleep(1)) for _ in range(2)]
-        tell(joules=[results.summary.gpu_energy_J for results in launches])
-    """).told
-    assert [run.info.run_name for run in (store.job(), *store.workers())] == ["mine", "worker_0"]
-    assert store.job().data.metrics["job_gpu_energy_J"] == pytest.approx(sum(told["joules"]), rel=0.001)
-
-
 def test_the_environment_is_for_ranks_only():
     assert not integration.DaskClusterEnvironment.detect()
     with pytest.raises(ProfileError, match="only inside a function that run_dask_clustered runs"):
         integration.DaskClusterEnvironment()
-
-
-def test_a_missing_dependency_names_the_extra(lab):
-    source = "import sys; sys.modules['distributed'] = None\nfrom itwin_profile.integrations.dask import JobResults"
-    assert "itwin-profile[dask]" in lab.run(source, exit_code=1).stderr

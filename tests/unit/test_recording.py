@@ -17,7 +17,7 @@ from itwin_profile.recording.journal import Journal
 from itwin_profile.recording.reader import open_recording
 from tests.support.recordings import EPOCH_START, write_call
 
-FORMAT_1 = Path(__file__).parent / "data/format-1"
+FORMAT_1 = Path(__file__).parents[1] / "data/format-1"
 
 
 def points(stream):

@@ -1,23 +1,12 @@
-"""The manual stays true: its examples run, and the names, flags and links in it exist."""
+"""The manual's examples run."""
 
 import ast
 import re
 import sys
-from dataclasses import fields
 
 import pytest
-import typer.main
 
-from itwin_profile.cli import app
-from itwin_profile.settings import Settings
-from tests.support.lab import ROOT
-
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-
-
-def blocks(language):
-    return [block for text in PAGES.values() for block in re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)]
-
+from tests.support.docs import blocks
 
 EXAMPLES = {named[1]: block for block in blocks("python") if (named := re.match(r"# (\w+\.py)\n", block))}
 
@@ -70,29 +59,3 @@ def test_fragments_parse_and_what_they_import_exists(lab):
     imports = {ast.unparse(node) for node in nodes if isinstance(node, ast.ImportFrom) and "itwin" in node.module}
     assert len(imports) > 10
     lab.run("\n".join(sorted(imports)))
-
-
-def test_commands_and_their_flags_exist():
-    commands = typer.main.get_command(app).commands
-    lines = [line for block in blocks("sh") for line in re.findall(r"itwin-profile (\w+)( [^#\n]*)?", block)]
-    assert len(lines) > 10
-    for name, rest in lines:
-        flags = {flag for parameter in commands[name].params for flag in parameter.opts}
-        assert set(re.findall(r"--[\w-]+", re.split(r"\.py\b", rest)[0])) <= flags
-    assert [name for name in commands if f"`{name}" not in PAGES[ROOT / "docs/commands.md"]] == []
-
-
-def test_every_setting_is_documented():
-    assert [each.name for each in fields(Settings) if f"`{each.name}`" not in PAGES[ROOT / "docs/settings.md"]] == []
-
-
-def test_links_lead_somewhere():
-    broken = []
-    for page, text in PAGES.items():
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            target = (page.parent / file).resolve() if file else page
-            headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
-            anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-            if not target.exists() or (anchor and anchor not in anchors):
-                broken.append(f"{page.name}: {file}#{anchor}")
-    assert broken == []

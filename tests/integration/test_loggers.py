@@ -5,8 +5,7 @@ import pickle
 
 import pytest
 
-from itwin_profile.errors import ConfigError
-from itwin_profile.loggers import ConsoleLogger, LoggersCollection, MLFlowLogger
+from itwin_profile.loggers import MLFlowLogger
 
 WITH_SAMPLES = """
     import time
@@ -120,51 +119,3 @@ def test_wandb_keeps_samples_off_the_users_step_axis(lab):
     assert (config["lr"], config["api_key"]) == ("0.1", "***")
     assert [row["gpu_step"] for row in gpu] == list(range(len(gpu)))
     assert gpu[4]["gpu_power_W"] == pytest.approx(200, rel=0.2)
-
-
-def test_console_prints_metrics_and_saves_files(tmp_path, capsys):
-    with ConsoleLogger(tmp_path, log_freq=2).start_logging() as logger:
-        for batch_idx in range(3):
-            logger.log(batch_idx, "loss", step=batch_idx, batch_idx=batch_idx)
-        logger.log("hello", "note", kind="text")
-        with pytest.raises(ConfigError, match="relative path"):
-            logger.log("hello", "../outside", kind="text")
-    assert capsys.readouterr().out.startswith("[rank 0, step 0] loss=0\n[rank 0, step 2] loss=2\n")
-    assert [path.read_text() for path in tmp_path.rglob("note.txt")] == ["hello"]
-    with pytest.raises(RuntimeError, match="not open"):
-        logger.log(1, "loss")
-
-
-@pytest.mark.parametrize(("chosen", "ranks"), [(0, [0]), ([1, 2], [1, 2]), (-1, [0, 1, 2])])
-def test_log_on_workers(chosen, ranks):
-    def logs_on(rank):
-        with ConsoleLogger(log_on_workers=chosen).start_logging(rank) as logger:
-            return logger.should_log()
-
-    assert list(filter(logs_on, range(3))) == ranks
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: ConsoleLogger(log_freq=0),
-        lambda: ConsoleLogger(log_on_workers="all"),
-        lambda: LoggersCollection([ConsoleLogger(), ConsoleLogger()]),
-        lambda: LoggersCollection(["mlflow"]),
-    ],
-)
-def test_wrong_arguments_are_refused(make):
-    with pytest.raises(ValueError, match="log"):
-        make()
-
-
-def test_one_failing_logger_does_not_stop_a_collection(capsys):
-    class Broken(ConsoleLogger):
-        def log(self, *args, **kwargs):
-            raise OSError("no space")
-
-    with LoggersCollection([Broken(), ConsoleLogger()]).start_logging() as loggers:
-        loggers.log(1, "loss")
-        loggers.log(2, "loss")
-    output = capsys.readouterr()
-    assert (output.out.count("loss="), output.err.count("Broken failed")) == (2, 1)

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from tests.integration.test_lightning import CALLBACK, MODEL
 from tests.support.lab import ROOT, nvidia_uuid
 from tests.support.waiting import wait_until
-from tests.test_lightning import CALLBACK, MODEL
 
 RUN = (sys.executable, "-m", "itwin_profile", "run")
 INTROSPECTS = """

@@ -1,11 +1,8 @@
 """Sensors that are missing or wrong, and how right the energy is when they are not."""
 
-import os
-
 import numpy as np
 import pytest
 
-from itwin_profile.backends.host import HostSource
 from tests.simgpu.simgpu import Fault
 
 MEASURE = """
@@ -143,20 +140,3 @@ def test_the_grid_does_not_drift(lab):
     measure(lab, settings="warmup_time=0.12, probing_interval=0.05")
     ends = lab.recording().calls[0].rows()["elapsed_s"][:-1]
     assert ends == pytest.approx(0.02 + 0.05 * np.arange(len(ends)))
-
-
-def test_rapl_counts_packages_once_and_across_a_wrap(tmp_path):
-    def zone(name, kind, microjoules):
-        (tmp_path / name).mkdir(exist_ok=True)
-        for file, text in (("name", kind), ("energy_uj", microjoules), ("max_energy_range_uj", 10_000_000)):
-            (tmp_path / name / file).write_text(f"{text}\n")
-
-    zone("intel-rapl:0", "package-0", 9_000_000)
-    zone("intel-rapl:1", "package-1", 0)
-    zone("intel-rapl:0:0", "core", 0)
-    source = HostSource(os.getpid(), tmp_path)
-    zone("intel-rapl:0", "package-0", 1_000_000)
-    zone("intel-rapl:1", "package-1", 3_000_000)
-    zone("intel-rapl:0:0", "core", 1_000_000)
-    assert source.read().cpu_energy_J == 5
-    assert HostSource(os.getpid(), tmp_path / "none").read().cpu_energy_J is None

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.lab import ROOT, nvidia_uuid
-from tests.test_lightning import tensorboard_values
+from tests.support.readback import tensorboard_values
 
 MODEL = """
     import time, simgpu, torch

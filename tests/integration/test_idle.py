@@ -1,12 +1,9 @@
 """Phases, idle causes and findings, with ordinary torch code that drives a simulated board."""
 
 import re
-import time
 
 import pytest
 
-from itwin_profile import phase, step
-from itwin_profile.phases import MOST_PHASES, PhaseBook
 from tests.support.waiting import wait_until
 
 HEADER = """
@@ -283,21 +280,3 @@ def test_millions_of_steps_on_several_threads_are_counted_and_take_no_room(lab):
     summary = lab.summary()
     assert (summary.steps, summary.samples, summary.phases[0].count) == (2_000_000, 4_000_000, 2_000_000)
     assert sum(path.stat().st_size for path in lab.savedir.rglob("*")) < 100_000
-
-
-def test_marks_do_nothing_without_a_monitor_and_survive_misuse():
-    early = phase("opened before the monitor")
-    early.__enter__()
-    step()
-    book = PhaseBook()
-    book.open()
-    first, second = phase("first"), phase("second")
-    first.__enter__(), second.__enter__(), early.__exit__(), first.__exit__(), second.__exit__()
-    for number in range(2 * MOST_PHASES):
-        with phase(f"step {number}"):
-            pass
-    book.close()
-    progress = book.collect(time.monotonic())
-    assert (progress.steps, progress.running) == (0, [])
-    assert progress.tallies["first",][0] == progress.tallies["first", "second"][0] == 1
-    assert len(progress.tallies) == MOST_PHASES + 1

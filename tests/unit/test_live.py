@@ -1,8 +1,6 @@
-"""Following a recording as it grows: its figures, its states, and `summary --watch`."""
+"""Following a recording as it grows: its figures and its states."""
 
 import math
-import signal
-import sys
 import time
 from pathlib import Path
 
@@ -16,7 +14,6 @@ from itwin_profile.recording import events, samples
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.reader import open_recording
 from itwin_profile.views.live_figures import gpu_lines
-from tests.support.waiting import wait_until
 
 
 class GrowingJob:
@@ -137,24 +134,3 @@ def test_a_job_that_did_not_finish_is_not_called_finished(job, tmp_path, outcome
     job.grow(1, flags=samples.Flag.FINAL)
     job.event("end", outcome=outcome, elapsed_s=10)
     assert LiveJob(tmp_path / "job").refresh().state == state
-
-
-def test_watch_waits_for_a_job_follows_it_and_leaves_its_summary(lab):
-    lab.gpus(watts=[200])
-    command = (sys.executable, "-m", "itwin_profile", "summary", "--watch")
-    watching, interrupted = lab.spawn(*command), lab.spawn(*command, FORCE_COLOR=1, TERM="xterm", COLUMNS=120)
-    wait_until(lambda: "Waiting" in watching.stdout, "the first table")
-    training = lab.start("""
-        from itwin_profile import GPUMonitor, phase
-        from scripted import wait_for_file
-        with GPUMonitor(probing_interval=0.25), phase("[red]epoch"):
-            wait_for_file("stop")
-    """)
-    wait_until(lambda: "rank 0, GPU 0" in watching.stdout, "the live table")
-    wait_until(lambda: interrupted.stdout.count("[red]epoch") >= 2, "a redrawn table")
-    interrupted.popen.send_signal(signal.SIGINT)
-    assert interrupted.finish().stderr == ""
-    (lab.folder / "stop").touch()
-    training.finish()
-    assert watching.finish().stdout.endswith(lab.cli("summary").stdout)
-    assert "neither --json" in lab.cli("summary", "--watch", "--json", exit_code=2).stderr

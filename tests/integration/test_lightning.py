@@ -1,17 +1,13 @@
 """The Lightning callback, in real trainers."""
 
-import csv
 import sys
-from dataclasses import dataclass
 from importlib.metadata import version
 
 import numpy as np
 import pytest
 
-from itwin_profile.integrations.batches import count_samples, count_tokens
-from itwin_profile.integrations.trackers import MLflowPlace
-from itwin_profile.loggers.csv import CSVLogger
 from tests.support.lab import ROOT, nvidia_uuid
+from tests.support.readback import csv_column, tensorboard_values
 from tests.support.waiting import wait_until
 
 MODEL = """
@@ -45,17 +41,6 @@ MODEL = """
     QUIET = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
 """
 CALLBACK = "from itwin_profile.integrations.lightning import GPUMonitorCallback"
-
-
-def csv_column(path, key):
-    with path.open() as file:
-        return [float(row[key]) for row in csv.DictReader(file) if row[key]]
-
-
-def tensorboard_values(folder, key):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    return [event.value for event in EventAccumulator(str(folder)).Reload().Scalars(key)]
 
 
 def test_one_process_through_every_stage_a_failure_a_resume_and_the_cli(lab, store):
@@ -178,32 +163,3 @@ def test_ddp_spawn_under_pytorch_lightning_with_wandb(lab):
     logs = [path.read_bytes() for path in lab.folder.glob("wandb/offline-run-*/*.wandb")]
     with_samples = [log for log in logs if b"gpu_power_W" in log and b"spawned" in log]
     assert sorted(rank for rank in (0, 1) for log in with_samples if b"gpu_%d" % rank in log) == [0, 1]
-
-
-def test_batches_are_counted_by_shape():
-    @dataclass
-    class Batch:
-        name: str
-        images: np.ndarray
-
-    tokens = {"text": None, "input_ids": np.zeros((3, 7))}
-    batches = [tokens, (np.zeros((5, 2)), np.zeros(5)), Batch("a", np.zeros(4)), ["a", "b"], np.float32(1), 7, []]
-    assert [count_samples(batch) for batch in batches] == [3, 5, 4, 2, 0, 0, 0]
-    assert [count_tokens(batch) for batch in batches] == [21, 0, 0, 0, 0, 0, 0]
-
-
-def test_a_password_does_not_travel_between_ranks():
-    place = MLflowPlace("http://ann:hunter22@127.0.0.1:1", "run")
-    sent = place.without_secrets()
-    assert "hunter22" not in sent.tracking_uri
-    assert sent.with_secrets(place.tracking_uri) == place
-    assert sent.with_secrets("http://bob:other@127.0.0.1:2") == sent
-
-
-def test_csv_logger_gains_columns_and_appends_to_an_earlier_file(tmp_path):
-    for value, name in enumerate(["loss", "accuracy", "loss"]):
-        with CSVLogger(tmp_path).start_logging(rank=3) as logger:
-            logger.log(value, name, step=value)
-            logger.log("dropped", "note", kind="text")
-    table = tmp_path / "rank-3/metrics.csv"
-    assert [csv_column(table, key) for key in ("step", "loss", "accuracy")] == [[0, 1, 2], [0, 2], [1]]

@@ -1,0 +1,28 @@
+"""What the callbacks of all frameworks share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from itwin_profile.integrations.batches import count_samples, count_tokens
+from itwin_profile.integrations.trackers import MLflowPlace
+
+
+def test_batches_are_counted_by_shape():
+    @dataclass
+    class Batch:
+        name: str
+        images: np.ndarray
+
+    tokens = {"text": None, "input_ids": np.zeros((3, 7))}
+    batches = [tokens, (np.zeros((5, 2)), np.zeros(5)), Batch("a", np.zeros(4)), ["a", "b"], np.float32(1), 7, []]
+    assert [count_samples(batch) for batch in batches] == [3, 5, 4, 2, 0, 0, 0]
+    assert [count_tokens(batch) for batch in batches] == [21, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_password_does_not_travel_between_ranks():
+    place = MLflowPlace("http://ann:hunter22@127.0.0.1:1", "run")
+    sent = place.without_secrets()
+    assert "hunter22" not in sent.tracking_uri
+    assert sent.with_secrets(place.tracking_uri) == place
+    assert sent.with_secrets("http://bob:other@127.0.0.1:2") == sent

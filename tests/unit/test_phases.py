@@ -1,0 +1,24 @@
+"""`phase` and `step` in the training process."""
+
+import time
+
+from itwin_profile import phase, step
+from itwin_profile.phases import MOST_PHASES, PhaseBook
+
+
+def test_marks_do_nothing_without_a_monitor_and_survive_misuse():
+    early = phase("opened before the monitor")
+    early.__enter__()
+    step()
+    book = PhaseBook()
+    book.open()
+    first, second = phase("first"), phase("second")
+    first.__enter__(), second.__enter__(), early.__exit__(), first.__exit__(), second.__exit__()
+    for number in range(2 * MOST_PHASES):
+        with phase(f"step {number}"):
+            pass
+    book.close()
+    progress = book.collect(time.monotonic())
+    assert (progress.steps, progress.running) == (0, [])
+    assert progress.tallies["first",][0] == progress.tallies["first", "second"][0] == 1
+    assert len(progress.tallies) == MOST_PHASES + 1
