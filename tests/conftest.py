@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from tests.support.lab import Lab
 from tests.support.programs import require_program
+from tests.support.signals import give_children_default_signals
 from tests.support.trackers import FaultyProxy, MLflowServer, Tracker
 
 for name in [name for name in os.environ if name.startswith(("ITWIN_PROFILE_", "MLFLOW_", "SLURM_", "WANDB_"))]:
@@ -25,6 +26,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
 )
+give_children_default_signals()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 
