@@ -8,32 +8,7 @@ import pytest
 from tests.support.lab import ROOT
 
 PATIENT = {"ITWIN_PROFILE_FLUSH_TIMEOUT": 150, "ITWIN_PROFILE_FINISH_TIMEOUT": 150, "ITWIN_PROFILE_WARMUP_TIME": 0}
-ITWINAI_JOB = """
-    import multiprocessing, time, simgpu, torch
-    from itwinai.loggers import ConsoleLogger, LoggersCollection, MLFlowLogger
-    from itwinai.torch.trainer import TorchTrainer
-    from itwin_profile import measure_gpu_utilization  # The one line that differs.
-    from scripted import tell, truth
-
-    class MyTrainer(TorchTrainer):
-        @measure_gpu_utilization
-        def train(self):
-            with truth(simgpu.boards()[0]):
-                super().train()
-            import mlflow
-            tell(status=mlflow.get_run(self.mlflow_worker_run_id).info.status)
-
-        def train_epoch(self):
-            tell(children=[child.name for child in multiprocessing.active_children()])
-            time.sleep(4)
-            return super().train_epoch()
-
-    data = torch.utils.data.TensorDataset(torch.randn(64, 4), torch.randint(2, (64,)))
-    logger = LoggersCollection([MLFlowLogger(experiment_name="theirs", log_on_workers=-1), ConsoleLogger()])
-    trainer = MyTrainer(config={"num_workers_dataloader": 0}, epochs=2, model=torch.nn.Linear(4, 2), logger=logger, measure_gpu_data=True)
-    trainer.execute(data, data)
-    tell(switch=trainer.measure_gpu_data)
-"""
+ITWINAI_JOB = "trainer/itwinai_job.py"
 
 
 def reported_watt_hours(lab, store, experiment):
@@ -45,7 +20,7 @@ def reported_watt_hours(lab, store, experiment):
 
 def test_its_trainer_and_loggers_work_under_our_decorator_and_are_measured_once(lab, store):
     lab.gpus(watts=[450])
-    told = lab.run(ITWINAI_JOB, CUDA_VISIBLE_DEVICES=0, **PATIENT).told
+    told = lab.run_program(ITWINAI_JOB, CUDA_VISIBLE_DEVICES=0, **PATIENT).told
     (worker,) = store.workers()
     assert (told["children"], told["status"], told["switch"]) == (["itwin-profile-sampler"], "RUNNING", True)
     assert "epoch_time_s" in worker.data.metrics

@@ -12,23 +12,7 @@ from tests.support.prometheus import GPU, Exporter, Gateway, PrometheusServer
 from tests.support.waiting import wait_until
 
 ODD_PHASE = "<img src=x> **epoch** :smile:"
-TRAIN = f"""
-    import time, torch
-    from itwin_profile import GPUMonitor, phase, step
-    from pathlib import Path
-    from scripted import tell
-
-    model = torch.nn.Linear(8, 1)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    with GPUMonitor(probing_interval=0.5), phase({ODD_PHASE!r}):
-        tell(started=True)
-        while not Path("stop").exists():
-            optimizer.zero_grad()
-            model(torch.randn(32, 8)).square().mean().backward()
-            optimizer.step()
-            step(samples=32)
-            time.sleep(0.05)
-"""
+TRAIN = "views/trains_until_stopped.py"
 POINTS = """() => Object.fromEntries((document.querySelector('.js-plotly-plot')?._fullData ?? [])
     .map(line => [`${line.name} ${line.yaxis}`, line.y.length]))"""
 
@@ -73,7 +57,7 @@ def test_from_a_recording(lab, page):
     lab.gpus(2, watts=[200, 300])
     dashboard = open_dashboard(lab, page)
     wait_for_state(page, "Waiting")
-    ranks = lab.start_ranks(TRAIN, 2, ITWIN_PROFILE_JOB_ID="first")
+    ranks = lab.start_ranks(TRAIN, 2, ODD_PHASE, ITWIN_PROFILE_JOB_ID="first")
     wait_for_lines_to_grow(page, ["rank 0, GPU 0", "rank 1, GPU 1"])
     wait_for_state(page, "Live")
     page.locator(".figures b", has_text=ODD_PHASE).wait_for()
@@ -83,12 +67,7 @@ def test_from_a_recording(lab, page):
         rank.finish()
     wait_for_state(page, "Finished")
 
-    lab.run("""
-        import time
-        from itwin_profile import GPUMonitor
-        with GPUMonitor(backend="simulated", job_id="second", probing_interval=0.2):
-            time.sleep(1)
-    """)
+    lab.run_program("views/second_job.py")
     page.locator("h1", has_text="second").wait_for()
     page.locator(".warning", has_text="SIMULATED").wait_for()
     page.get_by_role("combobox").click()
@@ -106,7 +85,7 @@ def test_from_prometheus(lab, page):
                 lab.env["TMPDIR"] = str(lab.folder)
                 dashboard = open_dashboard(lab, page, "--prometheus-url", gateway.url, "--pod", "a", "--pod", "b")
                 lab.env.update(ITWIN_PROFILE_BACKEND="dcgm", ITWIN_PROFILE_PROMETHEUS_URL=prometheus.url)
-                training = lab.start(TRAIN, POD_NAME="b")
+                training = lab.start_program(TRAIN, ODD_PHASE, POD_NAME="b")
                 wait_for_state(page, "Waiting", "no dcgm-exporter series for pod 'a' or 'b'")
                 training.wait_to_be_told("started")
                 exporter.gpus = gpus

@@ -298,20 +298,7 @@ def test_an_interrupt_stops_the_ranks_and_a_busy_worker_refuses_a_second_job(cli
 
 
 def test_ranks_stop_when_their_caller_is_killed(client, cluster):
-    caller = cluster.start(f"""
-        import time
-        from distributed import Client
-        from itwin_profile.integrations.dask import report_progress, run_dask_clustered
-        from scripted import tell
-
-        def spin():
-            report_progress()
-            while True:
-                time.sleep(0.01)
-
-        client = Client({cluster.address!r})
-        run_dask_clustered(spin, monitor=dict(savedir="orphan"), on_progress=lambda rank, _: tell(**{{f"r{{rank}}": 1}}))
-    """)
+    caller = cluster.start_program("dask/spinning_caller.py", cluster.address)
     caller.wait_to_be_told("r0"), caller.wait_to_be_told("r1")
     caller.popen.kill()
     wait_until(lambda: not any(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values()), "idle workers")

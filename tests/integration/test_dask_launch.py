@@ -33,21 +33,10 @@ def test_a_cluster_needs_workers_with_a_process_each():
 
 def test_the_callers_active_run_is_the_job_run_of_each_launch(lab, store):
     lab.gpus(watts=[200])
-    told = lab.run(f"""
-        import time, mlflow
-        from distributed import Client, LocalCluster
-        from itwin_profile.integrations.dask import run_dask_clustered
-        from scripted import tell
-
-        with LocalCluster(n_workers=1, processes=False, **{LOOPBACK}) as cluster, Client(cluster):
-            with mlflow.start_run(run_name="mine"):
-                launches = [run_dask_clustered(lambda: time.sleep(1)) for _ in range(2)]
-        tell(joules=[results.summary.gpu_energy_J for results in launches])
-    """).told
+    told = lab.run_program("dask/two_launches.py").told
     assert [run.info.run_name for run in (store.job(), *store.workers())] == ["mine", "worker_0"]
     assert store.job().data.metrics["job_gpu_energy_J"] == pytest.approx(sum(told["joules"]), rel=0.001)
 
 
 def test_a_missing_dependency_names_the_extra(lab):
-    source = "import sys; sys.modules['distributed'] = None\nfrom itwin_profile.integrations.dask import JobResults"
-    assert "itwin-profile[dask]" in lab.run(source, exit_code=1).stderr
+    assert "itwin-profile[dask]" in lab.run_program("dask/without_distributed.py", exit_code=1).stderr

@@ -22,33 +22,7 @@ GPUS = {
     "GPU-r1": GPU("GPU-r1", "ranks", 200, labels={"gpu": "1"}),
     "GPU-f": GPU("GPU-f", "freezes"),
 }
-TRAIN = """
-    import time
-    from itwin_profile import measure_gpu_utilization, phase, step
-    from itwin_profile.loggers import Logger
-    from pathlib import Path
-    from scripted import tell
-
-    class Points(Logger):
-        def log(self, *arguments, **keywords): ...
-        def log_metrics(self, metrics):
-            if "gpu_power_W" in metrics.values:
-                with open("points.txt", "a") as file:
-                    print(metrics.timestamp_ms, metrics.values["gpu_power_W"], file=file)
-
-    class Trainer:
-        logger = Points()
-
-        @measure_gpu_utilization(backend="dcgm", probing_interval=0.25, warmup_time=0)
-        def train(self):
-            while not Path("stop").exists():
-                with phase("batch"):
-                    time.sleep(0.05)
-                step()
-            return "trained"
-
-    tell(result=Trainer().train())
-"""
+TRAIN = "dcgm/train.py"
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +85,7 @@ def wait_for_span(lab, seconds):
 
 
 def test_two_pods_of_three_through_a_restart_of_prometheus_and_one_of_the_sampler(lab, prometheus):
-    training = lab.start(TRAIN, ITWIN_PROFILE_PODS="a.b,helm")
+    training = lab.start_program(TRAIN, ITWIN_PROFILE_PODS="a.b,helm")
     wait_for_more_points(lab)
     prometheus.stop()
     try:
@@ -136,7 +110,7 @@ def test_two_pods_of_three_through_a_restart_of_prometheus_and_one_of_the_sample
 
 
 def test_points_have_the_times_of_scrapes_and_a_frozen_exporter_gives_none(lab, prometheus):
-    training, gpu = lab.start(TRAIN, POD_NAME="freezes"), GPUS["GPU-f"]
+    training, gpu = lab.start_program(TRAIN, POD_NAME="freezes"), GPUS["GPU-f"]
     wait_for_more_points(lab, 4)
     gpu.frozen_at = points(lab)[-1][0] / 1e3 + 600
     try:
@@ -161,7 +135,9 @@ def test_sampling_goes_on_through_each_fault(lab, prometheus):
     with closing(Gateway(prometheus.url, "Bearer s3cr3t-t0ken")) as gateway:
         gateway.fault = faults["with a web page"]
         settings = {"PROMETHEUS_URL": gateway.url, "PROMETHEUS_TOKEN": "s3cr3t-t0ken", "PROMETHEUS_TIMEOUT": 1}
-        training = lab.start(TRAIN, POD_NAME="a.b", **{f"ITWIN_PROFILE_{key}": each for key, each in settings.items()})
+        training = lab.start_program(
+            TRAIN, POD_NAME="a.b", **{f"ITWIN_PROFILE_{key}": each for key, each in settings.items()}
+        )
         for message, gateway.fault in faults.items():
             wait_until(lambda: message in training.stderr, message)  # noqa: B023
         gateway.fault = None
@@ -175,25 +151,11 @@ def test_sampling_goes_on_through_each_fault(lab, prometheus):
 
 
 def test_ranks_in_one_pod_take_a_gpu_each_and_torch_corrects_the_guess(lab, prometheus):
-    source = """
-        import os
-        from itwin_profile import GPUMonitor
-        from itwin_profile.messages import TorchDevice
-        from itwin_profile.supervision.torch_devices import TorchDevices
-        from pathlib import Path
-        from scripted import wait_for_file
-
-        crossed = [TorchDevice(0, f"r{1 - int(os.environ['RANK'])}", None)]  # There is no CUDA here to say so.
-        TorchDevices.look = lambda self: crossed if Path("cuda").exists() else []
-        with GPUMonitor(backend="dcgm", probing_interval=0.25):
-            wait_for_file("stop")
-    """
-
     def owners():
         gpus = lab.summary().gpus if any(lab.savedir.glob("*/rank-00001/*.bin")) else []
         return {gpu.uuid: gpu.ranks for gpu in gpus if gpu.energy_J}
 
-    ranks = lab.start_ranks(source, 2, POD_NAME="ranks")
+    ranks = lab.start_ranks("dcgm/crossed_ranks.py", 2, POD_NAME="ranks")
     wait_until(lambda: owners() == {"GPU-r0": [0], "GPU-r1": [1]}, "a GPU for each rank")
     (lab.folder / "cuda").touch()
     wait_until(lambda: owners() == {"GPU-r0": [1], "GPU-r1": [0]}, "the correction")
@@ -205,7 +167,7 @@ def test_ranks_in_one_pod_take_a_gpu_each_and_torch_corrects_the_guess(lab, prom
 
 
 def test_a_missing_url_is_refused_before_training(lab):
-    assert "prometheus_url is not set" in lab.run(TRAIN, exit_code=1).stderr
+    assert "prometheus_url is not set" in lab.run_program(TRAIN, exit_code=1).stderr
     assert not lab.savedir.exists()
 
 

@@ -1,5 +1,7 @@
 """Which GPU is measured, and that each counts once. Every board draws a wattage of its own."""
 
+import json
+
 import pytest
 
 from tests.simgpu.simgpu import Fault
@@ -7,27 +9,7 @@ from tests.support.lab import nvidia_uuid
 
 WATTS = [100, 200, 300, 400]
 UUIDS = [nvidia_uuid(index) for index in range(4)]
-MEASURE = """
-    import os, time
-    from itwin_profile import GPUMonitor
-    from scripted import meet
-    meet(int(os.environ.get("WORLD_SIZE", 1)))
-    with GPUMonitor(warmup_time=0, probing_interval=0.25, start_timeout=60):
-        time.sleep(float(os.environ.get("SECONDS", 0.6)))
-"""
-# torch cannot see simulated boards, so this stands in for what it would say about them.
-WITH_TORCH_ON = """
-    import sys, time, types
-    from itwin_profile import GPUMonitor
-    from scripted import tell, truth
-    import simgpu
-
-    def start_cuda(devices):
-        sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(
-            is_initialized=lambda: True, device_count=lambda: 4, memory_reserved=lambda ordinal: ordinal in devices,
-            get_device_properties=lambda ordinal: types.SimpleNamespace(**devices[ordinal]),
-        ))
-"""
+MEASURE = "devices/measure.py"
 
 
 def powers(summary):
@@ -49,7 +31,7 @@ def powers(summary):
 )
 def test_visible_devices_choose_the_gpu(lab, env, index):
     lab.gpus(4, watts=WATTS)
-    result = lab.run(MEASURE, **env)
+    result = lab.run_program(MEASURE, **env)
     gpus = [(gpu.uuid, round(gpu.mean_power_W, -2)) for gpu in lab.summary().gpus]
     assert gpus == ([] if index is None else [(UUIDS[index], WATTS[index])])
     assert ("CUDA_VISIBLE_DEVICES=" in result.stderr) == (index is None)
@@ -63,7 +45,7 @@ def test_ranks_follow_the_order_of_the_variable(lab):
 
 def test_a_lost_neighbour_does_not_shift_the_numbering(lab):
     lab.gpus(4, watts=WATTS)[0].faults = Fault.LOST
-    lab.run(MEASURE, CUDA_VISIBLE_DEVICES=2)
+    lab.run_program(MEASURE, CUDA_VISIBLE_DEVICES=2)
     assert powers(lab.summary()) == {(0,): 300}
 
 
@@ -73,15 +55,7 @@ def test_a_lost_neighbour_does_not_shift_the_numbering(lab):
 def test_with_mixed_cards_torch_has_the_last_word(lab, identity):
     boards = lab.gpus(4, watts=WATTS)
     boards[2].name = b"A faster card"
-    result = lab.run(
-        f"""{WITH_TORCH_ON}
-    with GPUMonitor(warmup_time=0), truth(simgpu.boards()[2]):
-        time.sleep(1.5)
-        start_cuda({{0: {identity}}})
-        time.sleep(2)
-    """,
-        CUDA_VISIBLE_DEVICES=0,
-    )
+    result = lab.run_program("devices/starts_cuda_late.py", json.dumps(identity), CUDA_VISIBLE_DEVICES=0)
     (gpu,) = lab.summary().gpus
     assert "is a guess until CUDA is up" in result.stderr
     assert gpu.uuid == UUIDS[2]
@@ -91,16 +65,7 @@ def test_with_mixed_cards_torch_has_the_last_word(lab, identity):
 
 def test_a_process_on_several_gpus_has_them_all_measured(lab):
     lab.gpus(4, watts=WATTS)
-    told = lab.run(f"""{WITH_TORCH_ON}
-    class Last(dict):
-        def log(self, item, identifier, **kwargs):
-            self[identifier] = item
-
-    start_cuda({{1: {{}}, 3: {{}}}})  # An old torch, which tells only the position.
-    with GPUMonitor(last := Last(), warmup_time=0):
-        time.sleep(3)
-    tell(**last)
-    """).told
+    told = lab.run_program("devices/uses_two_gpus.py").told
     assert [gpu.uuid for gpu in lab.summary().gpus] == [UUIDS[1], UUIDS[3]]
     assert [told[key] for key in ("gpu_power_W", "gpu1/gpu_power_W", "gpu3/gpu_power_W")] == pytest.approx(
         [600, 200, 400], rel=0.1
@@ -111,13 +76,7 @@ def test_a_process_on_several_gpus_has_them_all_measured(lab):
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 def test_without_torch_the_drivers_process_list_tells(lab, vendor):
     lab.gpus(4, vendor, watts=WATTS)
-    lab.run("""
-        import os, time, simgpu
-        from itwin_profile import GPUMonitor
-        with GPUMonitor(warmup_time=0):
-            simgpu.boards()[1].pid = os.getpid()
-            time.sleep(2)
-    """)
+    lab.run_program("devices/listed_by_the_driver.py")
     (gpu,) = lab.summary().gpus
     assert (round(gpu.mean_power_W, -2), gpu.shared) == (200, False)
 
@@ -126,7 +85,7 @@ def test_amd_indices_are_translated_through_hip_id(lab):
     boards = lab.gpus(4, "amd", watts=WATTS)
     for board, hip_id in zip(boards, [1, 3, 0, 2], strict=True):
         board.hip_id = hip_id
-    result = lab.run(MEASURE, ROCR_VISIBLE_DEVICES="1,2,3", HIP_VISIBLE_DEVICES="1")
+    result = lab.run_program(MEASURE, ROCR_VISIBLE_DEVICES="1,2,3", HIP_VISIBLE_DEVICES="1")
     assert powers(lab.summary()) == {(0,): 400}
     assert result.stdout == ""
 
@@ -152,13 +111,7 @@ def test_two_ranks_on_one_gpu_count_it_once(lab):
 def test_two_mig_slices_count_their_board_once(lab):
     lab.gpus(2, watts=[100, 300])[1].faults = Fault.MIG
     spellings = ["MIG-a1000001-5157-4e56-8000-000000000001", f"MIG-{UUIDS[1]}/2/0"]
-    lab.run_ranks(
-        f"""
-    import os
-    os.environ["CUDA_VISIBLE_DEVICES"] = {spellings}[int(os.environ["RANK"])]{MEASURE}""",
-        2,
-        SECONDS=3,
-    )
+    lab.run_ranks("devices/own_device.py", 2, *spellings, SECONDS=3)
     summary = lab.summary()
     (gpu,) = summary.gpus
     assert (gpu.uuid, gpu.ranks, gpu.shared, gpu.utilization_percent) == (UUIDS[1], [0, 1], True, None)
@@ -184,7 +137,7 @@ def test_amd_devices_with_one_sensor_count_it_once(lab, name, second):
 
 def test_another_users_process_marks_the_figure_as_shared(lab):
     lab.gpus(watts=[200])[0].pid = 1
-    lab.run(MEASURE)
+    lab.run_program(MEASURE)
     (gpu,) = lab.summary().gpus
     assert gpu.shared
     assert "other processes on it (pid 1)" in gpu.quality[0]
@@ -193,18 +146,7 @@ def test_another_users_process_marks_the_figure_as_shared(lab):
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 def test_backends_have_itwinais_methods(lab, vendor):
     lab.gpus(4, vendor, watts=WATTS)
-    told = lab.run(
-        """
-        from itwin_profile.backends import detect_gpu_backend
-        from scripted import tell
-        backend = detect_gpu_backend()
-        ids = backend.get_visible_gpu_ids()
-        by_id, by_uuid = backend.get_handle_by_id(ids[0]), backend.get_handle_by_uuid(backend.visible_devices()[1].uuid)
-        readings = [backend.get_gpu_power_usage(by_id), backend.get_gpu_power_usage(by_uuid), backend.get_gpu_utilization(by_id)]
-        tell(type=backend.man_type, library=backend.man_lib.__name__, ids=ids, readings=readings)
-    """,
-        CUDA_VISIBLE_DEVICES="3,1",
-    ).told
+    told = lab.run_program("devices/itwinais_methods.py", CUDA_VISIBLE_DEVICES="3,1").told
     library = {"nvidia": "pynvml", "amd": "amdsmi"}[vendor]
     assert told == {"type": vendor, "library": library, "ids": [3, 1], "readings": [400, 200, 80]}
 
@@ -212,21 +154,9 @@ def test_backends_have_itwinais_methods(lab, vendor):
 def test_a_plug_in_needs_only_itwinais_methods(lab):
     lab.write("plug-1.0.dist-info/METADATA", "Name: plug\nVersion: 1.0\n")
     lab.write("plug-1.0.dist-info/entry_points.txt", "[itwin_profile.backends]\nacme = acme:AcmeBackend\n")
-    lab.write(
-        "acme.py",
-        """
-        from itwin_profile.backends import GPUBackend
-
-        class AcmeBackend(GPUBackend):
-            man_lib, man_type = None, "acme"
-            def get_visible_gpu_ids(self): return [0]
-            def get_handle_by_id(self, gpu_id): return gpu_id
-            def get_handle_by_uuid(self, gpu_uuid): return 0
-            def get_gpu_utilization(self, handle): return 50.0
-            def get_gpu_power_usage(self, handle): return 100.0
-    """,
-    )
-    lab.run(MEASURE, ITWIN_PROFILE_BACKEND="acme")
+    lab.copy_program("devices/acme.py", "acme.py")
+    lab.env["PYTHONPATH"] += f":{lab.folder}"
+    lab.run_program(MEASURE, ITWIN_PROFILE_BACKEND="acme")
     (gpu,) = lab.summary().gpus
     assert (gpu.energy_method, gpu.mean_power_W) == ("integrated", pytest.approx(100))
-    assert "Did you mean 'acme'?" in lab.run(MEASURE, exit_code=1, ITWIN_PROFILE_BACKEND="acne").stderr
+    assert "Did you mean 'acme'?" in lab.run_program(MEASURE, exit_code=1, ITWIN_PROFILE_BACKEND="acne").stderr

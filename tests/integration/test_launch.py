@@ -5,53 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.test_lightning import MODEL
-from tests.support.lab import ROOT, nvidia_uuid
+from tests.support.lab import PROGRAMS, ROOT, nvidia_uuid
 from tests.support.programs import free_port
 from tests.support.waiting import wait_until
-
-# Two tasks on this machine, each with Slurm's variables and two GPUs of its own.
-SRUN = """
-    #!/bin/bash
-    shift
-    export SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=2 SLURM_NTASKS=2 SLURM_LOCALID=0 SLURM_STEP_NODELIST='127.0.0.[1-2]'
-    SLURM_NODEID=1 SLURM_PROCID=1 CUDA_VISIBLE_DEVICES=3,2 "$@" &
-    SLURM_NODEID=0 SLURM_PROCID=0 CUDA_VISIBLE_DEVICES=0,1 "$@" && wait $!
-"""
 
 
 def test_a_stock_lightning_script_on_two_nodes_of_two_ranks(lab, server):
     import torch
 
     boards = lab.gpus(4, watts=[0] * 4)
-    lab.write("bin/srun", SRUN).chmod(0o755)
-    lab.write(
-        "train.py",
-        f"""
-    import os, lightning.pytorch as pl
-    {MODEL}
-    class Working(Model):
-        def training_step(self, batch, batch_idx):
-            index = int(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[self.local_rank])
-            simgpu.boards()[index].load(100 * (self.global_rank + 1), 100)
-            loss = super().training_step(batch, batch_idx)
-            simgpu.boards()[index].load(0)
-            return loss
-
-        def validation_step(self, batch, batch_idx):
-            self.log("val_loss", float(abs(self.current_epoch - 3)), sync_dist=True)
-
-    def main():
-        logger = pl.loggers.MLFlowLogger(os.environ["EXPERIMENT"], tracking_uri=os.environ["MLFLOW_TRACKING_URI"])
-        saver = pl.callbacks.ModelCheckpoint("saved", monitor="val_loss")
-        pl.Trainer(max_epochs=6, logger=logger, callbacks=[saver], **QUIET).fit(Working())
-
-    main()
-    """,
-    )
+    script = PROGRAMS / "lightning/stock.py"
     env = {"SLURM_JOB_ID": 41, "SLURM_GPUS_ON_NODE": 2, "MASTER_PORT": free_port(), "ITWIN_PROFILE_FLUSH_TIMEOUT": 90}
-    env.update(PATH=f"{lab.folder / 'bin'}:{lab.env['PATH']}", ITWIN_PROFILE_FINISH_TIMEOUT=200)
-    result = lab.spawn("bash", ROOT / "examples/multinode.sbatch", "train.py", **env).finish(timeout_s=290)
+    env.update(PATH=f"{PROGRAMS / 'launch/bin'}:{lab.env['PATH']}", ITWIN_PROFILE_FINISH_TIMEOUT=200)
+    result = lab.spawn("bash", ROOT / "examples/multinode.sbatch", script, **env).finish(timeout_s=290)
 
     job, workers, summary = server.job(), server.workers(), lab.summary()
     truth_J = [boards[index].joules_at(1e12) for index in (0, 1, 3, 2)]
@@ -86,34 +52,8 @@ def test_the_example_passes_a_servable_module_and_shares_out_the_gpus(lab):
 
 def test_sanity_serving_fails_a_module_that_is_not_servable_under_lightning_cli(lab):
     lab.gpus()
-    lab.write(
-        "fit.py",
-        f"""
-    import os, lightning.pytorch as pl
-    from lightning.pytorch.cli import LightningCLI
-    {MODEL}
-    tell(extra=os.environ["EXTRA"], runner=os.environ["FROM_RUNNER"])
-    LightningCLI(Model)
-    """,
-    )
-    told = lab.run("""
-    from itwin_profile.launch import NodeRunner, ScriptError, TrainerScript
-    from scripted import tell
-
-    class Runner(NodeRunner):
-        def on_before_run(self):
-            self.env["FROM_RUNNER"] = f"node {self.node.node_rank}"
-
-        def on_after_run(self):
-            tell(torchrun=self.exit_code)
-
-    arguments = "fit --trainer.accelerator cpu --trainer.max_epochs 1 --trainer.devices 3"
-    script = TrainerScript("fit.py", arguments, env={"EXTRA": 5}, sanity_serving=True, script_runner=Runner, offline=True)
-    try:
-        script.run()
-    except ScriptError as error:
-        tell(error=str(error), finished=script.has_finished, paths=script.best_model_paths)
-    """).told
+    script = PROGRAMS / "lightning/not_servable.py"
+    told = lab.run_program("launch/sanity_serving.py", script).told
     assert "should be subclass of ServableModule" in told.pop("error")
     assert told == {"extra": "5", "runner": "node 0", "torchrun": 1, "finished": False, "paths": [None]}
 
@@ -121,21 +61,13 @@ def test_sanity_serving_fails_a_module_that_is_not_servable_under_lightning_cli(
 @pytest.mark.parametrize("apart", [False, True], ids=["all nodes from one command", "a command per node"])
 def test_when_a_node_fails_the_others_stop_and_what_was_measured_is_kept(lab, apart):
     lab.gpus(2, watts=[100, 300])
-    lab.write(
-        "train.py",
-        """
-        import os, sys, time, scripted
-        scripted.meet(2)
-        time.sleep(1 if os.environ["RANK"] == "1" else 1000)
-        sys.exit(3) if sys.argv[1:] == ["--m"] else 1 / 0
-        """,
-    )
+    script = PROGRAMS / "launch/rank_1_fails.py"
     command = [sys.executable, "-m", "itwin_profile", "run", "--offline", "--num-nodes", 2]
     if apart:
         command += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--node-rank"]
-        nodes = [lab.spawn(*command, node, "train.py", CUDA_VISIBLE_DEVICES=node) for node in range(2)]
+        nodes = [lab.spawn(*command, node, script, CUDA_VISIBLE_DEVICES=node) for node in range(2)]
     else:
-        nodes = [lab.spawn(*command, "train.py", "--m")]
+        nodes = [lab.spawn(*command, script, "--m")]
     for node in nodes:
         account = node.finish(exit_code=1 if apart else 3).stderr.partition("itwin-profile: node 1 failed: rank 1 ")[2]
         assert ("ZeroDivisionError" if apart else "exited with 3") in account

@@ -10,38 +10,6 @@ from tests.support.lab import ROOT, nvidia_uuid
 from tests.support.readback import csv_column, tensorboard_values
 from tests.support.waiting import wait_until
 
-MODEL = """
-    import time, simgpu, torch
-    from scripted import tell
-
-    class Model(pl.LightningModule):
-        def __init__(self, fail_at: int = -1):
-            super().__init__()
-            self.layer, self.fail_at = torch.nn.Linear(2, 1), fail_at
-
-        def training_step(self, batch, batch_idx):
-            if self.global_step == self.fail_at:
-                raise ValueError("bad batch")
-            time.sleep(0.1)
-            return self.layer(batch).sum()
-
-        def validation_step(self, batch, batch_idx):
-            time.sleep(0.03)
-
-        test_step = predict_step = validation_step
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.01)
-
-        def train_dataloader(self):
-            return torch.utils.data.DataLoader(torch.ones(20, 2), batch_size=4)
-
-        val_dataloader = test_dataloader = predict_dataloader = train_dataloader
-
-    QUIET = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
-"""
-CALLBACK = "from itwin_profile.integrations.lightning import GPUMonitorCallback"
-
 
 def test_one_process_through_every_stage_a_failure_a_resume_and_the_cli(lab, store):
     lab.gpus(watts=[200])
@@ -57,48 +25,7 @@ def test_one_process_through_every_stage_a_failure_a_resume_and_the_cli(lab, sto
               init_args: {probing_interval: 0.25, savedir: from-yaml}
         """,
     )
-    told = lab.run(f"""
-    import os, lightning.pytorch as pl
-    from lightning.pytorch import loggers
-    {CALLBACK}
-    {MODEL}
-    try:
-        GPUMonitorCallback(probing_intervall=1)
-    except ValueError as error:
-        tell(refusal=str(error))
-
-    class Other(loggers.Logger):
-        name, version, seen = "other", 0, []
-        def log_hyperparams(self, *args, **kwargs): pass
-        def log_metrics(self, metrics, step=None):
-            self.seen.append(metrics.get("gpu_power_W"))
-
-    def callback(savedir):
-        return GPUMonitorCallback(probing_interval=0.2, warmup_time=0, savedir=savedir, flush_timeout=90)
-
-    trainer = pl.Trainer(max_epochs=2, logger=[loggers.CSVLogger("logs"), Other()], callbacks=callback("all"), **QUIET)
-    for stage in (trainer.fit, trainer.validate, trainer.test, trainer.predict):
-        stage(Model())
-    tell(other=[watts for watts in Other.seen if watts])
-
-    uri, saver = os.environ["MLFLOW_TRACKING_URI"], pl.callbacks.ModelCheckpoint("saved", every_n_train_steps=7)
-    first = loggers.MLFlowLogger(tracking_uri=uri)
-    try:
-        pl.Trainer(max_epochs=3, logger=first, callbacks=[callback("resumed"), saver], **QUIET).fit(Model(fail_at=8))
-    except ValueError as error:
-        tell(raised=str(error))
-    again = loggers.MLFlowLogger(tracking_uri=uri, run_id=first.run_id)
-    trainer = pl.Trainer(max_epochs=3, logger=again, callbacks=callback("resumed"), **QUIET)
-    trainer.fit(Model(), ckpt_path=saver.best_model_path)
-
-    class Unreadable(dict):
-        def values(self):
-            raise OSError("cannot look inside")
-    callback("unused").on_train_batch_end(trainer, None, None, Unreadable(), 0)
-
-    from lightning.pytorch.cli import LightningCLI
-    LightningCLI(Model, args=["fit", "--config", "cli.yaml"], save_config_callback=None)
-    """)
+    told = lab.run_program("lightning/every_stage.py")
     assert "cannot look inside); training goes on" in told.stderr
     told = told.told
     assert "Did you mean 'probing_interval'?" in told["refusal"]
@@ -148,15 +75,7 @@ def test_the_example_logs_both_ddp_ranks_to_every_logger(lab, store):
 
 def test_ddp_spawn_under_pytorch_lightning_with_wandb(lab):
     lab.gpus(2, watts=[100, 300])
-    lab.run(f"""
-    import pytorch_lightning as pl
-    {CALLBACK}
-    {MODEL}
-    if __name__ == "__main__":
-        logger = pl.loggers.WandbLogger(project="spawned", offline=True)
-        callback = GPUMonitorCallback(warmup_time=0, probing_interval=0.2, flush_timeout=90)
-        pl.Trainer(max_epochs=2, devices=2, strategy="ddp_spawn", logger=logger, callbacks=callback, **QUIET).fit(Model())
-    """)
+    lab.run_program("lightning/ddp_spawn.py", LIGHTNING_PACKAGE="pytorch_lightning")
     summary = lab.summary()
     assert (summary.complete, summary.world_size, summary.samples) == (True, 2, 40)
     assert [gpu.mean_power_W for gpu in summary.gpus] == pytest.approx([100, 300], rel=0.1)

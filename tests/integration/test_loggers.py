@@ -7,42 +7,11 @@ import pytest
 
 from itwin_profile.loggers import MLFlowLogger
 
-WITH_SAMPLES = """
-    import time
-    from itwin_profile import GPUMonitor
-    from itwin_profile.loggers import *
-    logger = {logger}
-    with logger.start_logging(), GPUMonitor(logger, warmup_time=0, probing_interval=0.25, flush_timeout=150):
-        logger.save_hyperparameters(dict(lr=0.1, api_key="s3cret-value"))
-        for step in range(3):
-            time.sleep(0.7)
-            logger.log(1 / (step + 1), "loss", step=step)
-        logger.log("a note", "note", kind="text")
-"""
+WITH_SAMPLES = "loggers/with_samples.py"
 
 
 def test_mlflow_logger_takes_every_kind_of_item(lab, store):
-    told = lab.run("""
-        import matplotlib.figure, mlflow, numpy, pathlib, torch
-        from itwin_profile.loggers import MLFlowLogger
-        from scripted import tell
-        model, logger = torch.nn.Linear(2, 1), MLFlowLogger(experiment_name="kinds", run_name="mine", run_description="why")
-        pathlib.Path("data.csv").write_text("1,2")
-        with logger.start_logging():
-            logger.log(torch.tensor(0.5), "loss (%)", step=3)
-            logger.log(9.0, "dropped", batch_idx=1)
-            logger.save_hyperparameters({"optimizer": {"lr": 0.1}, "hf_token": "hf_abcdef", "max_tokens": 5})
-            logger.log(0.2, "optimizer.lr", kind="param")
-            logger.log("hello", "notes/first", kind="text")
-            logger.log({"a": numpy.arange(2)}, "table", kind="dict")
-            logger.log(matplotlib.figure.Figure(), "plot", kind="figure")
-            logger.log(numpy.zeros((4, 4, 3)), "picture", kind="image")
-            logger.log("data.csv", "inputs", kind="artifact")
-            logger.log(model, "model", kind="model")
-            mlflow.log_metric("fluent", 1)
-            loaded = mlflow.pytorch.load_model(f"runs:/{logger.run_id}/model")
-            tell(same=torch.equal(loaded.weight, model.weight), table=mlflow.artifacts.load_dict(f"runs:/{logger.run_id}/table.json"))
-    """).told
+    told = lab.run_program("loggers/every_kind.py").told
     (run,) = store.runs()
     assert told == {"same": True, "table": {"a": [0, 1]}}
     assert (run.info.run_name, run.info.status, run.data.tags["mlflow.note.content"]) == ("mine", "FINISHED", "why")
@@ -68,7 +37,7 @@ def test_mlflow_logger_ends_only_the_runs_that_it_made(store):
 
 def test_mlflow_logger_and_its_samples_share_a_run(lab, server):
     lab.gpus(watts=[200])
-    lab.run(WITH_SAMPLES.format(logger=f"MLFlowLogger(experiment_name={server.experiment!r})"))
+    lab.run_program(WITH_SAMPLES, "MLFlowLogger", json.dumps({"experiment_name": server.experiment}))
     (run,) = server.runs()
     assert [each.step for each in server.history(run, "loss")] == [0, 1, 2]
     assert len(server.values(run, "gpu_power_W")) >= 8
@@ -79,7 +48,7 @@ def test_tensorboard_keeps_samples_off_the_users_step_axis(lab):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     lab.gpus(watts=[200])
-    lab.run(WITH_SAMPLES.format(logger="TensorBoardLogger()"))
+    lab.run_program(WITH_SAMPLES, "TensorBoardLogger", "{}")
     own, gpu = (
         EventAccumulator(str(lab.folder / "mllogs/tensorboard" / run)).Reload() for run in ("rank-0", "gpu-rank-0")
     )
@@ -112,7 +81,7 @@ def read_wandb(path):
 
 def test_wandb_keeps_samples_off_the_users_step_axis(lab):
     lab.gpus(watts=[200])
-    lab.run(WITH_SAMPLES.format(logger="WandBLogger(offline_mode=True)"), HOME=lab.folder)
+    lab.run_program(WITH_SAMPLES, "WandBLogger", json.dumps({"offline_mode": True}), HOME=lab.folder)
     runs = [read_wandb(path) for path in lab.folder.glob("mllogs/wandb/wandb/offline-run-*/*.wandb")]
     (own, config), (gpu, _) = sorted(runs, key=lambda run: "loss" not in run[0][0])
     assert [(row["_step"], row["loss_step"]) for row in own] == [(0, 0), (1, 1), (2, 2)]

@@ -12,22 +12,6 @@ from tests.support.programs import free_port
 from tests.support.trackers import Tracker
 
 PATIENT = {"ITWIN_PROFILE_FLUSH_TIMEOUT": 150, "ITWIN_PROFILE_FINISH_TIMEOUT": 150, "ITWIN_PROFILE_START_TIMEOUT": 60}
-BURSTY_TRAINER = """
-    import os, simgpu
-    from itwin_profile import measure_gpu_utilization
-    from itwin_profile.trainer import TorchTrainer
-    from scripted import bursts, truth
-
-    class BurstyTrainer(TorchTrainer):
-        @measure_gpu_utilization
-        def train(self):
-            self.board = simgpu.boards()[self.strategy.local_rank()]
-            with truth(self.board):
-                super().train()
-
-        def on_epoch_end(self, metrics):
-            bursts(self.board, float(os.environ["SECONDS"]) * (1 - self.strategy.local_rank() / 4) / self.epochs)
-"""
 
 
 @pytest.mark.parametrize(
@@ -36,7 +20,7 @@ BURSTY_TRAINER = """
 def test_two_ddp_ranks_log_their_own_gpus(lab, request, vendor, tracker, seconds, error):
     tracker = request.getfixturevalue(tracker)
     lab.gpus(2, vendor)
-    lab.write("bursty.py", BURSTY_TRAINER)
+    lab.copy_program("trainer/bursty.py", "bursty.py")
     overrides = ["_target_=bursty.BurstyTrainer", "epochs=2", f"logger.experiment_name='{tracker.experiment or 'ddp'}'"]
     result = lab.torchrun(
         2, "-m", "itwin_profile", "train", ROOT / "configs/ddp.yaml", *overrides, SECONDS=seconds, **PATIENT
@@ -58,7 +42,7 @@ def test_two_ddp_ranks_log_their_own_gpus(lab, request, vendor, tracker, seconds
 
 def test_the_mlflow_ui_shows_both_charts_and_the_report(lab, server, page):
     lab.gpus()
-    lab.write("bursty.py", BURSTY_TRAINER)
+    lab.copy_program("trainer/bursty.py", "bursty.py")
     overrides = ["_target_=bursty.BurstyTrainer", "epochs=2", f"logger.experiment_name='{server.experiment}'"]
     lab.cli("train", ROOT / "configs/quickstart.yaml", *overrides, SECONDS=6, **PATIENT)
     (worker,), job = server.workers(), server.job()
@@ -108,33 +92,7 @@ def test_several_loggers_each_get_losses_and_samples(lab, store):
 
 def test_a_failure_marks_the_runs_and_resuming_ends_where_an_unbroken_run_does(lab, store):
     lab.gpus(watts=[200])
-    told = lab.run(
-        """
-        import mlflow, torch
-        from itwin_profile.loggers import MLFlowLogger
-        from itwin_profile.trainer import TorchTrainer
-        from itwin_profile.trainer.digits import DigitsNet, load_digits
-        from scripted import tell
-
-        class Crashes(TorchTrainer):
-            def on_epoch_end(self, metrics):
-                if self.current_epoch == 1:
-                    raise MemoryError
-
-        def train(kind, **options):
-            torch.manual_seed(0)
-            return kind(epochs=3, model=DigitsNet(4), **options).execute(load_digits(), load_digits("validation"))
-
-        options = dict(logger=MLFlowLogger(), measure_gpu_data=True, checkpoints_location="saved", resume=True)
-        try:
-            train(Crashes, **options)
-        except MemoryError:
-            tell(statuses=list(mlflow.search_runs(search_all_experiments=True).status))
-        resumed, unbroken = train(TorchTrainer, **options), train(TorchTrainer)
-        tell(same=all(map(torch.equal, resumed.parameters(), unbroken.parameters())))
-    """,
-        **PATIENT,
-    ).told
+    told = lab.run_program("trainer/crashes_and_resumes.py", **PATIENT).told
     assert told == {"statuses": ["FAILED", "FAILED"], "same": True}
     (worker,), job = store.workers(), store.job()
     assert [each.step for each in store.history(worker, "train_loss")] == [0, 1, 1, 2]

@@ -17,18 +17,7 @@ from tests.support.programs import free_port, require_program
 from tests.support.prometheus import PrometheusServer
 from tests.support.waiting import wait_until
 
-TRAIN = """
-    import os
-    from itwin_profile import GPUMonitor, phase
-    from itwin_profile.loggers import PrometheusLogger
-    from scripted import wait_for_file
-
-    logger = PrometheusLogger(port=int(os.environ["PORT"]))
-    with logger.start_logging(int(os.environ["RANK"])), GPUMonitor(logger, warmup_time=0, probing_interval=0.5):
-        logger.log(0.5, "loss")
-        with phase("epoch"), phase('the "hard" part'):
-            wait_for_file("stop")
-"""
+TRAIN = "loggers/serves_metrics.py"
 
 
 def scrape(port):

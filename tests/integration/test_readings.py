@@ -9,17 +9,8 @@ from tests.support.waiting import wait_until
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 def test_stats_and_snapshots_follow_the_gpus_that_the_process_uses(lab, vendor):
     lab.gpus(3, vendor, watts=[100, 200, 300])
-    told = lab.run(
-        """
-        import dataclasses, os, simgpu
-        from itwin_profile import get_gpu_stats, take_snapshots
-        from scripted import tell
-        tell(guessed=get_gpu_stats(), pid=os.getpid())
-        simgpu.boards()[1].pid = simgpu.boards()[2].pid = os.getpid()
-        tell(both=get_gpu_stats(), snapshot=dataclasses.asdict(take_snapshots()))
-    """,
-        CUDA_VISIBLE_DEVICES="2,1,0",
-        ITWIN_PROFILE_START_TIMEOUT=60,
+    told = lab.run_program(
+        "readings/before_and_after_use.py", CUDA_VISIBLE_DEVICES="2,1,0", ITWIN_PROFILE_START_TIMEOUT=60
     ).told
     assert told["guessed"] == {
         "gpu_power_W": 300, "gpu_utilization_percent": 80, "gpu_memory_used_MiB": 1024, "gpu_temperature_C": 40,
@@ -43,17 +34,7 @@ def test_stats_and_snapshots_follow_the_gpus_that_the_process_uses(lab, vendor):
 @pytest.mark.parametrize("fault", ["CRASH", "HANG", "LOST"])
 def test_a_drivers_fault_gives_no_readings_and_does_no_harm(lab, fault):
     lab.gpus()
-    result = lab.run(
-        f"""
-        import os, simgpu
-        from itwin_profile import get_gpu_stats
-        from scripted import tell
-        simgpu.boards()[0].faults = simgpu.Fault.{fault}
-        tell(stats=[get_gpu_stats(start_timeout=2) for _ in range(50)])
-        os.kill(os.getpid(), 9)
-    """,
-        exit_code=-9,
-    )
+    result = lab.run_program("readings/faulty_driver.py", fault, exit_code=-9)
     assert result.told["stats"] == [{}] * 50
     assert len(result.stderr.splitlines()) == 1
     wait_until(lambda: not lab.processes(), "the reader to leave")
@@ -61,22 +42,7 @@ def test_a_drivers_fault_gives_no_readings_and_does_no_harm(lab, fault):
 
 def test_on_collect_gets_each_intervals_range_until_it_returns_false(lab):
     lab.gpus()
-    told = lab.run("""
-        import os, simgpu
-        from itwin_profile import GPUMonitor
-        from scripted import bursts, tell
-        calls = []
-
-        def collect(values):
-            calls.append({**values, "pid": os.getpid()})
-            return len(calls) < 3
-
-        with GPUMonitor(on_collect=collect):
-            while len(calls) < 3:
-                bursts(simgpu.boards()[0], 0.5)
-            bursts(simgpu.boards()[0], 2)
-        tell(calls=calls, pid=os.getpid())
-    """).told
+    told = lab.run_program("readings/collects_three_times.py").told
     assert [call["pid"] for call in told["calls"]] == [told["pid"]] * 3
     assert all(call["gpu_power_W/min"] <= call["gpu_power_W/mean"] <= call["gpu_power_W/max"] for call in told["calls"])
     assert any((call["gpu_power_W/min"], call["gpu_power_W/max"]) == (70, 600) for call in told["calls"])
@@ -84,10 +50,5 @@ def test_on_collect_gets_each_intervals_range_until_it_returns_false(lab):
 
 
 def test_an_on_collect_that_raises_is_reported_once(lab):
-    result = lab.run("""
-        import time
-        from itwin_profile import GPUMonitor
-        with GPUMonitor(on_collect=lambda values: 1 / 0, probing_interval=0.2):
-            time.sleep(1.5)
-    """)
+    result = lab.run_program("readings/on_collect_raises.py")
     assert result.stderr.count("ZeroDivisionError") == 1

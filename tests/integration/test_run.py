@@ -6,39 +6,25 @@ import sys
 
 import pytest
 
-from tests.integration.test_lightning import CALLBACK, MODEL
-from tests.support.lab import ROOT, nvidia_uuid
+from tests.support.lab import PROGRAMS, ROOT, nvidia_uuid
 from tests.support.waiting import wait_until
 
 RUN = (sys.executable, "-m", "itwin_profile", "run")
-INTROSPECTS = """
-    import atexit, os, pickle, signal, sys
-    import __main__, neighbour
-
-    class Own: ...
-
-    print(__name__, __file__, __package__, __spec__ and __spec__.name, sys.argv, sys.path[0], sorted(globals()))
-    print(vars(__main__) is globals(), sys.stdin.read(), os.environ["PYTHONPATH"])
-    print([signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)])
-    print([name for name in ("torch", "mlflow", "typer", "numpy") if name in sys.modules], flush=True)
-    atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own())))))
-    exec(sys.argv[-1])
-"""
 
 
 @pytest.mark.parametrize(
     ("program", "ending", "outcome"),
     [
-        (["tools/__main__.py"], "pass", "returned"),
-        (["tools/__main__.py"], "1 / 0", "raised"),
-        (["tools/__main__.py"], "os.kill(os.getpid(), signal.SIGINT); signal.pause()", "raised"),
-        (["tools"], "sys.exit('no data')", "raised"),
-        (["-m", "tools"], "sys.exit(7)", "raised"),
+        (["tools/__main__.py"], "return", "returned"),
+        (["tools/__main__.py"], "exception", "raised"),
+        (["tools/__main__.py"], "interrupt", "raised"),
+        (["tools"], "message", "raised"),
+        (["-m", "tools"], "exit code", "raised"),
     ],
 )
 def test_a_script_behaves_as_under_plain_python(lab, program, ending, outcome):
     lab.gpus()
-    lab.write("tools/__main__.py", INTROSPECTS)
+    lab.copy_program("run/introspects.py", "tools/__main__.py")
     lab.write("neighbour.py" if "-m" in program else "tools/neighbour.py", "")
     arguments = [*program, "--lr", "0.1", "--help", "--", "two words", "--savedir", "-m", ending]
     plain, measured = (
@@ -56,8 +42,7 @@ def test_a_script_behaves_as_under_plain_python(lab, program, ending, outcome):
 
 def test_sigterm_ends_the_script_and_the_recording_is_kept(lab):
     lab.gpus(watts=[200])
-    lab.write("train.py", "import scripted, time; time.sleep(1); scripted.tell(started=True); time.sleep(300)")
-    process = lab.spawn(*RUN, "train.py")
+    process = lab.spawn(*RUN, PROGRAMS / "run/sleeps_on.py")
     process.wait_to_be_told("started")
     process.popen.terminate()
     process.finish(-signal.SIGTERM)
@@ -80,21 +65,9 @@ def test_plain_pytorch_gets_a_new_run_and_idle_causes(lab, store):
 
 def test_ranks_under_srun_join_the_run_that_rank_0_opens_late(lab, store):
     lab.gpus(2, watts=[100, 300])
-    lab.write(
-        "train.py",
-        f"""
-        import os, time
-        time.sleep(2)
-        if os.environ["SLURM_PROCID"] == "0":
-            import mlflow
-            mlflow.set_tracking_uri("{lab.env.pop("MLFLOW_TRACKING_URI")}")
-            mlflow.set_experiment("theirs")
-            with mlflow.start_run(run_name="opened late"):
-                pass
-        """,
-    )
+    script = PROGRAMS / "run/opens_a_run_late.py"
     slurm = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_NTASKS": 2}
-    command = [*RUN, "--warmup-time", 0, "--flush-timeout", 90, "train.py"]
+    command = [*RUN, "--warmup-time", 0, "--flush-timeout", 90, script, lab.env.pop("MLFLOW_TRACKING_URI")]
     for rank in [lab.spawn(*command, **slurm, SLURM_PROCID=rank, SLURM_LOCALID=rank) for rank in range(2)]:
         rank.finish()
     job = store.job()
@@ -107,26 +80,9 @@ def test_ranks_under_srun_join_the_run_that_rank_0_opens_late(lab, store):
 
 def test_ranks_that_lightning_launches_are_measured_and_loader_workers_are_not(lab, store):
     lab.gpus(3, watts=[100, 300, 500])
-    lab.write("site/sitecustomize.py", "MARK = 'theirs'")
-    lab.write(
-        "train.py",
-        f"""
-    import sitecustomize, sys, lightning.pytorch as pl
-    {MODEL}
-    class Own(pl.Callback): ...
-
-    from lightning.pytorch.cli import LightningCLI
-    defaults = dict(max_epochs=2, devices=2, logger=False, callbacks=[Own()], **QUIET)
-    trainer = LightningCLI(Model, trainer_defaults=defaults, save_config_callback=None, run=False).trainer
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(16, 2), batch_size=4, num_workers=2))
-    names = [type(each).__name__ for each in trainer.callbacks]
-    {CALLBACK}
-    has_ours = [type(each).__name__ for each in pl.Trainer(callbacks=GPUMonitorCallback(), **QUIET).callbacks]
-    tell(**{{f"rank {{trainer.global_rank}}": [sitecustomize.MARK, names, has_ours.count("GPUMonitorCallback")]}})
-    """,
-    )
-    path = f"{lab.folder / 'site'}:{lab.env['PYTHONPATH']}"
-    result = lab.cli("run", "--flush-timeout", 90, "train.py", PYTHONPATH=path)
+    script = PROGRAMS / "lightning/launches_its_ranks.py"
+    path = f"{PROGRAMS / 'run/site'}:{lab.env['PYTHONPATH']}"
+    result = lab.cli("run", "--flush-timeout", 90, script, PYTHONPATH=path)
 
     job, summary = store.job(), lab.summary()
     assert [run.info.run_name for run in store.workers()] == ["worker_0", "worker_1"]
@@ -156,7 +112,7 @@ def test_ranks_that_lightning_launches_are_measured_and_loader_workers_are_not(l
     ],
 )
 def test_wrong_use_is_refused_before_the_script_runs(lab, arguments, complaint):
-    lab.write("train.py", "print('ran')")
+    lab.copy_program("run/prints.py", "train.py")
     result = lab.cli("run", *arguments, exit_code=2)
     assert complaint in result.stderr
     assert (result.stdout, lab.savedir.exists()) == ("", False)

@@ -16,21 +16,7 @@ from tests.support.programs import free_port
 from tests.support.trackers import MLflowServer, Tracker
 from tests.support.waiting import wait_until
 
-JOB = """
-    import os, time, simgpu
-    from itwin_profile import GPUMonitor
-    from itwin_profile.loggers import MLFlowLogger
-    from scripted import meet, tell, truth, wait_for_file
-
-    meet(int(os.environ.get("WORLD_SIZE", 1)))
-    logger = MLFlowLogger(experiment_name=os.environ.get("EXPERIMENT", "test"))
-    with GPUMonitor(logger, warmup_time=0, probing_interval=0.5, start_timeout=60) as monitor:
-        with truth(simgpu.boards()[int(os.environ.get("RANK", 0))]):
-            tell(started=True)
-            time.sleep(float(os.environ["SECONDS"])) if "SECONDS" in os.environ else wait_for_file("stop")
-        stopping_at = time.monotonic()
-    tell(stop_s=time.monotonic() - stopping_at)
-"""
+JOB = "tracker/job.py"
 PATIENT = {"ITWIN_PROFILE_FLUSH_TIMEOUT": 150, "ITWIN_PROFILE_FINISH_TIMEOUT": 150}
 
 
@@ -50,23 +36,7 @@ def has_samples(tracker):
 
 def test_calls_write_into_the_active_run_continue_its_series_and_leave_its_status(lab, store):
     lab.gpus(watts=[200])
-    told = lab.run(
-        """
-        import time, mlflow
-        from itwin_profile import GPUMonitor
-        from scripted import tell
-        with mlflow.start_run() as run:
-            energies = []
-            for _ in range(2):
-                with GPUMonitor() as monitor:
-                    time.sleep(2)
-                energies.append(monitor.summary.gpu_energy_J)
-            now = mlflow.get_run(run.info.run_id)
-            tell(energies=energies, status=now.info.status, at_return=now.data.metrics["gpu_energy_J"])
-    """,
-        SLURM_JOB_ID=77,
-        **PATIENT,
-    ).told
+    told = lab.run_program("tracker/two_calls_in_a_run.py", SLURM_JOB_ID=77, **PATIENT).told
     (run,) = store.runs()
     steps, energies = [metric.step for metric in store.history(run, "gpu_power_W")], store.values(run, "gpu_energy_J")
     assert told["status"] == "RUNNING"
@@ -90,7 +60,7 @@ def test_a_server_that_is_down_for_30_s_gets_every_point_once(lab, empty_store):
     server = MLflowServer(Path(shutil.copy(empty_store, lab.folder))).start()
     try:
         tracker = Tracker(server.uri)
-        trainer = lab.start(JOB, MLFLOW_TRACKING_URI=server.uri, **PATIENT)
+        trainer = lab.start_program(JOB, MLFLOW_TRACKING_URI=server.uri, **PATIENT)
         wait_until(lambda: has_samples(tracker), "the first samples")
         server.stop()
         stopped_s = lab.summary().duration_s
@@ -110,7 +80,7 @@ def test_503s_hangs_and_lost_answers_cost_no_sample_and_no_secret_is_kept(lab, s
     lab.gpus(watts=[200])
     proxy.fault = "503"
     uri = proxy.uri.replace("//", "//alice:hunter2-password@")
-    trainer = lab.start(JOB, MLFLOW_TRACKING_URI=uri, MLFLOW_HTTP_REQUEST_TIMEOUT=3, **PATIENT)
+    trainer = lab.start_program(JOB, MLFLOW_TRACKING_URI=uri, MLFLOW_HTTP_REQUEST_TIMEOUT=3, **PATIENT)
     for fault, path in (("503", "/health"), ("lost answers", "log-batch"), (None, "log-batch"), ("hang", "")):
         proxy.fault = fault
         wait_until(lambda: any(each[0] == fault and each[1].endswith(path) for each in proxy.requests), fault)  # noqa: B023
@@ -129,7 +99,7 @@ def test_503s_hangs_and_lost_answers_cost_no_sample_and_no_secret_is_kept(lab, s
 def test_a_server_gone_for_good_delays_nothing_and_sync_makes_the_runs_later(lab, store):
     lab.gpus(watts=[200])
     dead = f"http://127.0.0.1:{free_port()}"
-    result = lab.run(JOB, SECONDS=2, MLFLOW_TRACKING_URI=dead, ITWIN_PROFILE_FLUSH_TIMEOUT=3)
+    result = lab.run_program(JOB, SECONDS=2, MLFLOW_TRACKING_URI=dead, ITWIN_PROFILE_FLUSH_TIMEOUT=3)
     assert result.told["stop_s"] < 3 + 2
     (line,) = [line for line in result.stderr.splitlines() if "itwin-profile sync" in line]
     folder = line.split()[-1]
@@ -144,7 +114,7 @@ def test_a_server_gone_for_good_delays_nothing_and_sync_makes_the_runs_later(lab
 
 def test_after_sigkill_to_the_group_sync_delivers_the_rest(lab, store):
     lab.gpus(watts=[200])
-    trainer = lab.start(JOB)
+    trainer = lab.start_program(JOB)
     wait_until(lambda: has_samples(store), "the first samples")
     wait_until(lambda: len(recorded(lab)) > len(store.history(store.workers()[0], "gpu_power_W")), "a backlog")
     os.killpg(trainer.pid, signal.SIGKILL)
@@ -163,11 +133,9 @@ def test_after_sigkill_to_the_group_sync_delivers_the_rest(lab, store):
 
 def test_two_nodes_with_no_shared_disk_give_one_total(lab, server):
     lab.gpus(4, watts=[100, 200, 300, 400])
-    script = JOB.replace(
-        "    meet(",
-        '    os.environ["CUDA_VISIBLE_DEVICES"] = "0,1" if os.environ["GROUP_RANK"] == "0" else "2,3"\n    meet(',
+    ranks = lab.run_ranks(
+        "tracker/two_gpus_a_node.py", 4, per_node=2, SECONDS=20, ITWIN_PROFILE_SAVEDIR="node-{node}", **PATIENT
     )
-    ranks = lab.run_ranks(script, 4, per_node=2, SECONDS=20, ITWIN_PROFILE_SAVEDIR="node-{node}", **PATIENT)
     true_J, job = sum(rank.told["true_J"] for rank in ranks), server.job()
     assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(true_J, rel=0.01)
     assert np.median(server.values(job, "job_gpu_power_W")) == pytest.approx(1000, rel=0.02)
@@ -198,13 +166,13 @@ def test_several_nodes_only_record_for_a_store_on_disk_and_a_missing_rank_is_nam
 def test_a_requeued_job_adds_to_its_total_from_another_node(lab, store):
     lab.gpus(watts=[200])
     slurm = {"SLURM_JOB_ID": 5, "SLURM_STEP_ID": 0, **PATIENT}
-    first = lab.start(JOB, ITWIN_PROFILE_SAVEDIR="node-a", **slurm)
+    first = lab.start_program(JOB, ITWIN_PROFILE_SAVEDIR="node-a", **slurm)
     wait_until(lambda: has_samples(store), "the first samples")
     os.killpg(first.pid, signal.SIGTERM)
     first.finish(-signal.SIGTERM)
     wait_until(lambda: not lab.processes(), "the sampler to leave")
     assert store.job().info.status == "KILLED"
-    lab.run(JOB, SECONDS=2, ITWIN_PROFILE_SAVEDIR="node-b", SLURM_RESTART_COUNT=1, **slurm)
+    lab.run_program(JOB, SECONDS=2, ITWIN_PROFILE_SAVEDIR="node-b", SLURM_RESTART_COUNT=1, **slurm)
     (worker,), job = store.workers(), store.job()
     both_J = lab.summary("node-a").gpu_energy_J + lab.summary("node-b").gpu_energy_J
     assert [job.data.metrics["job_gpu_energy_J"], worker.data.metrics["gpu_energy_J"]] == pytest.approx(
@@ -216,13 +184,7 @@ def test_a_requeued_job_adds_to_its_total_from_another_node(lab, store):
 
 def test_eight_ranks_open_one_new_sqlite_store_at_once(lab):
     lab.gpus(8, watts=[100] * 8)
-    own_writes = """
-    if os.environ["RANK"] == "0":
-        with logger.start_logging():
-            logger.log(0.5, "loss")
-    os._exit(0)  # The job's totals are not this test's subject, and would double its time.
-    """
-    lab.run_ranks(JOB + own_writes, 8, SECONDS=2, **PATIENT)
+    lab.run_ranks("tracker/job_then_own_writes.py", 8, SECONDS=2, **PATIENT)
     store = Tracker(f"sqlite:///{lab.folder}/mllogs/mlflow/mlflow.db")
     assert [len(store.history(run, "gpu_energy_J")) for run in store.workers()] == [
         len(call.rows()) for call in sorted(lab.recording().calls, key=lambda call: call.global_rank)
@@ -233,7 +195,7 @@ def test_eight_ranks_open_one_new_sqlite_store_at_once(lab):
 def test_with_an_unwritable_savedir_the_tracker_still_gets_samples_and_total(lab, store):
     lab.gpus(watts=[200])
     lab.write("itwin-profile", "a file, where the folder should be")
-    result = lab.run(JOB, SECONDS=2, TMPDIR=lab.folder, **PATIENT)
+    result = lab.run_program(JOB, SECONDS=2, TMPDIR=lab.folder, **PATIENT)
     assert result.stderr.count("cannot write") == 1
     assert len(store.values(store.workers()[0], "gpu_power_W")) == 4
     assert store.job().data.metrics["job_gpu_energy_J"] == pytest.approx(result.told["true_J"], rel=0.03)
@@ -241,6 +203,6 @@ def test_with_an_unwritable_savedir_the_tracker_still_gets_samples_and_total(lab
 
 def test_offline_skips_the_tracker(lab, proxy):
     lab.gpus(watts=[200])
-    assert "itwin-profile sync" in lab.run(JOB, SECONDS=1, ITWIN_PROFILE_OFFLINE="true").stderr
+    assert "itwin-profile sync" in lab.run_program(JOB, SECONDS=1, ITWIN_PROFILE_OFFLINE="true").stderr
     assert not proxy.requests
     assert lab.summary().complete

@@ -49,12 +49,7 @@ def test_the_report_renders_offline_and_names_stay_text(lab, page, ranks):
 
 
 def test_every_view_of_a_job_with_no_gpu(lab, page):
-    lab.run("""
-        import time
-        from itwin_profile import GPUMonitor, phase
-        with GPUMonitor(probing_interval=0.2, warmup_time=0), phase("epoch"):
-            time.sleep(1.5)
-    """)
+    lab.run_program("views/one_epoch.py")
     lab.cli("report", "-o", "report.html")
     open_offline(page, lab.folder / "report.html")
     assert page.locator("h1").inner_text() == "No GPU was measured"
@@ -68,13 +63,7 @@ def test_every_view_of_a_job_with_no_gpu(lab, page):
 
 def test_the_mean_utilisation_is_not_that_of_a_moment_after_the_warm_up(lab):
     lab.gpus()
-    result = lab.run("""
-        import time, simgpu
-        from itwin_profile import GPUMonitor
-        with GPUMonitor(warmup_time=3, start_timeout=60):
-            simgpu.boards()[0].work(2.8)
-            time.sleep(0.4)
-    """)
+    result = lab.run_program("views/busy_during_warm_up.py")
     percent = lab.summary().gpu_utilization_percent
     assert percent > 70
     assert f"{percent:.0f}% utilisation" in result.stderr

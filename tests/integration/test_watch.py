@@ -11,12 +11,7 @@ def test_watch_waits_for_a_job_follows_it_and_leaves_its_summary(lab):
     command = (sys.executable, "-m", "itwin_profile", "summary", "--watch")
     watching, interrupted = lab.spawn(*command), lab.spawn(*command, FORCE_COLOR=1, TERM="xterm", COLUMNS=120)
     wait_until(lambda: "Waiting" in watching.stdout, "the first table")
-    training = lab.start("""
-        from itwin_profile import GPUMonitor, phase
-        from scripted import wait_for_file
-        with GPUMonitor(probing_interval=0.25), phase("[red]epoch"):
-            wait_for_file("stop")
-    """)
+    training = lab.start_program("views/markup_in_a_phase.py")
     wait_until(lambda: "rank 0, GPU 0" in watching.stdout, "the live table")
     wait_until(lambda: interrupted.stdout.count("[red]epoch") >= 2, "a redrawn table")
     interrupted.popen.send_signal(signal.SIGINT)

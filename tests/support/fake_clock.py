@@ -1,6 +1,6 @@
-"""Runs the sampler's own logic on a fake clock, against a model of a card. A minute of a job takes a fraction of a second.
+"""Runs the sampler's own logic on a fake clock, against a model of a card.
 
-The model follows `simgpu/board.h`, and takes the same `Card`.
+A minute of a job takes a fraction of a second. The model follows `simgpu/board.h`, and takes the same `Card`.
 """
 
 import math

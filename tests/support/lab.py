@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,13 @@ _MARK = "ITWIN_TEST_LAB"
 
 def nvidia_uuid(index):
     return f"GPU-a{index}000000-5157-4e56-8000-00000000000{index}"
+
+
+def line_of(program, marker):
+    """`name.py:7` for the one line of a file of `tests/programs` that ends with the comment `marker`."""
+    path = PROGRAMS / program
+    (number,) = [number for number, line in enumerate(path.read_text().splitlines(), 1) if line.endswith(marker)]
+    return f"{path.name}:{number}"
 
 
 @cache
@@ -117,13 +125,19 @@ class Lab:
         path.write_text(textwrap.dedent(text).lstrip("\n"))
         return path
 
+    def copy_program(self, name, to):
+        """For a file of `tests/programs` whose name or place is part of the test."""
+        path = self.folder / to
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(PROGRAMS / name, path)
+
     def spawn(self, *command, **env):
         env = {**self.env, **{name: str(value) for name, value in env.items()}}
         self._started.append(Process(list(map(str, command)), self.folder, env, f"process-{len(self._started)}"))
         return self._started[-1]
 
     def start(self, source, *arguments, **env):
-        """Start `source` as train.py, without waiting."""
+        """Start generated `source` as train.py, without waiting. Any other program is a file of `tests/programs`."""
         return self.spawn(sys.executable, self.write("train.py", source), *arguments, **env)
 
     def run(self, source, *arguments, exit_code=0, **env):
@@ -136,9 +150,9 @@ class Lab:
     def run_program(self, name, *arguments, exit_code=0, **env):
         return self.start_program(name, *arguments, **env).finish(exit_code)
 
-    def start_ranks(self, source, count, per_node=None, **env):
-        """Start each rank with torchrun's variables. `{node}` in a variable is replaced."""
-        script, per_node = source if isinstance(source, Path) else self.write("train.py", source), per_node or count
+    def start_ranks(self, name, count, *arguments, per_node=None, **env):
+        """Start each rank of a program with torchrun's variables. `{node}` in a variable is replaced."""
+        per_node = per_node or count
         shared = {
             "WORLD_SIZE": count,
             "LOCAL_WORLD_SIZE": per_node,
@@ -146,17 +160,17 @@ class Lab:
             "MASTER_PORT": free_port(),
         }
         return [
-            self.spawn(
-                sys.executable,
-                script,
+            self.start_program(
+                name,
+                *arguments,
                 **{**shared, "RANK": rank, "LOCAL_RANK": rank % per_node, "GROUP_RANK": rank // per_node},
-                **{name: str(value).replace("{node}", str(rank // per_node)) for name, value in env.items()},
+                **{key: str(value).replace("{node}", str(rank // per_node)) for key, value in env.items()},
             )
             for rank in range(count)
         ]
 
-    def run_ranks(self, source, count, per_node=None, **env):
-        return [rank.finish() for rank in self.start_ranks(source, count, per_node, **env)]
+    def run_ranks(self, name, count, *arguments, per_node=None, **env):
+        return [rank.finish() for rank in self.start_ranks(name, count, *arguments, per_node=per_node, **env)]
 
     def torchrun(self, ranks, *arguments, **env):
         address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]

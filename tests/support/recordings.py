@@ -15,7 +15,8 @@ EPOCH_START = 1_790_000_000.0
 
 def write_call(
     job, rank=0, world_size=1, seconds=20, power_W=300.0, utilization=90.0, start=EPOCH_START, gpu=None,
-    strategy="torch-ddp", profile=None, outcome="returned", extra_events=(), simulated=False, columns=None, age_s=0, **settings,
+    strategy="torch-ddp", profile=None, outcome="returned", extra_events=(), simulated=False, columns=None,
+    age_s=0, **settings,
 ):  # fmt: skip
     """One rank's call, at one sample a second. `power_W` and `utilization` are numbers or arrays."""
     files = StreamFiles(rank_folder(job, rank), f"call-{start:.0f}")

@@ -1,0 +1,12 @@
+"""A user's module with a logger, which says each time that it is imported."""
+
+from itwin_profile.loggers import Logger
+
+
+class FileLogger(Logger):
+    def log(self, item, identifier, kind="metric", step=None, batch_idx=None, **kwargs):
+        with open("logged.txt", "a") as file:
+            print(identifier, step, item, file=file)
+
+
+print("imported")

@@ -1,0 +1,3 @@
+"""Shows that it ran."""
+
+print("ran")

@@ -1,0 +1,3 @@
+"""The user's own, which ours must not hide."""
+
+MARK = "theirs"
