@@ -165,3 +165,16 @@ def test_the_periods_of_a_real_a100_are_found():
     times = [datetime.strptime(row["timestamp"], "%Y/%m/%d %H:%M:%S.%f") for row in rows]
     traits = replay_nvidia_smi(rows, [(each - times[0]).total_seconds() for each in times]).history.traits
     assert (traits.power_period_s, traits.utilization_period_s) == pytest.approx((0.10115, 0.2023), rel=0.01)
+
+
+def test_a_phase_that_ends_while_the_counter_is_still_read_seldom_keeps_its_energy(tmp_path):
+    """The counter is read once in the first second. A figure that is given at all is promised to within 5%."""
+    energies_J = []
+    for seed in range(6):
+        job = Job("h100")
+        for name, watts in (("heavy", 600), ("rest", 122), ("light", 250)):
+            start = job.end
+            job.spans.append(Span((name,), 0, start, job.add(1.03, 1.0, watts=watts).end, 0, 0, 0))
+        phases = Run(tmp_path / str(seed), job, seed).summary.phases
+        energies_J += [each.gpu_energy_J for each in phases if each.name == "rest" and each.gpu_energy_J is not None]
+    assert energies_J == pytest.approx([1.03 * 122] * len(energies_J), rel=0.05)
