@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import time
 from contextlib import closing
 from datetime import datetime, timezone
@@ -61,6 +62,8 @@ def history():
         elsewhere("GPU-t1", "twin"),
         elsewhere("GPU-t2", "twin", labels={"namespace": "another"}),
         elsewhere("GPU-frozen", "frozen", frozen_at=T0 - 1000),
+        elsewhere("GPU-sliced", "slice-1"),
+        elsewhere("GPU-sliced", "slice-2"),
         mig("mig-1", "3", 0.2),
         mig("mig-1", "4", 0.6),
         mig("mig-2", "5", 0.9),
@@ -159,6 +162,26 @@ def test_mig_instances_count_their_gpu_once(fetch):
     assert (own.utilization_percent, own.peak_memory_MiB) == pytest.approx((40, 40_000))
     (gpu,) = fetch(pods=["mig-1", "mig-2"]).gpus
     assert (gpu.energy_J, gpu.shared, gpu.ranks) == (pytest.approx(200 * 600), True, [0, 1])
+
+
+def test_a_gpu_that_is_time_sliced_with_an_unselected_pod_is_shared(fetch):
+    (gpu,) = fetch(pods="slice-1").gpus
+    assert (gpu.energy_J, gpu.shared, gpu.ranks) == (pytest.approx(280 * 600), True, [0])
+    assert any("time-sliced" in note and "slice-2" in note for note in gpu.quality)
+    assert not fetch(pods="a.b").gpus[0].shared
+
+
+@pytest.mark.parametrize("status", [400, 422])
+def test_a_server_that_refuses_a_regex_on_the_name_is_asked_for_each_metric(fetch, prometheus, status):
+    fetch(pods="a.b")
+    direct = fetch.recording.calls[0].rows()
+    with closing(Gateway(prometheus.url, name_regex_status=status)) as gateway:
+        assert fetch(prometheus_url=gateway.url, pods="a.b").gpu_energy_J == pytest.approx(280 * 600)
+    assert fetch.recording.calls[0].rows().tobytes() == direct.tobytes()
+    refused, *later = gateway.queries
+    assert not [query for query in later if "__name__=~" in query]
+    asked = [re.search(r'__name__="(\w+)"', query)[1] for query in later if ",pod=~" in query]
+    assert sorted(asked) == sorted(re.findall(r"DCGM_\w+", refused))
 
 
 def test_without_a_counter_power_is_integrated(fetch):

@@ -10,7 +10,7 @@ import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlencode
+from urllib.parse import parse_qs, urlencode
 
 from tests.support.programs import free_port, kill_tree, require_program
 from tests.support.waiting import wait_until
@@ -160,12 +160,17 @@ class PrometheusServer:
 
 
 class Gateway(_Server):
-    """Before Prometheus. `fault` is "hang", a (status, headers, body) to answer with, or None."""
+    """Before Prometheus. `fault` is "hang", a (status, headers, body) to answer with, or None.
 
-    def __init__(self, upstream, authorization=None, certificate=None):
+    With `name_regex_status` it refuses any query that has a regex on `__name__`, as Google's service does.
+    """
+
+    def __init__(self, upstream, authorization=None, certificate=None, name_regex_status=None):
         self._upstream, self.authorization = upstream, authorization
         self.fault = None
         self.requests = 0
+        self.queries = []
+        self._name_regex_status = name_regex_status
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if certificate else None
         if tls:
             tls.load_cert_chain(certificate, certificate.with_suffix(".key"))
@@ -184,6 +189,9 @@ class Gateway(_Server):
             return fault
         if request.headers.get("Authorization") != self.authorization:
             return 401, {}, b"Unauthorized"
+        self.queries += (queries := parse_qs(body.decode()).get("query", []))
+        if self._name_regex_status and any("__name__=~" in query for query in queries):
+            return self._name_regex_status, {}, b'{"status":"error","error":"=~ is unsupported for __name__"}'
         with urllib.request.urlopen(self._upstream + request.path, body, timeout=60) as answer:
             return 200, {}, answer.read()
 
