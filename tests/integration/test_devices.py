@@ -145,10 +145,11 @@ def test_another_users_process_marks_the_figure_as_shared(lab):
 
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 def test_backends_have_itwinais_methods(lab, vendor):
-    lab.gpus(4, vendor, watts=WATTS)
+    noise = lab.gpus(4, vendor, watts=WATTS)[0].card.noise
     told = lab.run_program("devices/itwinais_methods.py", CUDA_VISIBLE_DEVICES="3,1").told
     library = {"nvidia": "pynvml", "amd": "amdsmi"}[vendor]
-    assert told == {"type": vendor, "library": library, "ids": [3, 1], "readings": [400, 200, 80]}
+    readings = [pytest.approx(400, rel=noise), pytest.approx(200, rel=noise), 80]
+    assert told == {"type": vendor, "library": library, "ids": [3, 1], "readings": readings}
 
 
 def test_a_plug_in_needs_only_itwinais_methods(lab):

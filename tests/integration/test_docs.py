@@ -16,11 +16,11 @@ def run_example(lab, name):
     return lab.spawn(sys.executable, lab.write(name, EXAMPLES[name]), **patient).finish()
 
 
-# What each prints on a GPU that draws 200 W
+# What each prints on a GPU that draws 200 W, and whose readings are off by up to 2%
 PRINTS = {
     "decorated.py": r"2\.\d s, [34]\d\d J of GPU energy",
     "monitored.py": r"[34]\d\d\.\d+ GPU idle 20%",
-    "readings.py": r"(?s)'gpu_power_W': 200.0.*Simulated NVIDIA H100.*\n[12]\d\d\.\d+ 2\d\d\.\d+",
+    "readings.py": r"(?s)'gpu_power_W': (19[6-9]|20[0-4])\.\d.*Simulated NVIDIA H100.*\n[12]\d\d\.\d+ 2\d\d\.\d+",
     "my_trainer.py": r"step 1\] lr=0.001",
     "own_logging.py": r"(?s)loss=0.25.*labels saved",
     "phases.py": r"epoch/validation 0\.\d+ \d+\.\d+",

@@ -1,6 +1,7 @@
 """Many nodes, on torchrun."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,14 +14,18 @@ from tests.support.waiting import wait_until
 def test_a_stock_lightning_script_on_two_nodes_of_two_ranks(lab, server):
     import torch
 
-    boards = lab.gpus(4, watts=[0] * 4)
+    boards = lab.gpus(4, watts=[1] * 4)  # Next to nothing while idle, but enough to keep the counters moving.
     script = PROGRAMS / "lightning/stock.py"
     env = {"SLURM_JOB_ID": 41, "SLURM_GPUS_ON_NODE": 2, "MASTER_PORT": free_port(), "ITWIN_PROFILE_FLUSH_TIMEOUT": 90}
     env.update(PATH=f"{PROGRAMS / 'launch/bin'}:{lab.env['PATH']}", ITWIN_PROFILE_FINISH_TIMEOUT=200)
     result = lab.spawn("bash", ROOT / "examples/multinode.sbatch", script, **env).finish(timeout_s=290)
 
     job, workers, summary = server.job(), server.workers(), lab.summary()
-    truth_J = [boards[index].joules_at(1e12) for index in (0, 1, 3, 2)]
+    calls, offset_s = sorted(lab.recording().calls, key=lambda call: call.global_rank), time.time() - time.monotonic()
+    truth_J = [
+        boards[index].joules_at(call.ended_at - offset_s) - boards[index].joules_at(call.start.unix_time - offset_s)
+        for index, call in zip((0, 1, 3, 2), calls, strict=True)
+    ]
     assert [run.info.run_name for run in workers] == [f"worker_{rank}" for rank in range(4)]
     assert {gpu.uuid: gpu.ranks for gpu in summary.gpus} == {
         nvidia_uuid(index): [rank] for rank, index in enumerate((0, 1, 3, 2))

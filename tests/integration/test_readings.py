@@ -8,15 +8,15 @@ from tests.support.waiting import wait_until
 
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 def test_stats_and_snapshots_follow_the_gpus_that_the_process_uses(lab, vendor):
-    lab.gpus(3, vendor, watts=[100, 200, 300])
+    noise = lab.gpus(3, vendor, watts=[100, 200, 300])[0].card.noise
     told = lab.run_program(
         "readings/before_and_after_use.py", CUDA_VISIBLE_DEVICES="2,1,0", ITWIN_PROFILE_START_TIMEOUT=60
     ).told
     assert told["guessed"] == {
-        "gpu_power_W": 300, "gpu_utilization_percent": 80, "gpu_memory_used_MiB": 1024, "gpu_temperature_C": 40,
-        "gpu_sm_clock_MHz": 1980 if vendor == "nvidia" else 2100, "gpu_throttled": 0,
+        "gpu_power_W": pytest.approx(300, rel=noise), "gpu_utilization_percent": 80, "gpu_memory_used_MiB": 1024,
+        "gpu_temperature_C": 40, "gpu_sm_clock_MHz": 1980 if vendor == "nvidia" else 2100, "gpu_throttled": 0,
     }  # fmt: skip
-    assert (told["both"]["gpu_power_W"], told["both"]["gpu1/gpu_power_W"]) == (500, 200)
+    assert (told["both"]["gpu_power_W"], told["both"]["gpu1/gpu_power_W"]) == pytest.approx((500, 200), rel=noise)
     host, devices, processes = (told["snapshot"][part] for part in ("host", "devices", "processes"))
     assert [(each["index"], each["in_use"], each["power_limit_W"]) for each in devices] == [
         (2, True, 700),
@@ -41,11 +41,12 @@ def test_a_drivers_fault_gives_no_readings_and_does_no_harm(lab, fault):
 
 
 def test_on_collect_gets_each_intervals_range_until_it_returns_false(lab):
-    lab.gpus()
+    card = lab.gpus()[0].card
     told = lab.run_program("readings/collects_three_times.py").told
     assert [call["pid"] for call in told["calls"]] == [told["pid"]] * 3
     assert all(call["gpu_power_W/min"] <= call["gpu_power_W/mean"] <= call["gpu_power_W/max"] for call in told["calls"])
-    assert any((call["gpu_power_W/min"], call["gpu_power_W/max"]) == (70, 600) for call in told["calls"])
+    whole_range = pytest.approx((card.idle_watts, 600), rel=card.noise)
+    assert any((call["gpu_power_W/min"], call["gpu_power_W/max"]) == whole_range for call in told["calls"])
     assert told["calls"][0]["gpu_energy_J"] < told["calls"][2]["gpu_energy_J"]
 
 

@@ -51,13 +51,13 @@ def test_sigterm_ends_the_script_and_the_recording_is_kept(lab):
 
 
 def test_plain_pytorch_gets_a_new_run_and_idle_causes(lab, store):
-    lab.gpus()
+    (board,) = lab.gpus()
     lab.cli(
         "run", "--experiment-name", "mine", "--flush-timeout", 90, ROOT / "examples/stock_pytorch.py", "--epochs", 1
     )
     job, summary = store.job(), lab.summary()
     assert (store.client.get_experiment(job.info.experiment_id).name, job.info.status) == ("mine", "FINISHED")
-    assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(70 * summary.duration_s, rel=0.02)
+    assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(board.card.idle_watts * summary.duration_s, rel=0.02)
     assert store.values(store.workers()[0], "gpu_utilization_percent")
     loading = next(cause for cause in summary.idle if cause.cause == "data loading")
     assert loading.location.startswith("stock_pytorch.py:")

@@ -22,7 +22,7 @@ def measure(lab, work=("sleep", 2), settings=FINE):
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 def test_every_sensor_in_its_unit(lab, vendor):
     (board,) = lab.gpus(1, vendor, watts=[280])
-    board.celsius, board.throttle = 61, 0x4
+    board.celsius, board.throttle, board.limit_watts = 61, 0x4, 280
     result, series, gpu = measure(lab, ("sleep", 4), {"warmup_time": 0})
     assert {key for key in series if key.startswith("gpu_")} == GPU_KEYS
     expected = {"power_W": 280, "utilization_percent": 80, "memory_used_MiB": 1024, "temperature_C": 61, "throttled": 1}
@@ -84,10 +84,11 @@ def test_a_missing_sensor_is_absent_with_one_warning(lab, faults, absent, method
     ids=str,
 )
 def test_without_a_working_counter_power_is_integrated(lab, vendor, faults):
-    lab.gpus(1, vendor, watts=[250])[0].faults = faults
+    (board,) = lab.gpus(1, vendor, watts=[250])
+    board.faults = faults
     result, series, gpu = measure(lab, ("sleep", 2.5))
     assert (gpu.energy_method, gpu.energy_J) == ("integrated", pytest.approx(result.told["true_J"], rel=0.03))
-    assert series["gpu_power_W"] == pytest.approx([250] * len(series["gpu_power_W"]))
+    assert series["gpu_power_W"] == pytest.approx([250] * len(series["gpu_power_W"]), rel=board.card.noise)
     assert ("stands still" in result.stderr) == (faults == Fault.STUCK_COUNTER)
 
 

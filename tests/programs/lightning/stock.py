@@ -12,7 +12,7 @@ class Working(Model):
         index = int(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[self.local_rank])
         simgpu.boards()[index].load(100 * (self.global_rank + 1), 100)
         loss = super().training_step(batch, batch_idx)
-        simgpu.boards()[index].load(0)
+        simgpu.boards()[index].load(1)
         return loss
 
     def validation_step(self, batch, batch_idx):
