@@ -37,7 +37,8 @@ def test_an_unedited_script_under_torchrun_gets_its_run_tokens_and_idle_causes(l
     lab.gpus(2)
     script = PROGRAMS / "huggingface/stock.py"
     command = ["--no-python", sys.executable, "-m", "itwin_profile", "run", "--flush-timeout", 90, script]
-    callbacks = lab.torchrun(2, *command).finish().told["callbacks"]
+    # Only the twelve longest causes are listed, and on a busy machine the imports are many of them.
+    callbacks = lab.torchrun(2, *command, LOAD_S=0.2).finish().told["callbacks"]
 
     assert (callbacks.count("Works"), callbacks.count("GPUMonitorCallback")) == (1, 1)
     job, workers, summary = store.job(), store.workers(), lab.summary()

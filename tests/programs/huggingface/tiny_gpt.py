@@ -1,5 +1,6 @@
-"""A `Trainer` for a tiny model made from a config, with a slow data set."""
+"""A `Trainer` for a tiny model made from a config, with a data set that takes LOAD_S for each item."""
 
+import os
 import time
 
 import torch
@@ -11,7 +12,7 @@ class Texts(torch.utils.data.Dataset):
         return 24
 
     def __getitem__(self, index):
-        time.sleep(0.03)  # LOAD
+        time.sleep(float(os.environ.get("LOAD_S", 0.03)))  # LOAD
         tokens = torch.arange(8)
         return {"input_ids": tokens, "labels": tokens, "attention_mask": (tokens < 6).long()}
 
