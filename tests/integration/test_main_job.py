@@ -121,7 +121,7 @@ def test_a_dead_server_does_not_stall_the_trainer_and_sync_delivers_its_log(lab,
 def test_doctor_tells_which_rank_reads_what_and_whether_the_tracker_answers(lab, server):
     lab.gpus(3)[0].faults = 2
     text = lab.cli("doctor", CUDA_VISIBLE_DEVICES="2,0").stdout
-    assert f"local rank 0 reads GPU 2: Simulated NVIDIA H100 {nvidia_uuid(2)}" in text
+    assert f"local rank 0 reads GPU 2: Simulated NVIDIA H100 80GB HBM3 {nvidia_uuid(2)}" in text
     assert text.count("no energy counter: Not Supported") == 1
     assert "MLflow answers" in text
     assert (
