@@ -67,14 +67,14 @@ def main() -> int:
 
     from streamlit.testing.v1 import AppTest
 
-    from itwin_profile.views.dashboard import Site
+    from itwin_profile.views.dashboard import JobCatalog
 
     logging.disable(logging.WARNING)  # Streamlit's, about running without a browser
     age_s = round(3600 * options.hours)
     with tempfile.TemporaryDirectory() as savedir:
         job = Path(savedir, "day-old")
         ranks = [start_rank(job, Rank(rank, rank, options.gpus), age_s) for rank in range(options.gpus)]
-        app, times_s = AppTest.from_function(page, args=(Site(job),), default_timeout=120), []
+        app, times_s = AppTest.from_function(page, args=(JobCatalog(job),), default_timeout=120), []
         for second in range(age_s + 1, age_s + 2 + options.refreshes):
             for files in ranks:
                 with files.samples.open("ab") as file:

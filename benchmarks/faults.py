@@ -9,7 +9,7 @@ from benchmarks.bench import new_lab, print_table, start_job
 from tests.simgpu.simgpu import Fault
 
 TOOLS = ("itwin_profile", "itwinai", "mlflow_system_metrics", "zeus", "codecarbon", "nvitop")
-JOB_S, FAULT_AT_S, PATIENCE_S = 9, 7, 25
+JOB_S, FAULT_AT_S, JOIN_TIMEOUT_S = 9, 7, 25
 FAULTS = ("driver crashes", "driver hangs", "tracker is down", "trainer is killed")
 
 
@@ -21,19 +21,21 @@ def observe(root, server, tool, fault):
         time.sleep(FAULT_AT_S)
         if fault == "trainer is killed":
             job.popen.kill()
-            time.sleep(PATIENCE_S / 2)
+            time.sleep(JOIN_TIMEOUT_S / 2)
             return f"{len(lab.processes())} processes left"
         board.faults = {"driver crashes": Fault.CRASH, "driver hangs": Fault.HANG}.get(fault, Fault.NONE)
         lab.proxy.fault = "503" if fault == "tracker is down" else None
-        deadline = time.monotonic() + JOB_S - FAULT_AT_S + PATIENCE_S
+        deadline = time.monotonic() + JOB_S - FAULT_AT_S + JOIN_TIMEOUT_S
         while "added_s" not in job.told and job.popen.poll() is None and time.monotonic() < deadline:
             time.sleep(0.2)
         if "added_s" not in job.told:
             code = job.popen.poll()
-            return f"call still blocked after {PATIENCE_S} s" if code is None else f"training dies (exit code {code})"
+            return (
+                f"call still blocked after {JOIN_TIMEOUT_S} s" if code is None else f"training dies (exit code {code})"
+            )
         lab.proxy.fault = None
         with suppress(subprocess.TimeoutExpired):
-            job.popen.wait(PATIENCE_S)
+            job.popen.wait(JOIN_TIMEOUT_S)
         return f"returns, {job.told['added_s']:.0f} s late" + ("; then cannot exit" if job.popen.poll() is None else "")
 
 

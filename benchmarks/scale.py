@@ -95,7 +95,8 @@ def memory(root, server, repeats):
 def server_load(root, server, repeats, ranks=64, rounds=6):
     """Each rank sends what a sampler sends: five samples of nine values, and its position, every 5 s."""
     from itwin_profile.loggers.entries import Metrics, Tags
-    from itwin_profile.loggers.mlflow_client import RunWriter, connect
+    from itwin_profile.loggers.mlflow.client import connect
+    from itwin_profile.loggers.mlflow.writer import RunWriter
 
     client, latencies_s = connect(server.uri), []
     writers = [RunWriter(client, client.create_run("0")) for _ in range(ranks)]

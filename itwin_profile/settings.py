@@ -51,6 +51,12 @@ def _job_id(value: Any) -> str:
     return text
 
 
+def _prefix(value: Any) -> str:
+    if not re.fullmatch(r"(\w[\w .-]*/)*(\w[\w .-]*)?", text := _text(value)) or len(text) > 100:
+        raise ValueError(f"starts a key, so use up to 100 letters, digits, '.', '-', '_' and '/', not {value!r}")
+    return text + "/" * text[-1].isalnum()
+
+
 def _path(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(_text(value)))
 
@@ -117,6 +123,7 @@ class Settings:
     prometheus_password_file: str | None = _setting(None, _path, "A file that holds that user's password.")
     prometheus_ca_file: str | None = _setting(None, _path, "The certificates to trust for Prometheus, as PEM.")
     prometheus_timeout: float = _setting(10.0, _number(0.1), "Longest wait for an answer from Prometheus, in seconds.")
+    metric_prefix: str | None = _setting(None, _prefix, "Put before our metrics' keys, such as system/.")
 
     def __post_init__(self) -> None:
         if self.log_interval is not None and self.log_interval < self.probing_interval:
@@ -132,7 +139,7 @@ class Settings:
             if name not in known:
                 raise ConfigError(f"unknown setting '{name}'. {did_you_mean(str(name), known)}")
             try:
-                if value is not None:
+                if value is not None and (name, value) != ("metric_prefix", ""):
                     values[name] = known[name].metadata["parse"](value)
             except ValueError as error:
                 raise ConfigError(f"{name_of(name)} {error}") from None

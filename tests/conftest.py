@@ -41,7 +41,7 @@ def lab(tmp_path, tmp_path_factory):
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
     """A SQLite store to copy, since making one takes seconds."""
-    from itwin_profile.loggers.mlflow_client import connect
+    from itwin_profile.loggers.mlflow.client import connect
 
     path = tmp_path_factory.mktemp("store") / "mlflow.db"
     connect(f"sqlite:///{path}")

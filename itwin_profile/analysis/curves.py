@@ -37,7 +37,7 @@ def job_curves(launch: list[Call], interval_s: float, warmup_s: float = 0.0) -> 
     """A cell for each `interval_s` after the warm-up, or longer cells where that would be over a million."""
     start = min(call.host.start for call in launch)
     end = max(call.host.start + call.duration_s for call in launch)
-    start += skipped_s(warmup_s, end - start)
+    start += skipped_s(warmup_s, end - start, launch[0].stream.start.min_after_warmup_s)
     interval_s = max(interval_s, (end - start) / _MAX_CELLS)
     edges = start + interval_s * np.arange(max(round((end - start) / interval_s), 1) + 1)
     edges[-1] = min(edges[-1], end)

@@ -137,7 +137,8 @@ class LiveJob:
             self._final = (read, summarize(Recording(self.folder, read_streams(self.folder)), self._prices))
         summary = self._final[1]
         ago = format_duration(max(now - max(each.stream.ended_at for each in self._followed.values()), 0))
-        if not summary.complete:
+        streams = [each.stream for each in self._followed.values()]
+        if summary.missing_ranks or any(each.outcome not in ("returned", "raised") for each in streams):
             return JobStatus(State.STOPPED, f"The recording stopped {ago} ago, without every rank's end.", summary)
         if summary.failed:
             return JobStatus(State.FAILED, f"Training raised an exception {ago} ago.", summary)

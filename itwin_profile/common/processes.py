@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import context, current_process
 from multiprocessing.connection import Connection
@@ -182,3 +182,12 @@ def machine_lock(name: str) -> Iterator[None]:
                     break
                 time.sleep(0.05)
         yield
+
+
+def update_environment(values: Mapping[str, str | None]) -> None:
+    """Set each variable, or unset it where its value is None."""
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,7 +1,7 @@
 """Moves one stream to one destination: `MLflowExporter` to a worker run, `LoggerExporter` to any other logger."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.progress import DeliveryProgress, find_progress, new_progress
 from itwin_profile.delivery.series import SeriesOffset
 from itwin_profile.loggers.base import Logger
-from itwin_profile.loggers.entries import Artifact, Entry, Metrics, Params, Tags
+from itwin_profile.loggers.entries import Artifact, Entry, Metrics, Params, Tags, with_prefix
+from itwin_profile.loggers.mlflow.client import connect
 from itwin_profile.loggers.mlflow.runs import RunNotThereYetError, RunTree
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.layout import stream_ids
@@ -54,7 +55,7 @@ class MLflowExporter:
             reached, is_whole = progress.reached.after(batch), self._cursor.is_at_end
             progress = replace(progress, position=position, reached=reached, is_whole=is_whole)
             job.write([entry for entry in batch if isinstance(entry, Tags) and entry.on_job_too])
-            worker.write([*batch, progress.to_tag()])
+            worker.write([*(self._adapt(entry, progress.users_tags) for entry in batch), progress.to_tag()])
             self.exported_entries += len(batch)
         if self._cursor.is_at_end and not progress.is_whole:
             worker.write([(progress := replace(progress, is_whole=True)).to_tag()])
@@ -64,10 +65,16 @@ class MLflowExporter:
         assert self.runs is not None
         self.runs.end(outcome, time.time())
 
+    def _adapt(self, entry: Entry, users_tags: Collection[str]) -> Entry:
+        if isinstance(entry, Tags):
+            return Tags({key: value for key, value in entry.values.items() if key not in users_tags})
+        return with_prefix(entry, self._cursor.start.settings.metric_prefix)
+
     def _resume(self, has_ended: bool) -> DeliveryProgress:
         if self.runs is None:
             self.runs = self._open_runs()
         else:
+            self.runs.client = connect(self.runs.client.tracking_uri)  # New credentials may need the other client.
             now = self.runs.client.get_run(self.runs.worker.run_id)
             self.runs.worker.tags, self.runs.worker.params = now.tags, now.params
         files = self._cursor.files
@@ -118,7 +125,9 @@ class LoggerExporter:
         rank: int,
         job_id: Callable[[], str],
         policy: FailurePolicy,
+        prefix: str | None = None,
     ) -> None:
+        self._prefix = prefix
         self._entries, self._load, self._rank, self._job_id, self._policy = entries, load, rank, job_id, policy
         self._logger: Any = None
         self._has_opened = False
@@ -126,7 +135,8 @@ class LoggerExporter:
 
     def export(self, has_ended: bool) -> None:
         for entry in self._entries(has_ended):
-            for what, call in _log_calls(self._open(), entry)[self._calls_made :]:
+            prefix = self._prefix if getattr(self._open(), "takes_metric_prefix", True) else None
+            for what, call in _log_calls(self._logger, with_prefix(entry, prefix))[self._calls_made :]:
                 self._policy.attempt(what, call)
                 self._calls_made += 1
             self._calls_made = 0

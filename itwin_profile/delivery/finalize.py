@@ -29,6 +29,7 @@ from itwin_profile.loggers.mlflow.client import MissingError, connect
 from itwin_profile.loggers.mlflow.runs import RunNotThereYetError, RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.loggers.mlflow.writer import RunWriter
+from itwin_profile.recording.events import Start
 from itwin_profile.recording.reader import Recording, Stream, distinct, read_streams
 
 REPORT_NAME = "gpu-report.html"
@@ -81,7 +82,7 @@ class JobFinalizer:
         if {share["stream"] for own in shares for share in own} <= {stream.files.stream_id for stream in local}:
             self._write_totals(local)
         else:
-            write_total_of_shares(self._job_writer(), shares, self._world_size)
+            write_total_of_shares(self._job_writer(), shares, self._start)
 
     def deliver_artifacts(self) -> None:
         """The logged files and the recording; then the totals again if other disks have a part, and the report."""
@@ -99,12 +100,13 @@ class JobFinalizer:
         return any(stream.start.kind == "measurement" for own in self._by_rank.values() for stream in own)
 
     @property
-    def _world_size(self) -> int:
-        return max(own[-1].start.rank.world_size for own in self._by_rank.values())
+    def _start(self) -> Start:
+        """That of the newest stream."""
+        return max((own[-1].start for own in self._by_rank.values()), key=lambda start: start.unix_time)
 
     @property
     def _is_small(self) -> bool:
-        return self._rank is None or self._world_size <= _MAX_RANKS_THAT_ALL_TOTAL
+        return self._rank is None or self._start.rank.world_size <= _MAX_RANKS_THAT_ALL_TOTAL
 
     def _try(self, what: str, action: Callable[[], None]) -> None:
         """The client has tried again already, so whatever still fails is skipped."""
@@ -165,7 +167,11 @@ class JobFinalizer:
         client, job = self._client, self.runs.job
         for rank in self._runs:
             artifacts.upload(client, job, self._by_rank[rank])
-        if self._is_small or 0 in self._runs or len(artifacts.uploaded_ranks(client, job)) >= self._world_size:
+        if (
+            self._is_small
+            or 0 in self._runs
+            or len(artifacts.uploaded_ranks(client, job)) >= self._start.rank.world_size
+        ):
             for _ in range(2):  # A second time if a rank with a fuller view wrote meanwhile, under our tags.
                 if (others := artifacts.download(client, job, into, self._folder)) or self._view is None:
                     self._write_totals(distinct([*read_streams(self._folder), *others]))

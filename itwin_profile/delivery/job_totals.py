@@ -2,46 +2,61 @@
 
 import json
 import math
+import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from itwin_profile.analysis.curves import job_curves, launches
 from itwin_profile.analysis.gpus import summarize_gpus
-from itwin_profile.analysis.results import Summary
+from itwin_profile.analysis.results import Summary, ratio, total
 from itwin_profile.analysis.traces import Call
 from itwin_profile.common.units import format_ranks
 from itwin_profile.delivery.series import step_of
-from itwin_profile.loggers.entries import Metrics, Tags
+from itwin_profile.loggers.entries import Metrics, Tags, with_prefix
 from itwin_profile.loggers.mlflow.client import Run
+from itwin_profile.loggers.mlflow.runs import DESCRIPTION_TAG, MADE_TAG
 from itwin_profile.loggers.mlflow.writer import RunWriter
+from itwin_profile.recording.events import Start
 
 _SHARE_TAG = "itwin_profile.share."
+_DESCRIBED_TAG = "itwin_profile.description"  # a checksum, which tells our description from the user's
+_MAX_DESCRIPTION_LENGTH = 4000
 _CURVE_KEYS = ("job_gpu_power_W", "job_gpu_utilization_percent")
 _ORDER_KEY = "job_gpu_hours"  # Every job has it, so its step shows how much of the job the totals take in.
 
 
 def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool:
     """Returns False if the run has a fuller view of the job, which then stands."""
-    footprint = summary.footprint
+    footprint, gpus, prefix = summary.footprint, summary.gpus, _prefix_of(calls)
     values = {
         "job_gpu_energy_J": summary.gpu_energy_J,
         "job_gpu_energy_coverage": summary.gpu_energy_coverage,
         "job_gpu_hours": summary.gpu_hours,
+        "job_mean_gpu_utilization_percent": summary.gpu_utilization_percent,
+        "job_mean_gpu_power_W": ratio(
+            total([ratio(gpu.mean_power_W, 1, gpu.duration_s) for gpu in gpus]), summary.duration_s
+        ),
+        "job_peak_gpu_memory_MiB": max(
+            (gpu.peak_memory_MiB for gpu in gpus if gpu.peak_memory_MiB is not None), default=None
+        ),
         "job_carbon_g": footprint.carbon_g if footprint else None,
         "job_cost": footprint.cost if footprint else None,
     }
-    totals, run = _point(values, _share(calls)), writer.client.get_run(writer.run.run_id)
-    written = run.latest.get(_ORDER_KEY)
+    totals, run = _point(values, _share(calls), prefix), writer.client.get_run(writer.run.run_id)
+    written = run.latest.get(prefix + _ORDER_KEY)
     order = (totals.step, totals.timestamp_ms)
     if written and (written.step, written.timestamp_ms) > order:
         return False
     news = {key: value for key, value in totals.values.items() if not _has(run, key, order)}
-    writer.write([totals._replace(values=news), _tags(summary)])
+    writer.write([totals._replace(values=news), _tags(summary), _description(summary, run)])
     # A point cannot be taken back, so the curves wait until every rank is in them.
     if not summary.missing_ranks and not summary.running:
-        until_ms = max((run.latest[key].timestamp_ms for key in _CURVE_KEYS if key in run.latest), default=0)
-        writer.write([point for point in _curves(calls) if point.timestamp_ms > until_ms])
-    written = writer.client.get_run(run.run_id).latest.get(_ORDER_KEY)
+        until_ms = max(
+            (run.latest[key].timestamp_ms for each in _CURVE_KEYS if (key := prefix + each) in run.latest), default=0
+        )
+        writer.write([with_prefix(point, prefix) for point in _curves(calls) if point.timestamp_ms > until_ms])
+    written = writer.client.get_run(run.run_id).latest.get(prefix + _ORDER_KEY)
     return not written or (written.step, written.timestamp_ms) <= order
 
 
@@ -60,7 +75,7 @@ def read_shares(workers: list[Run]) -> list[list[dict[str, Any]]]:
     return list(filter(None, tags))
 
 
-def write_total_of_shares(writer: RunWriter, shares: list[list[dict[str, Any]]], world_size: int) -> None:
+def write_total_of_shares(writer: RunWriter, shares: list[list[dict[str, Any]]], start: Start) -> None:
     """A first total, until the recordings give the exact one. A GPU that several ranks read counts once."""
     by_sensor: dict[str, list[float]] = {}
     for own in shares:
@@ -69,14 +84,18 @@ def write_total_of_shares(writer: RunWriter, shares: list[list[dict[str, Any]]],
             by_sensor[sensor] = max(by_sensor.get(sensor, []), [sum(each) for each in zip(*parts, strict=True)])
     if by_sensor:
         energy_J, covered_s, duration_s = map(sum, zip(*by_sensor.values(), strict=True))
-        coverage = covered_s / duration_s * min(len(shares) / world_size, 1)
+        coverage = covered_s / duration_s * min(len(shares) / start.rank.world_size, 1)
         every = [share for own in shares for share in own]
         whole = {
             "seconds": sum(each["seconds"] for each in every) - 1,
             "ended_ms": max(each["ended_ms"] for each in every),
         }
-        point = _point({"job_gpu_energy_J": energy_J, "job_gpu_energy_coverage": coverage}, whole)
-        written = writer.client.get_run(writer.run.run_id).latest.get("job_gpu_energy_J")
+        point = _point(
+            {"job_gpu_energy_J": energy_J, "job_gpu_energy_coverage": coverage},
+            whole,
+            prefix := start.settings.metric_prefix or "",
+        )
+        written = writer.client.get_run(writer.run.run_id).latest.get(f"{prefix}job_gpu_energy_J")
         if not written or written.step < point.step:
             writer.write([point])
 
@@ -86,10 +105,34 @@ def _share(calls: list[Call]) -> dict[str, int]:
     return {"seconds": sum(math.ceil(call.duration_s) for call in calls), "ended_ms": ended_ms}
 
 
-def _point(values: Mapping[str, float | None], share: Mapping[str, int]) -> Metrics:
+def _point(values: Mapping[str, float | None], share: Mapping[str, int], prefix: str) -> Metrics:
     """MLflow shows the value with the highest step, so the step grows with what the totals take in."""
-    known = {key: value for key, value in values.items() if value is not None}
+    known = {prefix + key: value for key, value in values.items() if value is not None}
     return Metrics(known, share["seconds"], share["ended_ms"])
+
+
+def _prefix_of(calls: list[Call]) -> str:
+    return calls[-1].stream.start.settings.metric_prefix or ""
+
+
+def _description(summary: Summary, run: Run) -> Tags:
+    """The verdict and the top findings, on a run that we made and that nobody else has described."""
+    now = run.tags.get(DESCRIPTION_TAG)
+    if MADE_TAG not in run.tags or (now and _checksum(now) != run.tags.get(_DESCRIBED_TAG)):
+        return Tags({})
+    findings = (f"{number}. {_as_markdown(each.message)}" for number, each in enumerate(summary.findings[:3], 1))
+    text = "\n".join([_as_markdown(summary.verdict), "", *findings]).strip()[:_MAX_DESCRIPTION_LENGTH]
+    return Tags({DESCRIPTION_TAG: text, _DESCRIBED_TAG: _checksum(text)})
+
+
+def _as_markdown(text: str) -> str:
+    """The names of the user's files and functions stay text. An underscore inside a word means nothing to Markdown."""
+    text = re.sub(r"[\\`*\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace("~", "&#126;")
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def _has(run: Run, key: str, order: tuple[int, int]) -> bool:
@@ -117,5 +160,5 @@ def _curves(calls: list[Call]) -> list[Metrics]:
         for number, (end, *pair) in enumerate(columns):
             named = zip(_CURVE_KEYS, pair, strict=True)
             values = {key: round(float(value), 3) for key, value in named if not math.isnan(value)}
-            points.append(Metrics(values, first_step + step_of(number, settings), round(end * 1e3)))
+            points.append(Metrics(values, first_step + step_of(number, settings), round(end * 1e3), "time"))
     return points

@@ -5,6 +5,7 @@ many calls has few tags.
 """
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -19,6 +20,7 @@ from itwin_profile.recording.profile import from_known_keys
 from itwin_profile.recording.reader import open_stream
 
 _PREFIX = "itwin_profile.delivered."
+_OUR_TAGS = re.compile(r"host$|gpu_|slurm_|monitor$|best_model_")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class DeliveryProgress:
     began_at: SeriesOffset = field(default_factory=SeriesOffset)
     reached: SeriesOffset = field(default_factory=SeriesOffset)
     is_whole: bool = False
+    users_tags: Sequence[str] = ()  # those that the run had before we came, and that we would write too
 
     @classmethod
     def all_of(cls, run: Run) -> list["DeliveryProgress"]:
@@ -67,9 +70,11 @@ def new_progress(
     first_stream, previous = files.stream_id, None
     with suppress(RecordingError):
         previous = next((each.files.stream_id for each in earlier if each and each.start.kind == kind), None)
-    for each in DeliveryProgress.all_of(run):
+    others = DeliveryProgress.all_of(run)
+    users_tags = {key for each in others for key in each.users_tags} if others else filter(_OUR_TAGS.match, run.tags)
+    for each in others:
         if each.stream < files.stream_id:  # It may have run on another machine.
             offset = offset.combine(each.reached, max)
         if each.stream == previous and each.is_whole:
             first_stream = each.first_stream
-    return DeliveryProgress(first_stream, files.stream_id, kind, (0, 0), offset, offset)
+    return DeliveryProgress(first_stream, files.stream_id, kind, (0, 0), offset, offset, False, sorted(users_tags))

@@ -19,7 +19,7 @@ from itwin_profile.delivery.exporters import TRACKER, ArtifactExporter, MLflowEx
 from itwin_profile.delivery.series import SeriesOffset
 from itwin_profile.delivery.worker import TRACKER_PERIOD_S, ExportWorker, flush
 from itwin_profile.loggers.entries import Artifact, Entry
-from itwin_profile.loggers.mlflow.client import connect
+from itwin_profile.loggers.mlflow.client import connect, needs_sdk
 from itwin_profile.loggers.mlflow.runs import RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.recording.events import Start
@@ -44,11 +44,12 @@ class TrainerLog:
         self.files = self._writer.files
         start = Start("log", job, rank, time.time(), socket.gethostname(), os.getpid(), strategy, settings)
         self._writer.start(start)
-        self._writer.event("tracker", **target.to_json())
+        self._writer.event("tracker", **(target := target.with_source_tags()).to_json())
         self._runs: RunTree | None = None
         self._workers: list[ExportWorker] = []
         if not target.reason_to_only_record(settings, rank):
-            import_module("mlflow")  # Now, or the import would take the interpreter from the first training steps.
+            # Now, or the import would take the interpreter from the first training steps.
+            import_module("mlflow" if needs_sdk(target.tracking_uri) else "requests")
             policy, cursor = FailurePolicy(TRACKER, warn), partial(RecordingCursor.of_writer, self._writer, start)
             exporters = (
                 MLflowExporter(cursor(), partial(self._open_runs, target, start), SeriesOffset, policy),

@@ -35,3 +35,10 @@ class Artifact(NamedTuple):
 
 Entry = Metrics | Params | Tags | Artifact
 ENTRY_TYPES: dict[str, type[Entry]] = {"Metrics": Metrics, "Params": Params, "Tags": Tags, "Artifact": Artifact}
+
+
+def with_prefix(entry: Entry, prefix: str | None) -> Entry:
+    """Put the keys of our own metrics under a prefix. What the user logs stays as it is."""
+    if not prefix or not isinstance(entry, Metrics) or entry.axis == "step":
+        return entry
+    return entry._replace(values={prefix + key: value for key, value in entry.values.items()})

@@ -50,6 +50,8 @@ class PrometheusLogger(Logger):
     Only samples are served: what the trainer logs itself is left to the other loggers.
     """
 
+    takes_metric_prefix = False  # Its series have names of their own.
+
     def __init__(
         self, port: int = 9450, host: str = "127.0.0.1", log_on_workers: int | Sequence[int] = ALL_RANKS
     ) -> None:

@@ -1,17 +1,19 @@
 """Logs to Weights & Biases."""
 
-import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.processes import update_environment
 from itwin_profile.common.redaction import redact_params
 from itwin_profile.errors import import_extra
 from itwin_profile.loggers.base import DEFAULT_EXPERIMENT, DEFAULT_SAVEDIR, Logger
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.loggers.files import save_item
 from itwin_profile.recording.layout import new_id
+
+_TRAINERS_VARIABLES = ("WANDB_SERVICE", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_RUN_ID", "WANDB_RESUME")
 
 
 class WandBLogger(Logger):
@@ -50,11 +52,14 @@ class WandBLogger(Logger):
             return
         options: dict[str, Any] = {"name": f"worker_{rank}"}
         if self.in_sampler:
-            os.environ.pop("WANDB_SERVICE", None)  # The trainer's service dies with the trainer.
+            # The trainer's service dies with the trainer, and its run or its sweep's trial is not ours.
+            update_environment(dict.fromkeys(_TRAINERS_VARIABLES))
             quiet = {"silent": True, "console": "off", "x_disable_stats": True, "x_disable_meta": True}
             options = {"name": f"gpu_{rank}", "job_type": "gpu-monitor", "id": new_id(), "settings": quiet}
         self.savedir.mkdir(parents=True, exist_ok=True)
-        self._run = import_extra("wandb", "wandb").init(
+        wandb = import_extra("wandb", "wandb")
+        self._is_users_run = wandb.run is not None
+        self._run = wandb.run or wandb.init(
             dir=self.savedir,
             project=self.project_name,
             entity=self.entity,
@@ -69,9 +74,9 @@ class WandBLogger(Logger):
         self._exit_code = 1
 
     def destroy_logger_context(self) -> None:
-        if self._run is not None:
+        if self._run is not None and not self._is_users_run:
             self._run.finish(exit_code=self._exit_code)
-            self._run = None
+        self._run = None
         super().destroy_logger_context()
 
     def log(

@@ -208,7 +208,12 @@ class GPUMonitor:
         """On a thread that the logger may block as it likes."""
         policy, rank = FailurePolicy(name, self._warn), self.rank.global_rank
         exporter = LoggerExporter(
-            queue.entries, lambda: logger, rank, lambda: getattr(self.job_folder, "name", ""), policy
+            queue.entries,
+            lambda: logger,
+            rank,
+            lambda: getattr(self.job_folder, "name", ""),
+            policy,
+            self.settings.metric_prefix,
         )
         try:
             self._workers.append(ExportWorker(exporter, period_s, policy))

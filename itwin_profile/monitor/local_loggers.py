@@ -70,6 +70,8 @@ class RelayQueue:
 class CollectLogger(Logger):
     """Passes each interval's statistics to `on_collect`, until that returns False."""
 
+    takes_metric_prefix = False
+
     def __init__(self, on_collect: OnCollect, interval_s: float, queue: RelayQueue) -> None:
         self._on_collect, self._interval_s, self._queue = on_collect, interval_s, queue
         self._held: list[dict[str, float]] = []

@@ -19,6 +19,7 @@ from itwin_profile.common.processes import ConnectedProcess
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.common.redaction import describe
 from itwin_profile.loggers.entries import Entry
+from itwin_profile.loggers.mlflow.client import credentials
 from itwin_profile.monitor.phases import PhaseTracker
 from itwin_profile.monitor.stack_sampler import StackSampler
 from itwin_profile.monitor.torch_devices import TorchDevices
@@ -54,6 +55,7 @@ class SamplerHandle(ConnectedProcess):
     """One sampler process, and what it has told us."""
 
     def __init__(self, config: SamplerConfig) -> None:
+        self.credentials = credentials()  # as it has them
         super().__init__("itwin-profile-sampler", run_sampler, config)
         self.stop_flag_address: str | None = None
         self.unanswered_updates = 0
@@ -238,7 +240,9 @@ class Supervisor:
             others = [span for span in update.progress.ended if span.path[-1] != EPOCH]
             update = update._replace(progress=replace(update.progress, ended=[*self._recent_epochs, *others]))
             sampler.is_informed = True
-        sampler.send(update)
+        before, sampler.credentials = sampler.credentials, (now := credentials())
+        changed = {name: now.get(name) for name in {*before, *now} if before.get(name) != now.get(name)}
+        sampler.send(update._replace(credentials=changed))
 
     def _send_attachments(self, sampler: SamplerHandle) -> None:
         for name in [name for name in list(self._attached) if name not in self._sent]:

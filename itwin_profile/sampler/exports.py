@@ -44,6 +44,7 @@ class ExportManager:
         if name == COLLECTOR:
             self._recorder.on_statistics = _Relay(name, self._channel).log_metrics
         elif isinstance(destination, MLflowTarget):
+            destination = destination.with_source_tags()
             self._recorder.event_log.event("tracker", **destination.to_json())
             if not destination.reason_to_only_record(settings, self._start.rank):
                 self._target = destination
@@ -52,7 +53,14 @@ class ExportManager:
         else:
             entries = partial(self._entries, name, cursor, position)
             load = partial(_load_logger, _Relay(name, self._channel) if destination is None else destination)
-            feeder = LoggerExporter(entries, load, self._start.rank.global_rank, lambda: self._start.job.job_id, policy)
+            feeder = LoggerExporter(
+                entries,
+                load,
+                self._start.rank.global_rank,
+                lambda: self._start.job.job_id,
+                policy,
+                settings.metric_prefix,
+            )
             self._workers.append(ExportWorker(feeder, min(settings.logged_interval_s, 1.0), policy))
 
     def flush(self, outcome: str, deadline: float) -> list[str]:
@@ -102,6 +110,8 @@ class ExportManager:
 
 class _Relay(Logger):
     """Sends entries back, for a logger that must stay in the trainer."""
+
+    takes_metric_prefix = False  # It is added there.
 
     def __init__(self, name: str, channel: Channel) -> None:
         self._name, self._channel = name, channel

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from itwin_profile.common.log import WarnOnce, suppress_and_warn
-from itwin_profile.common.processes import exit_now
+from itwin_profile.common.processes import exit_now, update_environment
 from itwin_profile.sampler.channel import Channel, LocalChannel, TrainerChannel
 from itwin_profile.sampler.protocol import (
     Attach,
@@ -102,6 +102,7 @@ def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin:
                 exports.attach(message)
             elif isinstance(message, Update):
                 recorder.observe(message)
+                update_environment(message.credentials)
                 last = message if message.outcome else None
                 channel.send(Heartbeat(recorder.devices.driver_silent_s, bool(last), recorder.wants_dense_samples))
             if last is None and not channel.config.ended_at:

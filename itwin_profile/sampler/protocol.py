@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.managers import BaseManager, Value, ValueProxy  # type: ignore[attr-defined]
 from pathlib import Path
@@ -105,6 +105,7 @@ class Update(NamedTuple):
     torch_devices: list[TorchDevice]
     outcome: str | None = None  # "returned" or "raised", in the last update
     marks: Sequence[Mark] = ()
+    credentials: Mapping[str, str | None] = {}  # variables that have changed in the trainer; None where unset
 
 
 # From the sampler

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from itwin_profile.analysis.summary import summarize
-from itwin_profile.backends.prometheus import PASSWORD_VARIABLE, TOKEN_VARIABLE, PrometheusError
+from itwin_profile.backends.dcgm.prometheus import PASSWORD_VARIABLE, TOKEN_VARIABLE, PrometheusError
 from itwin_profile.recording.reader import open_recording
-from itwin_profile.sampler.transcript import Transcript
+from itwin_profile.sampler.dcgm.importer import PrometheusImporter
 from itwin_profile.settings import Settings
 from tests.support.prometheus import (
     ENERGY,
@@ -92,7 +92,7 @@ def fetch(prometheus, tmp_path):
 
     def fetch(since=T0, until=T0 + 600, prometheus_url=prometheus.url, **settings):
         checked = Settings.resolve({"prometheus_url": prometheus_url, "savedir": tmp_path, **settings})
-        transcript = Transcript(checked, since, print)
+        transcript = PrometheusImporter(checked, since, print)
         transcript.extend(until)
         transcript.close()
         fetch.recording = None if transcript.is_empty else open_recording(transcript.folder)

@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from itwin_profile.diagnosis.raw_readings import RawReadings
-from itwin_profile.diagnosis.self_test import judge_sensors
+from itwin_profile.cli.doctor.raw_readings import RawReadings
+from itwin_profile.cli.doctor.self_test import judge_sensors
 
 
 @pytest.mark.gpu

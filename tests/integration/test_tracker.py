@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from itwin_profile.delivery.feed import Feed
+from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.loggers.entries import Metrics
 from tests.support.programs import free_port
 from tests.support.trackers import MLflowServer, Tracker
@@ -21,7 +21,7 @@ PATIENT = {"ITWIN_PROFILE_FLUSH_TIMEOUT": 150, "ITWIN_PROFILE_FINISH_TIMEOUT": 1
 
 
 def recorded(lab, key="gpu_power_W", job=None):
-    batches = Feed.of_stream(lab.recording(job).calls[0]).batches(has_ended=True)
+    batches = RecordingCursor.of_stream(lab.recording(job).calls[0]).batches(has_ended=True)
     entries = [entry for batch, _ in batches for entry in batch if isinstance(entry, Metrics)]
     return [(entry.step, entry.timestamp_ms, entry.values[key]) for entry in entries if key in entry.values]
 
@@ -81,7 +81,7 @@ def test_503s_hangs_and_lost_answers_cost_no_sample_and_no_secret_is_kept(lab, s
     proxy.fault = "503"
     uri = proxy.uri.replace("//", "//alice:hunter2-password@")
     trainer = lab.start_program(JOB, MLFLOW_TRACKING_URI=uri, MLFLOW_HTTP_REQUEST_TIMEOUT=3, **PATIENT)
-    for fault, path in (("503", "/health"), ("lost answers", "log-batch"), (None, "log-batch"), ("hang", "")):
+    for fault, path in (("503", ""), ("lost answers", "log-batch"), (None, "log-batch"), ("hang", "")):
         proxy.fault = fault
         wait_until(lambda: any(each[0] == fault and each[1].endswith(path) for each in proxy.requests), fault)  # noqa: B023
     wait_until(lambda: sum(each[0] == "hang" for each in proxy.requests) > 1, "a request to time out")

@@ -6,8 +6,8 @@ import threading
 import simgpu
 from scripted import tell
 
-from itwin_profile.diagnosis.self_test import run_self_test
-from itwin_profile.messages import TorchDevice
+from itwin_profile.backends.selection import TorchDevice
+from itwin_profile.cli.doctor.self_test import run_self_test
 from itwin_profile.settings import Settings
 
 

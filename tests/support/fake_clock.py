@@ -15,20 +15,30 @@ from unittest import mock
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.base import Device, Sensor, Status
 from itwin_profile.backends.host import HostReading
-from itwin_profile.messages import Assignment, Begin, Progress, Site, StackSample, Update
 from itwin_profile.ranks import JobIdentity, Rank
+from itwin_profile.recording.profile import CodeLocation
 from itwin_profile.recording.reader import open_recording
-from itwin_profile.sampler import measurement as measurement_module
+from itwin_profile.sampler import recorder as recorder_module
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
+from itwin_profile.sampler.protocol import Begin, Progress, SamplerConfig, StackSample, Update
 from itwin_profile.settings import Settings
 from tests.simgpu.simgpu import CARDS, Card
 
 START = 1000.0
-HOST = Site("host", "top-level code", "train.py:1")
-LOADING, SAVING = Site("host", "data loading", "train.py:2"), Site("host", "checkpointing", "train.py:3")
-FORWARD, BACKWARD = Site("compute", "forward", "train.py:4"), Site("compute", "backward pass", "train.py:5")
-AUGMENT, OPTIMIZER = Site("host", "augment", "train.py:6"), Site("compute", "optimizer step", "train.py:7")
+HOST = CodeLocation("host", "top-level code", "train.py:1")
+LOADING, SAVING = (
+    CodeLocation("host", "data loading", "train.py:2"),
+    CodeLocation("host", "checkpointing", "train.py:3"),
+)
+FORWARD, BACKWARD = (
+    CodeLocation("compute", "forward", "train.py:4"),
+    CodeLocation("compute", "backward pass", "train.py:5"),
+)
+AUGMENT, OPTIMIZER = (
+    CodeLocation("host", "augment", "train.py:6"),
+    CodeLocation("compute", "optimizer step", "train.py:7"),
+)
 
 
 def card_like(name, **changes):
@@ -131,13 +141,13 @@ class _Devices:
 
     is_simulated, driver_silent_s = False, 0.0
 
-    def __init__(self, run, diary):
+    def __init__(self, run, event_log):
         self._run = run
-        history = DeviceHistory(0, lambda kind, message: diary.incident(kind, message, 0))
+        history = DeviceHistory(0, lambda kind, message: event_log.incident(kind, message, 0))
         history.default_power_limit_W = run.job.card.default_limit_watts
         self.histories, self.schedule = [history], SensorSchedule(history)
         device = Device(f"GPU-{run.rank}", "Modelled GPU", 0, default_power_limit_W=history.default_power_limit_W)
-        diary.device(0, {name: value for name, value in asdict(device).items() if name != "handle"}, True)
+        event_log.device(0, {name: value for name, value in asdict(device).items() if name != "handle"}, True)
         self.due = run.now
 
     def poll(self):
@@ -174,9 +184,9 @@ class Run:
         self.now, self.wakeups = START - 0.02, 0
         settings = Settings.resolve({"savedir": savedir, "warmup_time": 0})
         place = Rank(rank, rank, world_size)
-        assignment = Assignment(settings, place, JobIdentity("job"), "call", os.getpid(), "", read_gpus=False)
-        with mock.patch.object(measurement_module, "time", SimpleNamespace(monotonic=lambda: self.now)):
-            self._measure(measurement_module.Measurement(assignment, lambda text: None))
+        config = SamplerConfig(settings, place, JobIdentity("job"), "call", os.getpid(), "", read_gpus=False)
+        with mock.patch.object(recorder_module, "time", SimpleNamespace(monotonic=lambda: self.now)):
+            self._measure(recorder_module.Recorder(config, lambda text: None))
         self.recording = open_recording(f"{savedir}/job")
         self.summary = summarize(self.recording)
         self.gpu = self.summary.gpus[rank]
@@ -184,12 +194,12 @@ class Run:
     def lateness(self):
         return 1e-4 + self._late_s * self._random.random() ** 4
 
-    def _measure(self, measurement):
-        devices = measurement.fleet = _Devices(self, measurement.diary)
+    def _measure(self, recorder):
+        devices = recorder.devices = _Devices(self, recorder.event_log)
         devices.poll()
         self.now = START
-        measurement.begin(Begin(START, 1.79e9))
-        measurement._host = SimpleNamespace(read=lambda: HostReading(None, None, None), is_trainer_stopped=False)
+        recorder.begin(Begin(START, 1.79e9))
+        recorder._host = SimpleNamespace(read=lambda: HostReading(None, None, None), is_trainer_stopped=False)
         self._slot, self._sample_due, self._sampled_at, self._updated_at = START, START, START, START
         due, update_due, end = START, START + 1, self.job.end
         self.job.add(10.0), self.job.idle_s.subtract({HOST.cause: 10.0})
@@ -199,15 +209,14 @@ class Run:
             if at == devices.due:
                 devices.poll()
             elif at == update_due:
-                measurement.observe(self._update(measurement.wants_dense_samples))
+                recorder.observe(self._update(recorder.wants_dense_samples))
                 update_due = math.floor(self.now) + 1
             else:
-                due = measurement.advance() + 1e-4
+                due = recorder.advance() + 1e-4
         self.now = max(self.now, end)
-        measurement.observe(self._update(False))
-        measurement.end(end, "returned")
-        measurement.writer.close()
-        self.closing_line = measurement.brief()
+        recorder.observe(self._update(False))
+        recorder.end(end, "returned")
+        self.closing_line = recorder.brief()
 
     def _update(self, is_dense):
         samples, now = [], min(self.now, self.job.end)

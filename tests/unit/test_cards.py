@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from itwin_profile.backends.base import Sensor
-from itwin_profile.diagnosis.raw_readings import RawReadings
-from itwin_profile.diagnosis.self_test import judge_sensors
-from itwin_profile.messages import Span
+from itwin_profile.cli.doctor.raw_readings import RawReadings
+from itwin_profile.cli.doctor.self_test import judge_sensors
+from itwin_profile.sampler.protocol import Span
 from itwin_profile.views.tables import totals
 from tests.support.fake_clock import START, Job, Run, card_like, draw_card
 from tests.support.traces import read_trace

@@ -38,11 +38,19 @@ def test_wrong_settings_are_refused_before_training(settings):
             entry_point(**settings)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows(tmp_path, encoding):
     path = tmp_path / "windows.yaml"
     path.write_bytes(QUICKSTART.read_text().replace("\n", "\r\n").encode(encoding))
     assert load_yaml(path) == load_yaml(QUICKSTART)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_an_encoding_that_yaml_does_not_know_is_named(tmp_path, encoding):
+    path = tmp_path / "other.yaml"
+    path.write_bytes(f"# Grüße\n{QUICKSTART.read_text()}".encode(encoding))
+    with pytest.raises(ConfigError, match="save the file as UTF-8"):
+        load_yaml(path)
 
 
 def test_overrides_interpolations_and_a_quoted_false():

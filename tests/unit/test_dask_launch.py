@@ -11,7 +11,7 @@ from itwin_profile.errors import ConfigError, ProfileError
 from itwin_profile.integrations import dask as integration
 from itwin_profile.integrations.dask import run_dask_clustered
 from itwin_profile.integrations.dask.arrays import share_of
-from itwin_profile.integrations.dask.placement import WorkerFacts, assign_seats
+from itwin_profile.integrations.dask.placement import WorkerFacts, assign_ranks
 
 
 @pytest.fixture(autouse=True)
@@ -31,12 +31,12 @@ def own_folder(tmp_path, monkeypatch):
     ids=["all visible", "rotated", "one each", "one shared", "one without"],
 )
 def test_each_rank_gets_its_workers_gpu_and_a_backend_that_can_join_them(workers, devices, backend):
-    seats = assign_seats([WorkerFacts(*worker, store_port=1) for worker in workers])
+    seats = assign_ranks([WorkerFacts(*worker, store_port=1) for worker in workers])
     assert [(seat.info.device, seat.info.backend) for seat in seats] == [(device, backend) for device in devices]
 
 
 def test_nodes_may_have_different_numbers_of_workers():
-    seats = assign_seats([WorkerFacts(host, None, 0, 1) for host in "aab"])
+    seats = assign_ranks([WorkerFacts(host, None, 0, 1) for host in "aab"])
     places = [(seat.info.node_rank, seat.info.local_rank, seat.info.local_world_size) for seat in seats]
     assert places == [(0, 0, 2), (0, 1, 2), (1, 0, 1)]
     assert {(seat.info.master_addr, seat.measured_rank().multi_node) for seat in seats} == {("a", True)}

@@ -4,7 +4,7 @@ import pytest
 
 from itwin_profile.cli.options import parse_time
 from itwin_profile.errors import ConfigError
-from itwin_profile.sampler.transcript import Transcript
+from itwin_profile.sampler.dcgm.importer import PrometheusImporter
 from itwin_profile.settings import Settings
 
 
@@ -23,7 +23,7 @@ from itwin_profile.settings import Settings
 def test_wrong_settings_are_refused_without_repeating_a_secret(tmp_path, settings, message):
     usual = {"prometheus_url": "http://127.0.0.1:1", "savedir": tmp_path}
     with pytest.raises(ConfigError, match=message) as refusal:
-        Transcript(Settings.resolve({**usual, **settings}), 0, print)
+        PrometheusImporter(Settings.resolve({**usual, **settings}), 0, print)
     assert "hunter2" not in str(refusal.value)
 
 

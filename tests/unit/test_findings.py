@@ -7,15 +7,15 @@ import pytest
 
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.base import Throttle
-from itwin_profile.messages import Site
+from itwin_profile.monitor.locations import Frame, classify
+from itwin_profile.recording.profile import CodeLocation
 from itwin_profile.recording.reader import open_recording
-from itwin_profile.supervision.sites import Frame, classify
 from tests.support.fake_clock import AUGMENT, BACKWARD, FORWARD, LOADING, OPTIMIZER, Job, Run, draw_steps
 from tests.support.recordings import write_call
 from tests.support.traces import read_trace
 
-UNNAMED_WAIT, LOGGING = Site("host", "report", "train.py:8"), Site("host", "logging", "train.py:9")
-COLLECTIVE = Site("collective", "waiting for other ranks", "train.py:10")
+UNNAMED_WAIT, LOGGING = CodeLocation("host", "report", "train.py:8"), CodeLocation("host", "logging", "train.py:9")
+COLLECTIVE = CodeLocation("collective", "waiting for other ranks", "train.py:10")
 
 
 def kinds(summary):

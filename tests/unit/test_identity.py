@@ -2,8 +2,8 @@
 
 import pytest
 
-from itwin_profile import jobs
 from itwin_profile.ranks import Rank, discover_rank
+from itwin_profile.recording import job_id
 from itwin_profile.settings import Settings
 
 SRUN = {"SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NTASKS": "8", "SLURM_NNODES": "2", "SLURM_STEP_ID": "0"}
@@ -47,9 +47,9 @@ def test_rank_discovery(env, expected):
 def launch(tmp_path):
     def launch(env, rank=0, calls=1, job_run_id=None, **settings):
         """The ids that a new process derives for its calls."""
-        jobs._calls_in_this_process.clear()
+        job_id._calls_in_this_process.clear()
         checked = Settings.resolve({"savedir": tmp_path / f"node-{rank}", **settings})
-        return [jobs.identify_job(checked, Rank(rank, 0, 2), job_run_id, env).job_id for _ in range(calls)]
+        return [job_id.identify_job(checked, Rank(rank, 0, 2), job_run_id, env).job_id for _ in range(calls)]
 
     return launch
 

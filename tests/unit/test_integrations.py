@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from itwin_profile.integrations.batches import count_samples, count_tokens
-from itwin_profile.integrations.trackers import MLflowPlace
+from itwin_profile.loggers.mlflow.target import MLflowTarget
 
 
 def test_batches_are_counted_by_shape():
@@ -21,8 +21,8 @@ def test_batches_are_counted_by_shape():
 
 
 def test_a_password_does_not_travel_between_ranks():
-    place = MLflowPlace("http://ann:hunter22@127.0.0.1:1", "run")
-    sent = place.without_secrets()
-    assert "hunter22" not in sent.tracking_uri
-    assert sent.with_secrets(place.tracking_uri) == place
-    assert sent.with_secrets("http://bob:other@127.0.0.1:2") == sent
+    target = MLflowTarget("http://ann:hunter22@127.0.0.1:1", parent_run_id="run")
+    sent = target.to_json()
+    assert "hunter22" not in str(sent)
+    assert MLflowTarget.from_json(sent, target.tracking_uri) == target
+    assert MLflowTarget.from_json(sent, "http://bob:other@127.0.0.1:2").tracking_uri == "http://127.0.0.1:1"

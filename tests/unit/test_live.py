@@ -48,7 +48,7 @@ class GrowingJob:
                 energy_J=self._energy_J, covered_s=1, power_W=power_W, utilization_percent=power_W / 4
             )
             rows = [(empty if device in silent else read)._replace(device=device) for device in (0, 1)]
-            intervals.append(samples.pack_interval(rows))
+            intervals.append(samples.ROW_FORMAT.pack_interval(rows))
         self._append(self.files.samples, b"".join(intervals))
 
     def _append(self, path, data):
@@ -89,7 +89,7 @@ def test_a_refresh_reads_only_what_is_new(job, tmp_path):
 def test_torn_and_damaged_writes_are_neither_lost_nor_doubled(job, tmp_path):
     live = LiveJob(tmp_path / "job")
     job.grow(10)
-    job._append(job.files.samples, bytes(4 * samples.ROW_BYTES))
+    job._append(job.files.samples, bytes(4 * samples.ROW_FORMAT.row_bytes))
     job.grow(10)
     ending = events.encode({"event": "end", "outcome": "returned", "elapsed_s": 25})
     job._append(job.files.events, ending[:20])

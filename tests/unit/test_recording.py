@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from itwin_profile.analysis.summary import summarize
-from itwin_profile.delivery.feed import Feed
+from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.errors import RecordingError
 from itwin_profile.loggers.entries import Metrics
-from itwin_profile.recording.journal import Journal
+from itwin_profile.recording.files import AppendBuffer
 from itwin_profile.recording.reader import open_recording
 from tests.support.recordings import EPOCH_START, write_call
 
@@ -21,7 +21,7 @@ FORMAT_1 = Path(__file__).parents[1] / "data/format-1"
 
 
 def points(stream):
-    batches = Feed.of_stream(stream).batches(has_ended=True)
+    batches = RecordingCursor.of_stream(stream).batches(has_ended=True)
     return [entry for batch, _ in batches for entry in batch if isinstance(entry, Metrics) and entry.axis == "time"]
 
 
@@ -69,7 +69,7 @@ def test_a_savedir_means_its_newest_job(tmp_path):
 def test_a_journal_catches_up_when_the_disk_takes_writes_again(tmp_path):
     obstacle = tmp_path / "folder"
     obstacle.touch()
-    journal = Journal(obstacle / "file")
+    journal = AppendBuffer(obstacle / "file")
     journal.append(b"first ")
     assert journal.read(0, 100) == b""  # The disk gets it first,
     with pytest.raises(OSError, match="folder"):
@@ -83,7 +83,7 @@ def test_a_journal_catches_up_when_the_disk_takes_writes_again(tmp_path):
 
 def test_a_backlog_of_hours_is_delivered_in_flat_memory(tmp_path):
     write_call(tmp_path / "job", seconds=3 * 3600)
-    feed = Feed.of_stream(open_recording(tmp_path / "job").calls[0])
+    feed = RecordingCursor.of_stream(open_recording(tmp_path / "job").calls[0])
     tracemalloc.start()
     delivered = sum(len(batch) for batch, _ in feed.batches(has_ended=True))
     _, peak_bytes = tracemalloc.get_traced_memory()

@@ -5,8 +5,7 @@ import uuid
 import pytest
 
 from itwin_profile.backends.base import Device
-from itwin_profile.backends.selection import match_torch_device, strangers
-from itwin_profile.messages import TorchDevice
+from itwin_profile.backends.selection import TorchDevice, foreign_pids, match_torch_device
 
 
 def test_rocm_torchs_uuid_is_the_hex_of_the_serial_number():
@@ -21,4 +20,4 @@ def test_rocm_torchs_uuid_is_the_hex_of_the_serial_number():
     ids=["ours under the host's id", "one too many", "two ranks", "we are listed too", "one that we can see"],
 )
 def test_a_host_pid_in_a_container_may_be_our_own(listed, job_processes, expected):
-    assert strangers(listed, own={10}, visible={1, 10}, job_processes=job_processes) == expected
+    assert foreign_pids(listed, own={10}, visible={1, 10}, job_processes=job_processes) == expected

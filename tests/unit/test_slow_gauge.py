@@ -2,12 +2,12 @@
 
 from itwin_profile.backends.base import Reading, Status
 from itwin_profile.backends.host import HostReading
-from itwin_profile.sampler.rows import RowMaker
-from itwin_profile.sampler.slow_gauge import SlowGauge
+from itwin_profile.sampler.dcgm.history import DCGMHistory
+from itwin_profile.sampler.devices.rows import RowMaker
 
 
 def slow_gauge(number, times, delay_s=1.0):
-    gauge = SlowGauge(number, lambda kind, message: None)
+    gauge = DCGMHistory(number, lambda kind, message: None)
     for at in times:
         gauge.add_update(at, Reading(280.0 * at, 280.0, 50.0), Status(), at + delay_s)
     return gauge

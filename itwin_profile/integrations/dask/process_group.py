@@ -13,6 +13,7 @@ import psutil
 
 from itwin_profile.backends.visibility import visibility
 from itwin_profile.common.log import suppress_and_log
+from itwin_profile.common.processes import update_environment
 from itwin_profile.errors import import_extra
 from itwin_profile.integrations.dask.placement import WorkerFacts
 
@@ -58,11 +59,7 @@ def rank_environment(variables: Mapping[str, str], host: str) -> Iterator[None]:
         yield
     finally:
         sys.excepthook = excepthook
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        update_environment(before)
 
 
 def _interface_with(host: str) -> str | None:

@@ -1,7 +1,10 @@
 """What we need of an MLflow tracker, and the choice of a client for it."""
 
+import functools
 import logging
 import os
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +14,13 @@ from itwin_profile.common.retry import OutageError, RefusedError
 from itwin_profile.errors import ProfileError
 
 _PASSING_STATUSES = (401, 403, 408, 429)  # and all from 500 on. Credentials may be set late, or be renewed.
+
+_HTTP_PLUG_IN = re.compile(
+    r"\[mlflow\.request_header_provider\]|\[mlflow\.tracking_store\][^\[]*^https?\s*=", re.MULTILINE
+)
+_CREDENTIAL_VARIABLE = re.compile(
+    r"MLFLOW_(TRACKING_(?!URI)|WORKSPACE)|AWS_|AZURE_|DATABRICKS_|(REQUESTS|CURL)_CA_BUNDLE|NETRC|(?i:(https?|all|no)_proxy)"
+)
 
 
 class MissingError(RefusedError):
@@ -97,9 +107,36 @@ class Client(Protocol):
 
 def connect(tracking_uri: str, attempts: int = 1) -> Client:
     """A client that tries a request `attempts` times. It asks nothing yet, and never ends a run by itself."""
-    from itwin_profile.loggers.mlflow.sdk import SDKClient
+    if needs_sdk(tracking_uri):
+        from itwin_profile.loggers.mlflow.sdk import SDKClient
 
-    return SDKClient(tracking_uri)
+        return SDKClient(tracking_uri)
+    from itwin_profile.loggers.mlflow.rest import RestClient
+
+    return RestClient(tracking_uri, attempts)
+
+
+def needs_sdk(tracking_uri: str) -> bool:
+    """Whether only the mlflow package can serve a tracker: a local store, Databricks, signed requests, plug-ins."""
+    is_signed = is_switched_on("MLFLOW_TRACKING_AWS_SIGV4") or "MLFLOW_TRACKING_AUTH" in os.environ
+    is_plain_http = tracking_uri.startswith(("http://", "https://")) and not is_signed
+    return not is_plain_http or "DATABRICKS_RUNTIME_VERSION" in os.environ or _has_http_plug_in()
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("true", "1")
+
+
+def credentials() -> dict[str, str]:
+    """The variables with which a tracker is reached. The sampler follows the trainer's."""
+    return {name: os.environ[name] for name in os.environ if _CREDENTIAL_VARIABLE.match(name)}
+
+
+@functools.cache
+def _has_http_plug_in() -> bool:
+    """importlib.metadata would cost each sampler a tenth of a second."""
+    declared = (path for folder in sys.path for path in Path(folder).glob("*-info/entry_points.txt"))
+    return any(_HTTP_PLUG_IN.search(path.read_text(errors="replace")) for path in declared)
 
 
 def tracker_error(status: int, code: str | None, message: str) -> ProfileError:

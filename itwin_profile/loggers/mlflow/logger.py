@@ -184,7 +184,7 @@ class _DirectLog:
         else:
             tags = {PARENT_TAG: parent_id, DESCRIPTION_TAG: target.run_description, MADE_TAG: "true"}
             experiment = client.get_run(parent_id).experiment_id if parent_id else experiment_of(client, target)
-            given = {key: value for key, value in tags.items() if value}
+            given = {**target.with_source_tags().source_tags, **{key: value for key, value in tags.items() if value}}
             run = client.create_run(str(experiment), run_name, round(time.time() * 1e3), given)
         # An active run is joined by the usual rule, under which several ranks may write below it.
         self.target = replace(target, parent_run_id=None) if self._is_active else replace(target, run_id=run.run_id)

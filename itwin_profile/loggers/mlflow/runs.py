@@ -121,7 +121,7 @@ class RunTree:
     def _make(self, experiment: str, name: str, tags: Mapping[str, str | None], find: Callable[[], list[Run]]) -> Run:
         """MLflow cannot make a run only if there is none. So look again, and give way to one that came first."""
         claim = f"{time.time():.6f}-{os.urandom(4).hex()}"
-        tags = {**tags, MADE_TAG: "true", _CLAIM_TAG: claim}
+        tags = {**self._target.source_tags, **tags, MADE_TAG: "true", _CLAIM_TAG: claim}
         start_ms = round(min(self._start.unix_time, time.time()) * 1e3)
         made = self.client.create_run(experiment, name, start_ms, {key: value for key, value in tags.items() if value})
         first, *others = find() or [made]

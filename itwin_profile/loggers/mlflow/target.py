@@ -1,11 +1,14 @@
 """Decides which MLflow run a rank's data belongs to. Nothing here imports mlflow, or asks a tracker."""
 
+import getpass
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ from itwin_profile.settings import Settings
 
 SQLITE = "sqlite:///"
 PARENT_TAG = "mlflow.parentRunId"
+USER_TAG = "mlflow.user"
 EMBEDDED_STORE = "mlflow/mlflow.db"  # below a logger's savedir
 
 
@@ -38,6 +42,8 @@ class MLflowTarget:
     log_on_workers: int | Sequence[int] = ALL_RANKS
     is_known_to_all: bool = True  # False for the active run of one rank among several
     experiment_id: str | None = None  # in place of the name
+    source: str = field(default_factory=lambda: _script())  # the user's script
+    source_tags: Mapping[str, str] = field(default_factory=dict)  # MLflow's usual ones, for the runs that we make
 
     @classmethod
     def of_job_run(cls, tracking_uri: str, run_id: str, rank: Rank) -> "MLflowTarget":
@@ -48,7 +54,7 @@ class MLflowTarget:
     @classmethod
     def from_json(cls, values: Mapping[str, Any], own_uri: str | None = None) -> "MLflowTarget":
         """The credentials that `to_json` left out come from `own_uri` or MLflow's settings, if those have them."""
-        target = from_known_keys(cls, values)
+        target = from_known_keys(cls, {"source": "", **values})
         stored = without_credentials(target.tracking_uri)
         known = filter(None, (own_uri, configured_tracking_uri()))
         uri = next((each for each in known if without_credentials(redact(each)) == stored), None)
@@ -83,6 +89,21 @@ class MLflowTarget:
         if run and (run.info.run_name or "").startswith("worker_"):  # as itwinai names each rank's own
             return replace(target, run_id=run_id, parent_run_id=run.data.tags.get(PARENT_TAG))
         return replace(target, parent_run_id=run_id)
+
+    def with_source_tags(self) -> "MLflowTarget":
+        """Adds who runs which script, at which commit. It asks git."""
+        if self.source_tags or self.run_id:
+            return self
+        tags = {"mlflow.source.name": self.source, "mlflow.source.type": "LOCAL"}
+        with suppress(OSError, KeyError):  # A container's user may have no name.
+            tags[USER_TAG] = getpass.getuser()
+        with suppress(OSError, subprocess.SubprocessError):
+            git = ["git", "-C", os.path.dirname(self.source) or ".", "rev-parse", "HEAD"]
+            answer = subprocess.run(
+                git, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=2, check=True
+            )
+            tags["mlflow.source.git.commit"] = answer.stdout.strip()
+        return replace(self, source_tags=tags)
 
     def reason_to_only_record(self, settings: Settings, rank: Rank) -> str | None:
         if settings.offline:
@@ -145,6 +166,11 @@ def configured_tracking_uri() -> str | None:
     if mlflow and (mlflow.active_run() or mlflow.is_tracking_uri_set()):
         return absolute_uri(mlflow.get_tracking_uri())
     return absolute_uri(uri) if (uri := os.environ.get("MLFLOW_TRACKING_URI")) else None
+
+
+def _script() -> str:
+    script = "".join(sys.argv[:1])
+    return os.path.abspath(script) if os.path.exists(script) else script
 
 
 def _active_run() -> Any:

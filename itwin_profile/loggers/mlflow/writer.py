@@ -11,6 +11,7 @@ from itwin_profile.loggers.mlflow.client import Client, Point, Run
 
 _MAX_KEY_LENGTH, _MAX_VALUE_LENGTH = 250, 5000
 _MAX_POINTS, _MAX_TEXTS = 900, 100  # in one request, which may hold 1,000 in all
+_MAX_AZURE_POINTS = 250
 Item = TypeVar("Item", bound=tuple[Any, ...])
 
 
@@ -47,7 +48,8 @@ class RunWriter:
         for some in _chunks(list(params.items()), _MAX_TEXTS):  # On their own: a changed one would cost the metrics.
             self._send(some, lambda items: self.client.log_batch(self.run.run_id, [], dict(items), {}))
             self.run.params.update(some)
-        *earlier, last = _chunks(points, _MAX_POINTS) or [[]]
+        is_azure = self.client.tracking_uri.startswith("azureml:")
+        *earlier, last = _chunks(points, _MAX_AZURE_POINTS if is_azure else _MAX_POINTS) or [[]]
         first_tags, *more_tags = _chunks(list(tags.items()), _MAX_TEXTS) or [[]]
         batches: list[list[Any]] = [*earlier, [*last, *first_tags], *more_tags]
         for batch in filter(None, batches):

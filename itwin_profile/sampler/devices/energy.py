@@ -141,8 +141,13 @@ class EnergyMeter:
     def _energy_share(self, index: int, time_share: float) -> float:
         """Phases end where the load changes, so each side of the cut is weighted by the power on that side."""
         knots = self._knots
-        if knots[index].at - knots[index - 1].at > _MAX_FINE_SEGMENT_S:
-            return time_share
+        if (seconds := knots[index].at - knots[index - 1].at) > _MAX_FINE_SEGMENT_S:
+            # Only a sliver at either end of a long segment is like its neighbour.
+            sliver, is_at_start = min(time_share, 1 - time_share), time_share < 0.5
+            own_W, near_W = self._mean_power_W(index), self._mean_power_W(index + (-1 if is_at_start else 1))
+            if sliver * seconds <= _MIN_UPDATE_S and own_W and near_W:
+                sliver = min(sliver * near_W / own_W, 0.5)
+            return sliver if is_at_start else 1 - sliver
         before_W = self._mean_power_W(index - 1) or knots[index - 1].power_W
         after_W = self._mean_power_W(index + 1) or knots[index].power_W
         if not before_W or not after_W:
