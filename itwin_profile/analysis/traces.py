@@ -142,7 +142,10 @@ def load_call(stream: Stream, rows: Array | None = None) -> Call:
 
     def columns(names: Iterable[str], selected: Array) -> dict[str, Array]:
         own = ((name, rows[name][selected]) for name in names)
-        return {name: np.broadcast_to(ABSENT, each.shape) if each.size and np.isnan(each).all() else each for name, each in own}
+        return {
+            name: np.broadcast_to(ABSENT, each.shape) if each.size and np.isnan(each).all() else each
+            for name, each in own
+        }
 
     host = Trace(stream, columns(_HOST_COLUMNS, (rows["flags"] & int(Flag.LAST_DEVICE)) != 0), {})
     gpus = [

@@ -73,7 +73,9 @@ class SDKClient:
         _call(self._mlflow.log_artifact, run.run_id, str(path), folder or None)
 
     def download_artifact(self, run: Run, name: str, into: Path) -> None:
-        _call(self._mlflow.download_artifacts, run.run_id, name, str(into))
+        (into / name).parent.mkdir(parents=True, exist_ok=True)
+        # Some releases keep the file's folders below the destination, and some do not.
+        os.replace(_call(self._mlflow.download_artifacts, run.run_id, name, str((into / name).parent)), into / name)
 
 
 def _call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

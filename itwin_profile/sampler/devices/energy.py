@@ -115,18 +115,19 @@ class EnergyMeter:
         """About how much energy a cut of the curve at `at` may put on the wrong side. Infinite in a gap."""
         knots, index = self._knots, self._index(at)
         if index in (0, len(knots)):
-            is_near = knots and abs(at - knots[min(index, len(knots) - 1)].at) <= _MAX_FINE_SEGMENT_S
-            return 0.0 if is_near else math.inf
+            nearest = min(index, len(knots) - 1)
+            if not knots or (distance_s := abs(at - knots[nearest].at)) > _MAX_FINE_SEGMENT_S:
+                return math.inf
+            return distance_s * (self._mean_power_W(max(nearest, 1)) or 0.0)
         left, right = knots[index - 1], knots[index]
-        distance_s = max(min(at - left.at, right.at - at) - _MIN_UPDATE_S, 0.0)
-        if (
-            right.bridged_s > left.bridged_s
-            or right.covered_s - left.covered_s < right.at - left.at - _MAX_FINE_SEGMENT_S
-        ):
-            return math.inf if distance_s else 0.0
+        distance_s = min(at - left.at, right.at - at)
+        uncovered_s = right.at - left.at - (right.covered_s - left.covered_s)
+        if right.bridged_s > left.bridged_s or uncovered_s > _MAX_FINE_SEGMENT_S:
+            beside_W = self._mean_power_W(index + (1 if right.at - at == distance_s else -1))
+            return math.inf if distance_s > _MIN_UPDATE_S else distance_s * (beside_W or 0.0)
         if right.integrated_s > left.integrated_s:
             distance_s += _POWER_LAG_S
-        elif right.at - left.at <= _MAX_FINE_SEGMENT_S:
+        elif right.at - left.at <= _MAX_FINE_SEGMENT_S or self._is_just_before_fine(index, at):
             return 0.0
         nearby = range(min(self._index(at - 1), index - 1), max(self._index(at + 1), index + 1) + 1)
         powers_W = [power_W for each in nearby if (power_W := self._mean_power_W(each)) is not None]
@@ -141,18 +142,26 @@ class EnergyMeter:
     def _energy_share(self, index: int, time_share: float) -> float:
         """Phases end where the load changes, so each side of the cut is weighted by the power on that side."""
         knots = self._knots
-        if (seconds := knots[index].at - knots[index - 1].at) > _MAX_FINE_SEGMENT_S:
-            # Only a sliver at either end of a long segment is like its neighbour.
-            sliver, is_at_start = min(time_share, 1 - time_share), time_share < 0.5
-            own_W, near_W = self._mean_power_W(index), self._mean_power_W(index + (-1 if is_at_start else 1))
-            if sliver * seconds <= _MIN_UPDATE_S and own_W and near_W:
-                sliver = min(sliver * near_W / own_W, 0.5)
-            return sliver if is_at_start else 1 - sliver
+        if knots[index].at - knots[index - 1].at > _MAX_FINE_SEGMENT_S:
+            return self._coarse_energy_share(index, time_share)
         before_W = self._mean_power_W(index - 1) or knots[index - 1].power_W
         after_W = self._mean_power_W(index + 1) or knots[index].power_W
         if not before_W or not after_W:
             return time_share
         return before_W * time_share / (before_W * time_share + after_W * (1 - time_share))
+
+    def _coarse_energy_share(self, index: int, time_share: float) -> float:
+        """Just before the end of a long segment, the rest of it has the power of the fine segment that follows."""
+        left, right = self._knots[index - 1], self._knots[index]
+        rest_s, added_J = (1 - time_share) * (right.at - left.at), right.energy_J - left.energy_J
+        after_W = self._mean_power_W(index + 1)
+        if not self._is_just_before_fine(index, right.at - rest_s) or added_J <= 0 or not after_W:
+            return time_share
+        return max(1 - after_W * rest_s / added_J, 0.0)
+
+    def _is_just_before_fine(self, index: int, at: float) -> bool:
+        right, *later = self._knots[index : index + 2]
+        return bool(later) and later[0].at - right.at <= _MAX_FINE_SEGMENT_S and right.at - at <= _MIN_UPDATE_S
 
     def _mean_power_W(self, index: int) -> float | None:
         if not 0 < index < len(self._knots):
