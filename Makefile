@@ -31,7 +31,8 @@ lint: $(VENV)/.dev
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest --numprocesses 3 tests/unit/test_loggers.py tests/unit/test_integrations.py \
-		tests/integration/test_loggers.py tests/integration/test_tracker.py tests/integration/test_lightning.py $(ARGS)
+		tests/integration/test_mlflow_clients.py tests/integration/test_loggers.py tests/integration/test_tracker.py \
+		 tests/integration/test_lightning.py $(ARGS)
 
 test-itwinai: $(PEERS)/.installed
 	$(PEERS)/bin/pytest tests/compat/check_itwinai.py $(ARGS)

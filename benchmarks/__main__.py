@@ -22,6 +22,7 @@ PARTS = {
     "memory": scale.memory,
     "server": scale.server_load,
     "faults": faults.run,
+    "soak": faults.long_soak,
 }
 
 

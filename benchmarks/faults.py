@@ -2,11 +2,14 @@
 
 import subprocess
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from benchmarks.bench import new_lab, print_table, start_job
 from tests.simgpu.simgpu import Fault
+from tests.support.soak import soak
+from tests.support.trackers import Tracker
 
 TOOLS = ("itwin_profile", "itwinai", "mlflow_system_metrics", "zeus", "codecarbon", "nvitop")
 JOB_S, FAULT_AT_S, JOIN_TIMEOUT_S = 9, 7, 25
@@ -45,3 +48,19 @@ def run(root, server, repeats):
             [tool, *pool.map(lambda fault, tool=tool: observe(root, server, tool, fault), FAULTS)] for tool in TOOLS
         ]
     print_table(["", *FAULTS], rows)
+
+
+def long_soak(root, server, repeats, jobs=10, faults=50):
+    """The jobs mostly sleep, so they run at once."""
+
+    def one(seed):
+        with new_lab(root, server) as lab:
+            lab.env["EXPERIMENT"] = f"soak-{seed}"
+            return soak(lab, lab.proxy, Tracker(server.uri, f"soak-{seed}"), faults, seed)
+
+    with ThreadPoolExecutor(jobs) as pool:
+        results = list(pool.map(one, range(jobs)))
+    counts = sum((Counter(each) for each, _ in results), Counter())
+    counts["coverage"] /= jobs
+    print_table(["", f"{jobs} jobs, {jobs * faults} faults"], counts.items())
+    print("Wrong:", [each for _, wrong in results for each in wrong] or "nothing", "\n")

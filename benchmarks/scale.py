@@ -36,19 +36,19 @@ MILLION_SAMPLES = """
     import os, time, psutil
     from itwin_profile.backends import Status
     from itwin_profile.backends.base import Sensor
-    from itwin_profile.delivery.feed import Feed
-    from itwin_profile.messages import Assignment, Begin
-    from itwin_profile.ranks import JobIdentity, Rank
-    from itwin_profile.sampler import measurement as module
+    from itwin_profile.common.ranks import JobIdentity, Rank
+    from itwin_profile.delivery.cursor import RecordingCursor
+    from itwin_profile.sampler import recorder as module
     from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
+    from itwin_profile.sampler.protocol import Begin, SamplerConfig
     from itwin_profile.settings import Settings
     from scripted import tell
 
     settings = Settings.resolve(dict(probing_interval=0.1, warmup_time=0))
-    measurement = module.Measurement(Assignment(settings, Rank(), JobIdentity("job"), "call", os.getpid(), "", read_gpus=False), print)
-    history = measurement.fleet._histories[0] = measurement.fleet._new_history(0)
-    feed, now, memory_MB = Feed.of_writer(measurement.writer, measurement.begin(Begin(1.0, time.time()))), 1.0, []
-    measurement._host.read = lambda reading=measurement._host.read(): reading
+    recorder = module.Recorder(SamplerConfig(settings, Rank(), JobIdentity("job"), "call", os.getpid(), "", read_gpus=False), print)
+    history = recorder.devices._histories[0] = recorder.devices._new_history(0)
+    cursor, now, memory_MB = RecordingCursor.of_writer(recorder.writer, recorder.begin(Begin(1.0, time.time()))), 1.0, []
+    recorder._host.read = lambda reading=recorder._host.read(): reading
     module.time, schedule = type("Clock", (), dict(monotonic=staticmethod(lambda: now))), SensorSchedule(history)
     for sample in range(1, 10**6 + 1):
         now += 0.1
@@ -56,12 +56,12 @@ MILLION_SAMPLES = """
         schedule.observe(now, [RawReading(each, now, 0, values.get(each, 300)) for each in Sensor])
         history.add_status(now, Status(300, 1000))
         if sample % 50 == 0:
-            measurement.advance()
+            recorder.advance()
         if sample % 500 == 0:
-            for _ in feed.batches(has_ended=False): pass
+            for _ in cursor.batches(has_ended=False): pass
         if sample % 10**5 == 0:
             memory_MB.append(psutil.Process().memory_full_info().pss / 1e6)
-    tell(memory_MB=memory_MB, delivered=feed.position[1])
+    tell(memory_MB=memory_MB, delivered=cursor.position[1])
 """
 
 
@@ -98,8 +98,8 @@ def server_load(root, server, repeats, ranks=64, rounds=6):
     from itwin_profile.loggers.mlflow.client import connect
     from itwin_profile.loggers.mlflow.writer import RunWriter
 
-    client, latencies_s = connect(server.uri), []
-    writers = [RunWriter(client, client.create_run("0")) for _ in range(ranks)]
+    clients, latencies_s = [connect(server.uri) for _ in range(ranks)], []
+    writers = [RunWriter(client, client.create_run("0", None, 0, {})) for client in clients]
 
     def rank(number):
         for turn in range(rounds):

@@ -75,7 +75,7 @@ def _merge(same: list[Finding]) -> Finding:
 
 
 def _matters(seconds: float, duration_s: float) -> bool:
-    return seconds >= max(_MIN_SHARE * duration_s, _MIN_SECONDS)
+    return duration_s > 0 and seconds >= max(_MIN_SHARE * duration_s, _MIN_SECONDS)
 
 
 def _whose(rank: RankData) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from itwin_profile.analysis.excerpts import Estimate, PowerScale, estimate_idle_shares
 from itwin_profile.analysis.results import Cause
 from itwin_profile.analysis.traces import Array, Call, grouped
-from itwin_profile.recording.profile import TOP_LEVEL, CodeLocation, LocationTotals
+from itwin_profile.recording.profile import TOP_LEVEL, CodeLocation, LocationTotals, from_known_keys
 
 # How likely an activity is to leave the GPU idle. It decides only what the sensors cannot.
 _PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "compute": 0.2}
@@ -44,7 +44,10 @@ class LocationTime(NamedTuple):
 def attribute(call: Call) -> list[LocationTime]:
     """Idle windows count for their lines. The idle time of partly idle windows is estimated, with a range."""
     profile = call.stream.profile
-    sites = [(CodeLocation(*each["site"]), LocationTotals(**each["totals"])) for each in profile.get("sites", [])]
+    sites = [
+        (CodeLocation(*each["site"]), from_known_keys(LocationTotals, each["totals"]))
+        for each in profile.get("sites", [])
+    ]
     if not sites:
         return []
     idle_s = sum(totals.mixed_idle_s for _, totals in sites)

@@ -13,7 +13,7 @@ from itwin_profile.errors import import_extra
 go = import_extra("plotly.graph_objects", "report")
 make_subplots = import_extra("plotly.subplots", "report").make_subplots
 
-BLUE, ORANGE, GREY = "#2563eb", "#d97706", "#64748b"
+BLUE, ORANGE = "#2563eb", "#d97706"
 PALETTE = (BLUE, ORANGE, "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
 # Unlike the colours of the idle causes, with which they would be confused.
 _PHASE_COLORS = ("#99f6e4", "#0d9488", "#1e293b", "#a3e635", "#94a3b8", "#365314", "#38bdf8", "#fde047")

@@ -178,11 +178,23 @@ class _Devices:
 class Run:
     """Measures `job` into `savedir`. Nothing of the sampler runs between the instants of `frozen`."""
 
-    def __init__(self, savedir, job, seed=0, late_s=0.0005, frozen=(0, 0), rank=0, world_size=1, **faults):
+    def __init__(
+        self,
+        savedir,
+        job,
+        seed=0,
+        late_s=0.0005,
+        frozen=(0, 0),
+        rank=0,
+        world_size=1,
+        warmup_time=0,
+        log_interval=None,
+        **faults,
+    ):
         self.job, self.sensors, self.rank = job, Sensors(job, seed, **faults), rank
         self._random, self._late_s, self._frozen = random.Random(seed), late_s, frozen
         self.now, self.wakeups = START - 0.02, 0
-        settings = Settings.resolve({"savedir": savedir, "warmup_time": 0})
+        settings = Settings.resolve({"savedir": savedir, "warmup_time": warmup_time, "log_interval": log_interval})
         place = Rank(rank, rank, world_size)
         config = SamplerConfig(settings, place, JobIdentity("job"), "call", os.getpid(), "", read_gpus=False)
         with mock.patch.object(recorder_module, "time", SimpleNamespace(monotonic=lambda: self.now)):

@@ -2,6 +2,8 @@
 
 import http.client
 import os
+import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -92,9 +94,15 @@ class MLflowServer:
 
 
 class FaultyProxy:
-    """Set `fault` to "503", "hang", "lost answers" (the server acts, but the client hears 503), or None."""
+    """Stands before a server. Set `fault` to one of `FAULTS`, None, or a function of the path, headers and body.
 
-    def __init__(self, port):
+    With "lost answers" the server acts on a batch, but the client hears 503; with "lost" it does on any request.
+    With `tls`, an `ssl.SSLContext`, it serves https.
+    """
+
+    FAULTS = ("400", "401", "429", "500", "503", "reset", "delay", "hang", "lost", "lost answers")
+
+    def __init__(self, port, tls=None):
         self.fault = None
         self.requests = []  # (fault, path, headers)
         self.request_times = []
@@ -112,7 +120,9 @@ class FaultyProxy:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.uri = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.uri = f"http{'s' * bool(tls)}://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def close(self):
@@ -121,17 +131,28 @@ class FaultyProxy:
         self._server.server_close()
 
     def _relay(self, handler, port):
-        body, fault = handler.rfile.read(int(handler.headers.get("Content-Length", 0))), self.fault
+        body = handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
+
+        def current_fault():
+            return self.fault(handler.path, handler.headers, body) if callable(self.fault) else self.fault
+
+        fault = current_fault()
         self.requests.append((fault, handler.path, dict(handler.headers)))
         self.request_times.append(time.monotonic())
-        while self.fault == "hang" and not self._closing.wait(0.1):
+        while fault == "hang" and current_fault() == "hang" and not self._closing.wait(0.1):
             pass
+        if fault == "reset":
+            handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return
+        self._closing.wait(2 * (fault == "delay"))
         status, answer = 503, b""
-        if fault not in ("503", "hang"):
+        if fault and fault.isdecimal():
+            status = int(fault)
+        elif fault != "hang":
             upstream = http.client.HTTPConnection("127.0.0.1", port)
             upstream.request(handler.command, handler.path, body, dict(handler.headers))
             response = upstream.getresponse()
-            if not (fault == "lost answers" and handler.path.endswith("log-batch")):
+            if not (fault == "lost" or (fault == "lost answers" and handler.path.endswith("log-batch"))):
                 status, answer = response.status, response.read()
             upstream.close()
         handler.send_response(status)

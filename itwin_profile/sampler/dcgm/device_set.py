@@ -92,7 +92,7 @@ class DCGMDeviceSet:
         return self._backend.reader(self._since + self._clock_offset_s)
 
     def _poll(self, reader: DCGMReader) -> DCGMReader:
-        """Returns the feed to go on with."""
+        """Returns the reader to go on with."""
         for page in reader.pages(time.time()):
             known = set(self._latest)
             self._latest.update({sample.place.uuid: sample for sample in page})

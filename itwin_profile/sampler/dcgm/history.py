@@ -28,7 +28,7 @@ _UPDATES_PER_PHASE_STEP = 8
 class UpdateInterval(NamedTuple):
     """What a GPU did between two updates."""
 
-    since: float  # -inf for an update that only opens the account
+    since: float  # -inf for a first update, with nothing before it
     at: float
     energy_J: float
     covered_s: float
