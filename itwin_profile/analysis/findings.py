@@ -40,7 +40,7 @@ _MAX_DURATION_SPREAD = 0.1
 
 
 def find(ranks: list[RankData], sees_whole_job: bool) -> list[Finding]:
-    """The most costly first. Where several ranks have the same trouble, the worst speaks for them."""
+    """The most costly first. Findings with the same advice are merged, and the worst rank speaks for all."""
     stragglers = list(_straggler(ranks))
     checks = [_idle_causes, _throttling, _memory_growth, _stalls, _idle_own_gpu]
     each_rank = [finding for rank in ranks for check in checks for finding in check(rank)]

@@ -47,7 +47,13 @@ def nested_call(stream: Stream, marks: Mapping[int, float]) -> Call:
     made[-1] = made[-1]._replace(flags=Flag.LAST_DEVICE | Flag.FINAL)
     epochs = [each for each in stream.events("epoch") if start_s <= each["start_s"] < end_s]
     events = [
-        *stream.events("backend", "device", "device_dropped", "neighbours", "incident"),
+        *stream.events("backend", "device", "device_dropped", "neighbours"),
+        *(each for each in stream.events("incident") if start_s <= each.get("elapsed_s", 0) <= end_s),
+        *(
+            {**each, "start_s": each["start_s"] - start_s}
+            for each in stream.events("stall")
+            if start_s <= each["start_s"] < end_s
+        ),
         *({**each, "number": number} for number, each in enumerate(epochs)),
         {"event": "end", "outcome": "returned", "elapsed_s": duration_s},
     ]

@@ -8,8 +8,9 @@ from itwin_profile.errors import ConfigError, NoGPUError, did_you_mean
 from itwin_profile.settings import Settings
 
 ENTRY_POINT_GROUP = "itwin_profile.backends"
-DRIVERS = ("nvidia", "amd")
-_BUILT_IN = {"nvidia": "NvidiaBackend", "amd": "AMDBackend", "dcgm": "DCGMBackend", "simulated": "SimulatedBackend"}
+# A backend's name is that of its module. "auto" tries the drivers, in this order.
+DRIVERS = {"nvidia": "NvidiaBackend", "amd": "AMDBackend"}
+_BUILT_IN = {**DRIVERS, "dcgm": "DCGMBackend", "simulated": "SimulatedBackend"}
 
 
 def check_backend(settings: Settings) -> None:

@@ -10,18 +10,19 @@ from urllib.parse import urlsplit
 from itwin_profile.errors import ProfileError
 
 HIDDEN = "***"
-_SECRET_WORD = r"(?:password|passwd|secret|token|api_?key|access_?key|credentials?)"
+_SECRET_WORD = r"(?:password|passwd|secret|token|api[_-]?key|access[_-]?key|credentials?)"
 _URL = re.compile(r"([A-Za-z][\w+.-]{0,40}://[^\s\"<>]+)")
-_QUERY_SECRET = re.compile(rf"([?&;]\w*(?:{_SECRET_WORD}|pwd|sig)=)[^&;\s'\"]*", re.IGNORECASE)
-_SECRET_NAME = re.compile(rf"(?:^|[_.\-/]){_SECRET_WORD}(?:_key)?$", re.IGNORECASE)
+_QUERY_SECRET = re.compile(rf"([?&;][\w-]{{0,40}}(?:{_SECRET_WORD}|pwd|sig|signature)=)[^&;\s'\"]*", re.IGNORECASE)
+_SECRET_NAME = re.compile(rf"(?:^|[_.\-/]|(?<=[a-z])(?=[A-Z]))(?i:{_SECRET_WORD}(?:_?key)?)$")
 _VOCABULARY_TOKEN = re.compile(r"(?:bos|eos|pad|unk|sep|cls|mask)_token$")
+_NO_SECRET = ("", "None", "False", "0", "[]", "{}")
 _MIN_SECRET_LENGTH = 6  # Replacing anything shorter would mangle ordinary words.
 _UNIQUE_SECRET_LENGTH = 16  # A shorter password, such as "mlflow", may also be a host's or a folder's name.
 
 
 def redact(text: str) -> str:
     """Hide the secrets of the URLs in `text`, and the values of secret environment variables."""
-    parts = _URL.split(text)
+    parts = _URL.split(_QUERY_SECRET.sub(rf"\1{HIDDEN}", text))
     parts[1::2] = map(_redact_url, parts[1::2])
     for name, value in list(os.environ.items()):
         if len(value) >= _MIN_SECRET_LENGTH and value in text and _SECRET_NAME.search(name):
@@ -44,16 +45,18 @@ def _redact_url(url: str) -> str:
         user, has_password, _ = userinfo.partition(":")
         is_token = not has_password and url.startswith("http")
         url = url.replace(userinfo, HIDDEN if is_token else user + f":{HIDDEN}" * bool(has_password), 1)
-    return _QUERY_SECRET.sub(rf"\1{HIDDEN}", url)
+    return url
 
 
 def _userinfo(url: str) -> str:
+    rest = url.partition("://")[2]
     with suppress(ValueError):
         parts = urlsplit(url)
-        if parts.port is None or parts.username or parts.scheme.startswith("http"):
+        if (parts.port, parts.password) == (None, None) or parts.scheme.startswith("http"):
             return parts.netloc.rpartition("@")[0]
+        rest = rest.partition("?")[0]
     # A database's password may hold a bare "/" or "#", which a URL parser takes for the end of the host.
-    return url.partition("://")[2].rpartition("@")[0]
+    return rest.rpartition("@")[0]
 
 
 def redact_params(params: Mapping[Any, Any], prefix: str = "") -> dict[str, str]:
@@ -63,7 +66,11 @@ def redact_params(params: Mapping[Any, Any], prefix: str = "") -> dict[str, str]
         name = f"{prefix}{key}"
         if isinstance(value, Mapping) and value:
             flat.update(redact_params(value, f"{name}."))
-        elif value and _SECRET_NAME.search(name) and not _VOCABULARY_TOKEN.search(name):
+        elif isinstance(value, list | tuple) and any(isinstance(each, Mapping) for each in value):
+            flat[name] = str(
+                [redact_params(each) if isinstance(each, Mapping) else redact(str(each)) for each in value]
+            )
+        elif _SECRET_NAME.search(name) and not _VOCABULARY_TOKEN.search(name) and str(value) not in _NO_SECRET:
             flat[name] = HIDDEN
         else:
             flat[name] = redact(str(value))

@@ -1,7 +1,6 @@
 """The one policy for a destination that fails: what is tried again, how soon, and what is skipped."""
 
 import random
-from collections import Counter
 from collections.abc import Callable
 
 from itwin_profile.common.log import Warn, log_error
@@ -10,11 +9,16 @@ from itwin_profile.errors import ProfileError
 
 _MAX_ATTEMPTS = 3  # for an error that does not say whether it will pass
 _FIRST_PAUSE_S = 0.2
+EVERYTHING = "the rest"  # what is skipped when a destination as a whole fails
 _jitter = random.Random()  # Not the global one, whose sequence the user may have seeded.
 
 
 class OutageError(ProfileError):
     """A destination cannot be reached, is overloaded, or wants credentials that may yet come."""
+
+
+class NotYetError(OutageError):
+    """Something is to be tried again soon, with no warning."""
 
 
 class RefusedError(ProfileError):
@@ -36,31 +40,33 @@ class FailurePolicy:
     def __init__(self, destination: str, warn: Warn) -> None:
         self.destination, self.warn = destination, warn
         self.skipped: set[str] = set()
-        self._failures: Counter[str] = Counter()
+        self._unclear_failures = 0
+        self._failing: set[str] = set()
         self._warned: set[type] = set()
-
-    def is_lasting(self, what: str, error: BaseException) -> bool:
-        log_error(f"{self.destination}: {what} failed", error)
-        if isinstance(error, _PASSING):
-            return False
-        self._failures[what] += 1
-        return isinstance(error, _LASTING) or self._failures[what] >= _MAX_ATTEMPTS
 
     def attempt(self, what: str, action: Callable[[], object]) -> bool:
         """Run `action`. A passing failure is raised, to be tried again. A lasting one is skipped, and gives False."""
         try:
             action()
+        except _PASSING as error:
+            log_error(f"{self.destination}: {what} failed for now", error)
+            raise
         except (Exception, SystemExit) as error:
-            if not self.is_lasting(what, error):
-                raise
+            log_error(f"{self.destination}: {what} failed", error)
+            if not isinstance(error, _LASTING):
+                self._unclear_failures += 1
+                self._failing.add(what)
+                if self._unclear_failures < _MAX_ATTEMPTS:
+                    raise NotYetError(describe(error)) from error
             self.skip(what, error)
             return False
-        self._failures.pop(what, None)
+        if what in self._failing:  # It did pass, so the next such failure gets its attempts too.
+            self._unclear_failures, self._failing = 0, set()
         return True
 
     def skip(self, what: str, error: BaseException) -> None:
         """Say why, once for each kind of error."""
-        if type(error) not in self._warned:
+        if type(error) not in self._warned or what == EVERYTHING:
             self._warned.add(type(error))
             self.warn(f"cannot deliver {what} to {self.destination} ({describe(error)}); it is skipped")
         self.skipped.add(what)

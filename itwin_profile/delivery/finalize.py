@@ -22,7 +22,13 @@ from itwin_profile.common.retry import FailurePolicy, RefusedError
 from itwin_profile.delivery import artifacts
 from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.exporters import TRACKER, ArtifactExporter, MLflowExporter
-from itwin_profile.delivery.job_totals import read_shares, write_share, write_total_of_shares, write_totals
+from itwin_profile.delivery.job_totals import (
+    are_all_among,
+    read_shares,
+    write_share,
+    write_total_of_shares,
+    write_totals,
+)
 from itwin_profile.delivery.series import SeriesOffset, series_length
 from itwin_profile.loggers.entries import Artifact
 from itwin_profile.loggers.mlflow.client import MissingError, connect
@@ -79,13 +85,17 @@ class JobFinalizer:
         if not self._is_measured or not (self._is_small or 0 in self._runs):
             return
         local, shares = read_streams(self._folder), read_shares(self.runs.workers())
-        if {share["stream"] for own in shares for share in own} <= {stream.files.stream_id for stream in local}:
+        if are_all_among(shares, local):
             self._write_totals(local)
         else:
             write_total_of_shares(self._job_writer(), shares, self._start)
 
-    def deliver_artifacts(self) -> None:
-        """The logged files and the recording; then the totals again if other disks have a part, and the report."""
+    def deliver_artifacts(self) -> bool:
+        """The logged files, the recording, the totals again if other disks have a part, and the report.
+
+        Returns whether all of them arrived.
+        """
+        skipped = len(self._policy.skipped)
         for rank, runs in self._runs.items():
             for stream in (each for each in self._by_rank[rank] if each.start.kind == "log"):
                 exporter = ArtifactExporter(RecordingCursor.of_stream(stream), lambda: runs, self._policy)  # noqa: B023
@@ -94,6 +104,7 @@ class JobFinalizer:
             with tempfile.TemporaryDirectory(prefix="itwin-profile-") as folder:
                 self._try("the recording", partial(self._share_recordings, Path(folder)))
                 self._try("the report", partial(self._attach_report, Path(folder)))
+        return len(self._policy.skipped) == skipped
 
     @property
     def _is_measured(self) -> bool:

@@ -18,6 +18,7 @@ from itwin_profile.loggers.mlflow.client import Run
 from itwin_profile.loggers.mlflow.runs import DESCRIPTION_TAG, MADE_TAG
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.events import Start
+from itwin_profile.recording.reader import Stream
 
 _SHARE_TAG = "itwin_profile.share."
 _DESCRIBED_TAG = "itwin_profile.description"  # a checksum, which tells our description from the user's
@@ -65,7 +66,7 @@ def write_share(writer: RunWriter, calls: list[Call]) -> None:
     sensors = {trace.device["uuid"]: trace.sensor_uuid for call in calls for trace in call.gpus}
     metered = [gpu for gpu in summarize_gpus(calls) if gpu.energy_J is not None]
     gpus = {sensors[gpu.uuid]: [gpu.energy_J, gpu.coverage * gpu.duration_s, gpu.duration_s] for gpu in metered}
-    share = {**_share(calls), "gpus": gpus, "stream": calls[-1].stream.files.stream_id}
+    share = {**_share(calls), "gpus": gpus, "stream": _name(calls[-1].stream)}
     writer.write([Tags({_SHARE_TAG + calls[0].stream.files.stream_id: json.dumps(share, separators=(",", ":"))})])
 
 
@@ -73,6 +74,10 @@ def read_shares(workers: list[Run]) -> list[list[dict[str, Any]]]:
     """For each rank that has any, its shares: one for each disk that it has recorded on."""
     tags = ([json.loads(value) for key, value in run.tags.items() if key.startswith(_SHARE_TAG)] for run in workers)
     return list(filter(None, tags))
+
+
+def are_all_among(shares: list[list[dict[str, Any]]], streams: list[Stream]) -> bool:
+    return {share["stream"] for own in shares for share in own} <= set(map(_name, streams))
 
 
 def write_total_of_shares(writer: RunWriter, shares: list[list[dict[str, Any]]], start: Start) -> None:
@@ -98,6 +103,10 @@ def write_total_of_shares(writer: RunWriter, shares: list[list[dict[str, Any]]],
         written = writer.client.get_run(writer.run.run_id).latest.get(f"{prefix}job_gpu_energy_J")
         if not written or written.step < point.step:
             writer.write([point])
+
+
+def _name(stream: Stream) -> str:
+    return f"{stream.global_rank}/{stream.files.stream_id}"
 
 
 def _share(calls: list[Call]) -> dict[str, int]:

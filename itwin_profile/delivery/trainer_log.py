@@ -50,12 +50,13 @@ class TrainerLog:
         if not target.reason_to_only_record(settings, rank):
             # Now, or the import would take the interpreter from the first training steps.
             import_module("mlflow" if needs_sdk(target.tracking_uri) else "requests")
-            policy, cursor = FailurePolicy(TRACKER, warn), partial(RecordingCursor.of_writer, self._writer, start)
-            exporters = (
-                MLflowExporter(cursor(), partial(self._open_runs, target, start), SeriesOffset, policy),
-                ArtifactExporter(cursor(), lambda: self._runs, policy),
-            )
-            self._workers = [ExportWorker(each, TRACKER_PERIOD_S, policy) for each in exporters]
+            cursor = partial(RecordingCursor.of_writer, self._writer, start)
+            policy, artifact_policy = FailurePolicy(TRACKER, warn), FailurePolicy(f"{TRACKER}'s artifact store", warn)
+            metrics = MLflowExporter(cursor(), partial(self._open_runs, target, start), SeriesOffset, policy)
+            self._workers = [
+                ExportWorker(metrics, TRACKER_PERIOD_S, policy),
+                ExportWorker(ArtifactExporter(cursor(), lambda: self._runs, artifact_policy), 1.0, artifact_policy),
+            ]
 
     def _open_runs(self, target: MLflowTarget, start: Start) -> RunTree:
         self._runs = RunTree(connect(target.tracking_uri), target, start)
@@ -93,7 +94,7 @@ class TrainerLog:
 
     def close(self, failed: bool) -> None:
         outcome = "raised" if failed else "returned"
-        self._writer.event("end", outcome=outcome, elapsed_s=time.monotonic() - self._began_at)
+        self._writer.end(outcome, time.monotonic() - self._began_at)
         self.files = self._writer.close()
         self._has_waited = True
         self._outcome = outcome

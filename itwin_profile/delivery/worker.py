@@ -8,9 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from itwin_profile.common.redaction import describe
-from itwin_profile.common.retry import FailurePolicy, backoff_s
+from itwin_profile.common.retry import EVERYTHING, FailurePolicy, NotYetError, OutageError, backoff_s
 from itwin_profile.delivery.exporters import Exporter
-from itwin_profile.loggers.mlflow.runs import RunNotThereYetError
 
 TRACKER_PERIOD_S = 5.0
 INCOMPLETE = "MLflow did not get everything"
@@ -47,12 +46,12 @@ class ExportWorker:
         while not self._is_abandoned:
             has_ended = self._ending.is_set()
             try:
-                if not self._policy.attempt("the rest", partial(self._export, has_ended)) or has_ended:
+                if not self._policy.attempt(EVERYTHING, partial(self._export, has_ended)) or has_ended:
                     return
                 failures = waits = 0
-            except RunNotThereYetError:
+            except NotYetError:
                 waits += 1
-            except (Exception, SystemExit) as error:
+            except (OutageError, OSError) as error:
                 failures += 1
                 self._warn_of_outage(failures, error)
             if has_ended:

@@ -29,6 +29,8 @@ class Logger(ABC):
     worker_rank: int = 0
     is_initialized: bool = False
     in_sampler: bool = False  # True on the copy that receives the samples
+    stays_in_trainer: bool = False  # True keeps it out of the sampler, so that this very object gets them
+    takes_metric_prefix: bool = True
 
     def __init__(
         self,

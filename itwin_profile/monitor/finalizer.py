@@ -15,7 +15,10 @@ from itwin_profile.common.processes import ConnectedProcess, exit_now, follow_pa
 from itwin_profile.common.redaction import describe
 from itwin_profile.delivery.worker import INCOMPLETE, sync_notice
 from itwin_profile.loggers.mlflow.client import configure_own_process
+from itwin_profile.recording.layout import StreamFiles, rank_folder
+from itwin_profile.recording.writer import record_end
 
+_LACKS_ARTIFACTS = "MLflow has the totals, but not every artifact"
 _IDLE_DELAY_S = 30.0  # In a notebook, interpreter exit is hours away.
 
 
@@ -26,6 +29,7 @@ class PendingJob(NamedTuple):
     rank: int
     tracking_uri: str
     timeout_s: float
+    unended: dict[str, str]  # the outcome of each call whose end is not in the recording
 
 
 _lock = threading.RLock()
@@ -37,7 +41,8 @@ _hooked_pid = 0
 def finalize_later(job: PendingJob) -> None:
     """Queue a job, for `finalize`, for a quiet moment, or for interpreter exit."""
     global _timer, _hooked_pid
-    _pending[job.folder, job.rank] = job
+    earlier = _pending.get((job.folder, job.rank), job)
+    _pending[job.folder, job.rank] = job._replace(unended={**earlier.unended, **job.unended})
     if _hooked_pid != os.getpid():
         # Unlike atexit, this also runs in multiprocessing's children, and before it ends their daemons.
         _hooked_pid = os.getpid()
@@ -88,21 +93,22 @@ def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
     follow_parent(parent_pid)
     from itwin_profile.delivery.finalize import JobFinalizer
 
-    send, finalizers = Connection(descriptor).send, {}
+    send, finalizers = Connection(descriptor).send, []
     for job in jobs:  # Every job's totals come before any job's report.
         configure_own_process(job.tracking_uri)
         try:
+            for call_id, outcome in job.unended.items():
+                record_end(StreamFiles(rank_folder(job.folder, job.rank), call_id), outcome)
             (finalizer := JobFinalizer(job.folder, job.rank, job.tracking_uri, send)).deliver_totals()
         except Exception as error:
             log_error("cannot finalize the job", error)
             send((job.folder, f"{INCOMPLETE} ({describe(error)})"))
         else:
-            finalizers[job] = finalizer
-            send((job.folder, "MLflow has the totals, and not yet the recording and the report"))
-    for job, finalizer in finalizers.items():
+            finalizers.append((job, finalizer))
+            send((job.folder, _LACKS_ARTIFACTS))
+    for job, finalizer in finalizers:
         configure_own_process(job.tracking_uri)
-        finalizer.deliver_artifacts()
-        send((job.folder, None))
+        send((job.folder, None if finalizer.deliver_artifacts() else _LACKS_ARTIFACTS))
     exit_now()
 
 

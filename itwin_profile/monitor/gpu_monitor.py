@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -89,7 +90,7 @@ class GPUMonitor:
             self.rank, self._supervisor = self._outer.rank, self._outer._started()
             self._marks = [self._supervisor.mark()]
             self._outer.attach(self._logger, *self._run_ids)
-            self._outer._collect_for(self._on_collect)
+            self._stop_collecting = self._outer._collect_for(self._on_collect)
             return self
         rank = self.rank = self._given_rank or discover_rank()
         self._warn = WarnOnce(warn if rank.world_size == 1 else lambda text: warn(f"rank {rank.global_rank}: {text}"))
@@ -121,10 +122,7 @@ class GPUMonitor:
         if self._target is None and (target := resolve_target(logger, self.rank, run_id, parent_run_id)):
             self._target = target
             supervisor.attach(Attach(TRACKER, target))
-            if self.rank.global_rank == target.first_rank and not target.reason_to_only_record(
-                self.settings, self.rank
-            ):
-                target.announce()
+            target.announce(self.rank, self.settings)
         for each in other_loggers(logger, self.rank):
             if not any(each is known for known in self._loggers):
                 self._attach_logger(each)
@@ -136,6 +134,7 @@ class GPUMonitor:
         self._is_running = False
         if self._outer is not None:
             self._marks.append(self._started().mark())
+            self._stop_collecting()
         if self._outer is not None or self._pid != os.getpid():
             return
         supervisor, outcome = self._started(), "raised" if failed else "returned"
@@ -144,7 +143,7 @@ class GPUMonitor:
         deadline = time.monotonic() + self.settings.flush_timeout
         supervisor.stop(outcome)
         late = flush(self._workers, outcome, deadline + 0.2 - time.monotonic())
-        self._report(late + (supervisor.done.undelivered if supervisor.done else []))
+        self._report(late + (supervisor.done.undelivered if supervisor.done else []), outcome)
 
     def finish(self) -> None:
         """Upload the recording and write the job's totals and report now, and not at interpreter exit."""
@@ -199,30 +198,33 @@ class GPUMonitor:
         else:
             self._feed_here(name, logger, RelayQueue(), min(self.settings.logged_interval_s, 1.0))
 
-    def _collect_for(self, on_collect: OnCollect | None) -> None:
-        if on_collect is not None:
-            interval_s, queue = self.settings.probing_interval, RelayQueue()
-            self._feed_here(COLLECTOR, CollectLogger(on_collect, interval_s, queue), queue, min(interval_s / 2, 0.1))
+    def _collect_for(self, on_collect: OnCollect | None) -> Callable[[], None]:
+        """Returns a function that ends the calls."""
+        if on_collect is None:
+            return lambda: None
+        interval_s, queue = self.settings.probing_interval, RelayQueue()
+        return self._feed_here(COLLECTOR, CollectLogger(on_collect, interval_s, queue), queue, min(interval_s / 2, 0.1))
 
-    def _feed_here(self, name: str, logger: Any, queue: RelayQueue, period_s: float) -> None:
-        """On a thread that the logger may block as it likes."""
-        policy, rank = FailurePolicy(name, self._warn), self.rank.global_rank
+    def _feed_here(self, name: str, logger: Any, queue: RelayQueue, period_s: float) -> Callable[[], None]:
+        """Feed a logger on a thread that it may block as it likes. Returns a function that ends that."""
+        policy, rank, prefix = FailurePolicy(name, self._warn), self.rank.global_rank, self.settings.metric_prefix
         exporter = LoggerExporter(
-            queue.entries,
-            lambda: logger,
-            rank,
-            lambda: getattr(self.job_folder, "name", ""),
-            policy,
-            self.settings.metric_prefix,
+            queue.entries, lambda: logger, rank, lambda: getattr(self.job_folder, "name", ""), policy, prefix
         )
         try:
-            self._workers.append(ExportWorker(exporter, period_s, policy))
+            self._workers.append(worker := ExportWorker(exporter, period_s, policy))
         except RuntimeError as error:  # No thread can be started.
             policy.skip("the samples", error)
-        else:
-            self._started().attach(Attach(name, None), queue.put)
+            return lambda: None
+        self._started().attach(Attach(name, None), queue.put)
 
-    def _report(self, undelivered: list[str]) -> None:
+        def detach() -> None:
+            self._started().detach(name, queue.put)
+            worker.end("returned")
+
+        return detach
+
+    def _report(self, undelivered: list[str], outcome: str) -> None:
         folder, done, target = self.job_folder, self._started().done, self._target
         if folder is None:
             return
@@ -233,7 +235,9 @@ class GPUMonitor:
         if target is None:
             return
         if (reason := target.reason_to_only_record(self.settings, self.rank)) is None:
-            job = PendingJob(folder, self.rank.global_rank, target.tracking_uri, self.settings.finish_timeout)
+            # A sampler that was cut off has not recorded the call's end.
+            unended = {} if done or not (config := self._started().config) else {config.call_id: outcome}
+            job = PendingJob(folder, self.rank.global_rank, target.tracking_uri, self.settings.finish_timeout, unended)
             finalizer.finalize_later(job)
         elif self.rank.local_rank == 0:
-            self._warn(sync_notice(f"only recorded, since {reason}", folder))
+            self._warn(sync_notice(reason, folder))

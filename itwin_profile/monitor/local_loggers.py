@@ -26,7 +26,7 @@ def pickle_for_sampler(logger: Any) -> bytes | None:
 
     itwinai's loggers do pickle, and their copy would then end the user's run.
     """
-    if not isinstance(logger, Logger) or getattr(logger, "stays_in_trainer", False):
+    if not isinstance(logger, Logger) or logger.stays_in_trainer:
         return None
     import cloudpickle
 

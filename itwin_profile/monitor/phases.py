@@ -116,11 +116,12 @@ class phase:  # noqa: N801 - used as a function is
     `synchronize=True` waits for the GPU at both ends, which is exact but slows training.
     """
 
-    __slots__ = ("_name", "_synchronize")
+    __slots__ = ("_entry", "_name", "_synchronize")
 
     def __init__(self, name: str, synchronize: bool = False) -> None:
         self._name = name
         self._synchronize = synchronize
+        self._entry: Any = None
 
     def __enter__(self) -> None:
         if not _open_trackers or (tracker := _tracker()) is None:
@@ -135,7 +136,8 @@ class phase:  # noqa: N801 - used as a function is
             node.open += 1
             if node.open == 1:
                 node.entered = (monotonic(), tracker.steps, tracker.samples, tracker.tokens)
-        _innermost.set((self._name, node, tracker, outer))
+        self._entry = entry = (self._name, node, tracker, outer)
+        _innermost.set(entry)
 
     def __exit__(self, *exception: object) -> None:
         if not _open_trackers:
@@ -144,18 +146,22 @@ class phase:  # noqa: N801 - used as a function is
         while entry is not None and entry[0] != self._name:  # Generators leave their phases out of order.
             inner.append(entry)
             entry = entry[3]
-        if entry is None:  # The phase is older than the monitor.
+        if entry is not None:
+            outer = entry[3]
+            for each in reversed(inner):
+                outer = (*each[:3], outer)
+            _innermost.set(outer)
+        # Else it was entered on another thread, or is older than the monitor.
+        entry, self._entry = entry or self._entry, None
+        if entry is None:
             return
-        _, node, tracker, outer = entry
-        for each in reversed(inner):
-            outer = (*each[:3], outer)
-        _innermost.set(outer)
+        _, node, tracker, _ = entry
         if self._synchronize:
             _synchronize()
         with tracker.lock:
             node.count += 1
-            node.open = max(node.open - 1, 0)
-            if not node.open:
+            was_open, node.open = node.open, max(node.open - 1, 0)
+            if was_open == 1:
                 now = monotonic()
                 if now - node.entered[0] >= MIN_SPAN_S:
                     tracker.ended.append(tracker.span(node, now))

@@ -106,6 +106,9 @@ class Supervisor:
             self._relays.setdefault(message.name, []).append(relay)
         self._attached[message.name] = message
 
+    def detach(self, name: str, relay: Callable[[Entry], None]) -> None:
+        self._relays[name] = [each for each in self._relays[name] if each != relay]
+
     def mark(self) -> Mark:
         """Have the sampler record the totals as they are now."""
         self._marks.append(mark := Mark(next(self._mark_numbers), time.monotonic(), self._phases.totals()))
@@ -134,7 +137,7 @@ class Supervisor:
             )
             self._launch_first(self.config)
             self._supervise(self.config._replace(resumes=self.begin))
-            self._finalize(self.config._replace(resumes=self.begin, ended_at=self._ended_at, read_gpus=False))
+            self._end_call(self.config._replace(resumes=self.begin, ended_at=self._ended_at, read_gpus=False))
         except Exception as error:
             log_error("the supervisor failed", error)
             if not self._is_abandoned:
@@ -205,7 +208,7 @@ class Supervisor:
             return "does not answer"
         return "is stuck in the GPU driver" if sampler.driver_silent_s > _DRIVER_HUNG_AFTER_S else None
 
-    def _finalize(self, closer: SamplerConfig) -> None:
+    def _end_call(self, closer: SamplerConfig) -> None:
         last = self._update(self._ended_at)._replace(outcome=self._outcome)
         if self._sampler is not None:
             with suppress(OSError, EOFError):

@@ -1,6 +1,6 @@
 """The door through which recordings are read: whole or cut off, finished or growing, sound or damaged.
 
-What is damaged is passed over, and noted in `Stream.damage`. What cannot be read at all is a `RecordingError`.
+What is damaged is passed over, and noted in `Stream.damaged_files`. What cannot be read at all is a `RecordingError`.
 """
 
 import socket

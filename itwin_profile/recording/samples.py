@@ -58,7 +58,9 @@ class Row(NamedTuple):
     mark: int = ROW_MARK
 
 
-COLUMN_CODES = dict(zip(Row._fields, "d" * 4 + "f" * 16 + "hhHH", strict=True))
+# Each column's `struct` code. A float32 is too coarse for what grows through a job.
+_CODES = {**dict.fromkeys(("elapsed_s", "energy_J", "counter_J", "cpu_energy_J"), "d"), "phase": "h", "device": "h"}
+COLUMN_CODES = {name: {**_CODES, "flags": "H", "mark": "H"}.get(name, "f") for name in Row._fields}
 HEADER = json.dumps({"format": FORMAT_VERSION, "columns": COLUMN_CODES}).encode() + b"\n"
 _TIME_COLUMNS = ("elapsed_s", "duration_s", "covered_s", "integrated_s", "age_s")
 _WHOLE_COLUMNS = ("phase", "device", "flags", "mark")

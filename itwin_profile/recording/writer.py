@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,8 @@ from itwin_profile.recording.events import Event
 from itwin_profile.recording.files import AppendBuffer, FlushThread
 from itwin_profile.recording.layout import StreamFiles
 from itwin_profile.recording.samples import read_last_interval
+
+_END_WAIT_S = 0.2
 
 
 class StreamWriter:
@@ -44,6 +47,13 @@ class StreamWriter:
     def profile(self, content: dict[str, Any]) -> None:
         self._append(self._profile, events.encode({"event": "profile", **content}))
 
+    def end(self, outcome: str, elapsed_s: float) -> None:
+        """A reader who sees the end must find all that came before it, so that gets a moment to reach the disk."""
+        deadline = time.monotonic() + _END_WAIT_S
+        while not all(buffer.is_written for buffer in self._buffers) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self.event("end", outcome=outcome, elapsed_s=elapsed_s)
+
     def close(self) -> StreamFiles:
         """Return where the stream is: in a temporary folder, if its own would not take it."""
         if not self._flusher.close():
@@ -68,6 +78,14 @@ class StreamWriter:
             f"cannot write the recording in {self.files.folder.parent.parent} ({error.strerror}); "
             "keeping it in memory, from where it still reaches the loggers"
         )
+
+
+def record_end(files: StreamFiles, outcome: str) -> None:
+    """End the stream of a sampler that was killed before it could."""
+    if files.events.exists() and not events.read_last(files.events, "end") and _keep_whole_lines(files.events):
+        elapsed_s = max((row.elapsed_s for row in read_last_interval(files.samples)[0]), default=0.0)
+        with files.events.open("ab") as file:
+            file.write(events.encode({"event": "end", "outcome": outcome, "elapsed_s": elapsed_s}))
 
 
 def _keep_whole_intervals(path: Path) -> int:

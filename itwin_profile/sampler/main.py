@@ -108,6 +108,8 @@ def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin:
             if last is None and not channel.config.ended_at:
                 due = recorder.advance()
         outcome = "killed" if channel.is_trainer_gone else "returned"
+    while last is None and isinstance(message := channel.receive(0), Attach):  # The call was over at once.
+        exports.attach(message)
     ended_at, outcome = (last.at, str(last.outcome)) if last else (time.monotonic(), outcome)
     job_folder = recorder.end(ended_at, outcome)
     deadline = ended_at + channel.config.settings.flush_timeout - _TIME_TO_REPORT_S * bool(last)

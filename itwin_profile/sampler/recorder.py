@@ -112,7 +112,7 @@ class Recorder:
     def end(self, at: float, outcome: str) -> Path:
         """Write the rest and close the recording. Returns the job's folder."""
         assert self._host is not None
-        self.devices.finalize(at)
+        self.devices.end(at)
         self._settle(math.inf)
         end_s = max(at - self._origin, self._written_s + 1e-5)
         self._end_intervals(end_s)
@@ -122,7 +122,7 @@ class Recorder:
         self._write_interval(end_s, self._host.read(), Flag.FINAL)
         self._write_profile(at)
         self.event_log.log(Tags(self._totals.tags(end_s)))
-        self.event_log.event("end", outcome=outcome, elapsed_s=end_s)
+        self.writer.end(outcome, end_s)
         return self.writer.close().folder.parent
 
     def brief(self) -> str:

@@ -46,10 +46,7 @@ class Tracking:
             if not self._mlflow.is_initialized:
                 self.log = TrainerLog(self._target, self.settings, self._rank, self.job, self._strategy, WarnOnce())
                 self._mlflow.log_through(self.log, rank)
-                if rank == self._target.first_rank and not self._target.reason_to_only_record(
-                    self.settings, self._rank
-                ):
-                    self._target.announce()
+                self._target.announce(self._rank, self.settings)
         if self._logger is None:
             yield
             return
@@ -69,4 +66,4 @@ class Tracking:
         if self.log is None or self.log.wait_for_artifacts():
             return None
         reason = self.log.target.reason_to_only_record(self.settings, self._rank)
-        return sync_notice(f"only recorded, since {reason}" if reason else INCOMPLETE, self.log.files.folder.parent)
+        return sync_notice(reason or INCOMPLETE, self.log.files.folder.parent)

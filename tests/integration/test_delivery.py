@@ -87,7 +87,8 @@ def test_metrics_and_totals_never_wait_for_an_artifact(lab, server, proxy, fault
     lab.write("stop", "")
     wait_until(lambda: has(server, "job_gpu_energy_J"), "the total")
     if fault == "500":
-        assert "cannot deliver the recording to MLflow (HTTP 500" in trainer.finish().stderr
+        assert "cannot deliver the logged files to MLflow (HTTP 500" in trainer.finish().stderr
+        assert "not every artifact; to deliver: itwin-profile sync" in trainer.stderr
     proxy.fault = None
     trainer.finish()
     lab.cli("sync", "own-folder")
@@ -301,6 +302,7 @@ def test_an_inner_monitor_has_the_figures_of_its_own_span(lab):
     lab.gpus()
     told = lab.run_program("delivery/inner_monitor.py").told
     inner = told["inner"]
+    assert told["collected"] <= 2
     assert [inner["gpu_energy_J"], inner["phases"][0]["gpu_energy_J"]] == pytest.approx([told["true_J"]] * 2, rel=0.04)
     assert inner["duration_s"] == pytest.approx(told["true_s"], abs=0.02)
     assert (inner["samples"], inner["phases"][0]["count"], inner["complete"], lab.summary().samples) == (7, 1, True, 12)

@@ -73,7 +73,7 @@ def test_searches(client, run):
 
 
 def test_artifacts(client, run, tmp_path):
-    (file := tmp_path / "a b#ü.bin").write_bytes(bytes(range(256)))
+    (file := tmp_path / "a b+ü.bin").write_bytes(bytes(range(256)))
     assert client.list_artifacts(run, "top") == {}
     client.upload_artifact(run, file, "top/inner")
     client.upload_artifact(run, file, "")

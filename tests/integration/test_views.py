@@ -115,7 +115,7 @@ def test_compare_shows_scaling_by_strategy(lab, page):
 
 def test_list_totals_a_sweep_without_its_simulated_jobs(lab):
     write_call(lab.savedir / "a", seconds=3600, power_W=500, utilization=90)
-    write_call(lab.savedir / "b", seconds=1800, power_W=200, utilization=30, start=EPOCH_START + 1)
+    write_call(lab.savedir / "b", seconds=1800, power_W=200, utilization=30, start=EPOCH_START + 1, gpu=1)
     write_call(lab.savedir / "c", simulated=True, start=EPOCH_START + 2)
     assert lab.cli("list").stdout.splitlines()[-2].split() == ["Total", "1.5", "70%", "0.6"]
     assert [job["job_id"] for job in json.loads(lab.cli("list", "--json").stdout)["jobs"]] == ["a", "b", "c"]

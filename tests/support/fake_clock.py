@@ -166,7 +166,7 @@ class _Devices:
     def follow_torch(self, devices):
         pass
 
-    def finalize(self, at):
+    def end(self, at):
         self.schedule.mark(at)
         self.due = self._run.now
         while self.due < at + 0.4 and not self.schedule.has_passed(at):

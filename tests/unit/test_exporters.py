@@ -2,8 +2,9 @@
 
 import pytest
 
-from itwin_profile.common.retry import FailurePolicy
+from itwin_profile.common.retry import FailurePolicy, NotYetError
 from itwin_profile.delivery.exporters import LoggerExporter
+from itwin_profile.delivery.worker import ExportWorker, flush
 from itwin_profile.loggers import Logger
 from itwin_profile.loggers.entries import Metrics, Params
 from itwin_profile.monitor.local_loggers import RelayQueue
@@ -34,7 +35,7 @@ def deliver(logger, first=(), prefix=None):
     for retries in range(100):
         try:
             exporter.export(has_ended=True)
-        except (ConnectionError, RuntimeError):
+        except (ConnectionError, NotYetError):
             continue
         return warnings, retries
     pytest.fail("stuck")
@@ -57,6 +58,22 @@ def test_a_refused_key_costs_no_other(error):
 def test_a_passing_failure_loses_and_doubles_nothing(errors):
     assert deliver(logger := Picky(errors)) == ([], len(errors))
     assert logger.got == EVERYTHING
+
+
+def test_a_logger_that_fails_on_several_keys_is_not_given_up_on():
+    class Worse(Picky):
+        def log(self, item, identifier, **kwargs):
+            super().log(item, "b" if identifier == "a" else identifier, **kwargs)
+
+    queue, warnings, logger = RelayQueue(), [], Worse([RuntimeError("no")] * 99)
+    for step in range(3):
+        queue.put(Metrics(dict.fromkeys("abc", 1.0), step, 0, "time"))
+    policy = FailurePolicy("Worse", warnings.append)
+    assert (
+        flush([ExportWorker(LoggerExporter(queue.entries, lambda: logger, 0, str, policy), 1, policy)], "returned", 60)
+        == []
+    )
+    assert (logger.got, len(warnings), logger.is_initialized) == ([("c", step) for step in range(3)], 1, False)
 
 
 def test_a_prefix_is_for_our_keys_alone():

@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -16,7 +17,7 @@ from itwin_profile.backends.selection import TorchDevice, select_devices
 from itwin_profile.cli import app
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.ranks import Rank
-from itwin_profile.common.redaction import redact
+from itwin_profile.common.redaction import redact, redact_params
 from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.series import SeriesOffset, series_length
 from itwin_profile.loggers import MLFlowLogger
@@ -165,6 +166,9 @@ def test_recursion_makes_few_phases(tracker, name, depth):
         ("https://t0ken@host/?sig=abc&x=1", "https://***@host/?sig=***&x=1"),
         ("http://mlflow:5000/users/a@b.org", "http://mlflow:5000/users/a@b.org"),
         ("mlflow ui --backend-store-uri sqlite:///mllogs/mlflow/mlflow.db", None),
+        ("postgresql://u:p@ss/word@h/db", "postgresql://u:***@h/db"),
+        ("postgresql://h:5432/db?user=a@b", None),
+        ("url: /x?X-Amz-Signature=1&X-Amz-Security-Token=2", "url: /x?X-Amz-Signature=***&X-Amz-Security-Token=***"),
         ("bad password: mlflow", "bad password: ***"),
         ("sent abc123def to http://host", "sent *** to http://host"),
     ],
@@ -173,6 +177,19 @@ def test_only_the_secret_is_hidden(monkeypatch, text, expected):
     monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "mlflow")
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "abc123def")
     assert redact(text) == (expected or text)
+
+
+def test_parameters_of_any_shape_lose_only_their_secrets():
+    given = {"weights": np.ones(2), "api-key": "a", "accessToken": "b", "users": [{"password": "c"}], "token": None}
+    assert list(redact_params(given).values()) == ["[1. 1.]", "***", "***", "[{'password': '***'}]", "None"]
+
+
+def test_a_phase_that_ends_on_another_thread_is_closed(tracker):
+    marked = phase("moved")
+    (thread := threading.Thread(target=marked.__enter__)).start()
+    thread.join()
+    marked.__exit__()
+    assert tracker.collect(time.monotonic()).running == []
 
 
 def test_a_survived_error_is_logged_with_its_traceback_and_without_secrets(caplog, capsys):

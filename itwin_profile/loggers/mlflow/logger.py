@@ -27,6 +27,7 @@ from itwin_profile.loggers.mlflow.target import (
     resolve_target,
 )
 from itwin_profile.loggers.mlflow.writer import RunWriter
+from itwin_profile.settings import Settings
 
 _ATTEMPTS = 5  # of each request that the user waits for
 
@@ -101,7 +102,8 @@ class MLFlowLogger(Logger):
         return replace(target, first_rank=first_rank, log_on_workers=self.log_on_workers)
 
     def announce(self) -> None:
-        self.target.announce()
+        """Tell the user how to browse the embedded store, if that is the tracker."""
+        self.target.announce(Rank(self.worker_rank), Settings())
 
     def log_through(self, log: RunLog, rank: int) -> None:
         """Open the logger on a log that someone else delivers, in place of `create_logger_context`."""
@@ -123,8 +125,7 @@ class MLFlowLogger(Logger):
         if not self.should_log():
             super().create_logger_context(rank)
             return
-        if rank == 0:
-            self.announce()
+        self.announce()
         target = resolve_target(self, Rank(rank), run_id, parent_run_id) or self.target
         log = _DirectLog(target, run_name or (f"worker_{rank}" if parent_run_id else target.run_name))
         self.experiment_id = log.experiment_id
@@ -210,8 +211,9 @@ class _DirectLog:
         import mlflow
 
         status = "FAILED" if failed else "FINISHED"
-        if self._is_active:
+        active = mlflow.active_run()
+        if self._is_active and active and active.info.run_id == self.run_id:
             mlflow.end_run(status)
             mlflow.set_tracking_uri(self._uri_before)
-        elif self._is_ours:
+        elif self._is_ours:  # A run that the user has opened since is theirs to end.
             self._writer.client.set_status(self.run_id, status, round(time.time() * 1e3))

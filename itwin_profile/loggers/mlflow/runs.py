@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 
-from itwin_profile.common.retry import OutageError, RefusedError
+from itwin_profile.common.retry import NotYetError, RefusedError
 from itwin_profile.loggers.mlflow.client import Client, Run
 from itwin_profile.loggers.mlflow.target import PARENT_TAG, MLflowTarget
 from itwin_profile.recording.events import Start
@@ -19,7 +19,7 @@ _MAX_EXPERIMENTS_PER_SEARCH = 100  # Databricks's limit
 _START_SKEW_MS = 60_000
 
 
-class RunNotThereYetError(OutageError):
+class RunNotThereYetError(NotYetError):
     """Another process is to make the run. This is a wait, not a fault."""
 
 

@@ -1,4 +1,4 @@
-"""Decides which MLflow run a rank's data belongs to. Nothing here imports mlflow, or asks a tracker."""
+"""`MLflowTarget`, a place in MLflow, and `resolve_target`, which chooses a rank's. Neither imports mlflow."""
 
 import getpass
 import os
@@ -107,16 +107,19 @@ class MLflowTarget:
 
     def reason_to_only_record(self, settings: Settings, rank: Rank) -> str | None:
         if settings.offline:
-            return "offline is set"
-        return "several nodes cannot safely share a store on disk" if rank.multi_node and self.is_on_disk else None
+            return "only recorded, since offline is set"
+        if rank.multi_node and self.is_on_disk:
+            return "only recorded, since several nodes cannot safely share a store on disk"
+        return None
 
     def ui_command(self) -> str:
         program = ["mlflow"] if shutil.which("mlflow") else [sys.executable, "-m", "mlflow"]
         return shlex.join([*program, "ui", "--backend-store-uri", self.tracking_uri])
 
-    def announce(self) -> None:
+    def announce(self, rank: Rank, settings: Settings) -> None:
         """Tell the user how to browse the embedded store, which they did not choose and cannot guess."""
-        if self.tracking_uri.startswith(SQLITE) and self.tracking_uri.endswith(EMBEDDED_STORE):
+        is_embedded = self.tracking_uri.startswith(SQLITE) and self.tracking_uri.endswith(EMBEDDED_STORE)
+        if is_embedded and rank.global_rank == self.first_rank and not self.reason_to_only_record(settings, rank):
             warn_once(f"to browse the runs: {self.ui_command()}")
 
 

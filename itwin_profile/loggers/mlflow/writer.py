@@ -66,6 +66,7 @@ class RunWriter:
     def _log(self, items: list[Any]) -> None:
         points = [each for each in items if isinstance(each, Point)]
         self.client.log_batch(self.run.run_id, points, {}, dict(items[len(points) :]))
+        self.run.latest.update({point.key: point for point in points})
 
     def _send(self, items: list[Item], request: Callable[[list[Item]], None], is_part: bool = False) -> None:
         """After a refusal, send the halves, by key and then by point, until what is refused stands alone."""
@@ -77,7 +78,7 @@ class RunWriter:
             if not is_part and self.client.get_run(self.run.run_id).is_deleted:
                 raise RefusedError(f"the run {self.run.run_id} is deleted") from error
             keys = list(dict.fromkeys(item[0] for item in items))
-            if len(items) == 1 or (len(keys) == 1 and keys[0] in self._policy.skipped):
+            if len(items) == 1 or (len(keys) == 1 and keys[0] in self._policy.skipped - self.run.latest.keys()):
                 return self._policy.skip(keys[0], error)
             first_keys = set(keys[: len(keys) // 2])
             is_first = [item[0] in first_keys if first_keys else 2 * n < len(items) for n, item in enumerate(items)]

@@ -64,7 +64,7 @@ class DCGMDeviceSet:
     def begin(self, at: float) -> None:
         """Prometheus keeps the history, so the start of the call needs no reading of its own."""
 
-    def finalize(self, at: float) -> None:
+    def end(self, at: float) -> None:
         """Asks once more, for the updates since the last poll."""
         self._stopping.set()
         if self._thread.is_alive():

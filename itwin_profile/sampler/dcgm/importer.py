@@ -119,7 +119,7 @@ class _OwnerStream:
         self.event_log.incident("span", f"fetched from Prometheus; the figures cover the updates from {span}")
         self._write_row(self._written_until + 1e-3, Flag.FINAL)
         self.event_log.log(Tags({"gpu_energy_method": self._totals.energy_method}))
-        self.event_log.event("end", outcome="returned", elapsed_s=self._written_until - self._origin)
+        self._writer.end("returned", self._written_until - self._origin)
         return self._writer.close() == self._writer.files and self._writer.samples.is_written
 
     def _write_row(self, end: float, flags: Flag = Flag.NONE) -> None:

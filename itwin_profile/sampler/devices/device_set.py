@@ -38,7 +38,7 @@ class DeviceSet(Protocol):
     def driver_silent_s(self) -> float: ...
     def follow_torch(self, torch_devices: list[TorchDevice]) -> None: ...
     def begin(self, at: float) -> None: ...
-    def finalize(self, at: float) -> None: ...
+    def end(self, at: float) -> None: ...
 
 
 class DriverDeviceSet:
@@ -97,13 +97,13 @@ class DriverDeviceSet:
     def begin(self, at: float) -> None:
         self._mark(at)
 
-    def finalize(self, at: float) -> None:
+    def end(self, at: float) -> None:
         """Stop reading, once the sensors have updated after the call's end at `at`."""
         deadline = time.monotonic() + _LAST_UPDATE_WAIT_S
         self.is_ready.wait(_LAST_UPDATE_WAIT_S)
         self._stopping.set()
         for poller in self._mark(at):
-            poller.finalize(at, deadline)
+            poller.end(at, deadline)
 
     def _mark(self, at: float) -> list[DevicePoller]:
         with self._lock:

@@ -49,7 +49,7 @@ class DevicePoller:
             self._schedule.mark(at)
         self._wake.set()
 
-    def finalize(self, at: float, deadline: float) -> None:
+    def end(self, at: float, deadline: float) -> None:
         """Wait until `deadline` at most for the update after `at`, and complete the history."""
         with self.history.lock:
             self.history.lock.wait_for(lambda: self._schedule.has_passed(at), max(deadline - time.monotonic(), 0))

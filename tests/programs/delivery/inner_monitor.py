@@ -7,13 +7,15 @@ from scripted import tell, truth
 
 from itwin_profile import GPUMonitor, phase, step
 
-(board,) = simgpu.boards()
+(board,), collected = simgpu.boards(), []
 with GPUMonitor(start_timeout=60):
     with phase("work"):
         board.work(2.3, 300)
         step(samples=5)
-    with GPUMonitor() as inner, truth(board), phase("work"):
+    with GPUMonitor(on_collect=collected.append) as inner, truth(board), phase("work"):
         board.work(1, 600)
         step(samples=7)
     time.sleep(0.3)
     tell(inner=inner.summary.to_dict())
+    time.sleep(3)
+tell(collected=len(collected))
