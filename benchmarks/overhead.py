@@ -1,6 +1,7 @@
 """What the product costs inside the training process."""
 
 from benchmarks.bench import new_lab, print_table, spread
+from tests.support.recordings import write_call
 
 IMPORTS = """
     import time
@@ -23,7 +24,7 @@ MARKS = """
 # Comparing the speed of two runs cannot resolve 0.5% on a shared machine. This counts the time in which a
 # thread that always wants the interpreter does not run: to the monitor's thread, or to anything else.
 GIL_BOUND = """
-    import time, mlflow
+    import time, mlflow, simgpu
     from itwin_profile import GPUMonitor
     from scripted import tell
 
@@ -34,20 +35,53 @@ GIL_BOUND = """
         return 100 * (1 - (time.thread_time() - cpu) / (time.perf_counter() - wall))
 
     with mlflow.start_run():
-        alone = lost_percent(10)
+        alone = lost_percent(8)
         with GPUMonitor():
-            first = lost_percent(20)
-            time.sleep(40)
-            then = lost_percent(20)
-    tell(first_percent=first - alone, then_percent=then - alone)
+            first = lost_percent(15)
+        simgpu.boards()[0].step[0].util = 50  # A partly idle GPU has the stack sampled densely at first.
+        with GPUMonitor():
+            partly = lost_percent(15)
+    tell(first_percent=first - alone, partly_percent=partly - alone)
+"""
+BUSY_CORES = """
+    import os, subprocess, sys, time, mlflow
+    from itwin_profile import GPUMonitor
+    from scripted import tell
+
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2 * os.cpu_count())]
+    with mlflow.start_run() as run, GPUMonitor():
+        start = time.monotonic()
+        while "gpu_power_W" not in mlflow.get_run(run.info.run_id).data.metrics:
+            time.sleep(0.5)
+        tell(live_s=time.monotonic() - start)
+    for hog in hogs:
+        hog.kill()
+"""
+CALLS = """
+    import os, time
+    from itwin_profile import GPUMonitor
+    from itwin_profile.loggers import MLFlowLogger
+    from scripted import tell
+
+    def call_s(**settings):
+        start = time.monotonic()
+        with GPUMonitor(MLFlowLogger(), **settings):
+            pass
+        return time.monotonic() - start
+
+    tell(own_run_s=max(call_s() for _ in range(12)), after_day_s=call_s(job_id="day"))
+    os._exit(0)  # Finalizing is not what this measures.
 """
 ROWS = {
     "`import itwin_profile`, ms": "root_ms",
     "The same with the decorator, ms": "decorator_ms",
     "`with phase(...)`, µs": "phase_us",
     "`step(...)`, µs": "step_us",
-    "Time lost by a GIL-bound loop in its first 20 s, %": "first_percent",
-    "The same from 60 s to 80 s, %": "then_percent",
+    "Time lost by a GIL-bound loop in its first 15 s, %": "first_percent",
+    "The same beside a partly idle GPU, %": "partly_percent",
+    "First point on the server, with two busy loops a core, s": "live_s",
+    "The slowest of 12 empty calls, each on a run of its own, s": "own_run_s",
+    "An empty call after one of 24 h in the same job, s": "after_day_s",
 }
 
 
@@ -56,8 +90,13 @@ def run(root, server, repeats):
     for _ in range(repeats):
         with new_lab(root, server) as lab:
             lab.gpus()
+            write_call(lab.savedir / "day", seconds=86400)
             results.append(
-                {key: value for script in (IMPORTS, MARKS, GIL_BOUND) for key, value in lab.run(script).told.items()}
+                {
+                    key: value
+                    for script in (IMPORTS, MARKS, GIL_BOUND, BUSY_CORES, CALLS)
+                    for key, value in lab.run(script).told.items()
+                }
             )
     print_table(
         ["", "Median (range)"], [[title, spread([each[key] for each in results])] for title, key in ROWS.items()]

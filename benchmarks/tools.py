@@ -27,6 +27,11 @@ def itwin_profile(work):
     yield max((point.value for point in _logged(mlflow, run_id, "gpu_energy_J")), default=None)
 
 
+def itwin_profile_on_sqlite(work):
+    os.environ["MLFLOW_TRACKING_URI"] = "sqlite:///mlflow.db"
+    yield from itwin_profile(work)
+
+
 def itwin_profile_without_mlflow(work):
     from itwin_profile import GPUMonitor
 

@@ -147,7 +147,7 @@ def _regress(timeline: _Timeline, ends: Array, readings: Array, window_s: float)
     else:
         is_used = timeline.covers(ends - window_s, ends)
         slices, y = [(ends[is_used] - window_s, ends[is_used], 1)], readings[is_used]
-    if len(y) < _MIN_READINGS or not y.std():
+    if len(y) < _MIN_READINGS or y.std() < 1e-6:  # Readings that differ only by rounding tell nothing.
         return None
     x = np.sum([sign * timeline.seconds_between(starts, ends) for starts, ends, sign in slices], axis=0) / window_s
     noise = np.sum([timeline.sampling_noise(starts, ends) for starts, ends, _ in slices], axis=0) / window_s**2

@@ -191,3 +191,19 @@ def update_environment(values: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+class Wakeup:
+    """Lets one thread sleep until a time, or until another wakes it. It costs half of what `Event.wait` does."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # It is set already.
+            self._lock.release()
+
+    def wait_until(self, at: float) -> bool:
+        """Whether it was woken before the `time.monotonic()` instant `at`."""
+        return self._lock.acquire(timeout=max(at - time.monotonic(), 0))

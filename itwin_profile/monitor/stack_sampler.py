@@ -10,9 +10,13 @@ from itwin_profile.monitor.locations import Frame, classify
 from itwin_profile.recording.profile import DENSE_SAMPLE_PERIOD_S, CodeLocation
 from itwin_profile.sampler.protocol import StackSample
 
-_MAX_PERIOD_S = 0.5
+_MIN_PERIOD_S, _MAX_PERIOD_S = 0.065, 0.5  # Each sample takes the interpreter from training for about 0.25 ms.
 _SAMPLES_WANTED = 400  # The period grows with the call's age: a long call has samples enough.
 _MAX_CACHED_STACKS = 5000
+
+
+def sample_period_s(age_s: float, is_dense: bool) -> float:
+    return DENSE_SAMPLE_PERIOD_S if is_dense else min(max(age_s / _SAMPLES_WANTED, _MIN_PERIOD_S), _MAX_PERIOD_S)
 
 
 class StackSampler:
@@ -30,8 +34,7 @@ class StackSampler:
         frame, now = sys._current_frames().get(self._thread_id), time.monotonic()
         if frame is not None:
             self._samples.append(StackSample(now, now - self._sampled_at, self._site(frame)))
-        period_s = 0.0 if self.is_dense else (now - self._origin) / _SAMPLES_WANTED
-        period_s = min(max(period_s, DENSE_SAMPLE_PERIOD_S), _MAX_PERIOD_S)
+        period_s = sample_period_s(now - self._origin, self.is_dense)
         # At a random point of each slot, so as not to beat with a loop of the same period.
         slot_start = max(self._slot_end, now)
         self._sampled_at, self._slot_end = now, slot_start + period_s

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from itwin_profile.common.log import Warn, log_error
-from itwin_profile.common.processes import ConnectedProcess
+from itwin_profile.common.processes import ConnectedProcess, Wakeup
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.common.redaction import describe
 from itwin_profile.loggers.entries import Entry
@@ -86,7 +86,7 @@ class Supervisor:
         # A sampler that dies may not have recorded the last epochs. Its successor gets them again, and checks.
         self._recent_epochs: deque[Span] = deque(maxlen=2000)
         self._is_ready, self._has_begun, self._is_ending = threading.Event(), threading.Event(), threading.Event()
-        self._is_abandoned = False
+        self._wake, self._is_abandoned = Wakeup(), False
         self._thread = threading.Thread(target=self._run, name="itwin-profile", daemon=True)
 
     # On the training thread
@@ -118,6 +118,7 @@ class Supervisor:
         self._ended_at, self._outcome = time.monotonic(), outcome
         self._phases.close()
         self._is_ending.set()
+        self._wake.set()
         try:
             if self._thread.is_alive():
                 self._thread.join(self._settings.flush_timeout + _STOP_MARGIN_S)
@@ -173,7 +174,7 @@ class Supervisor:
         update_due, restart_due, backoff_s, launched_at = origin + min(period_s, 0.25), 0.0, 0.0, origin
         while True:
             due = min(update_due, self._stacks.due) if self._settings.idle_causes else update_due
-            if self._is_ending.wait(min(max(due - time.monotonic(), 0), 0.1 if self._relays else math.inf)):
+            if self._wake.wait_until(min(due, time.monotonic() + 0.1) if self._relays else due):
                 return
             if self._relays and self._sampler is not None:
                 with suppress(OSError, EOFError):  # The next exchange deals with it.

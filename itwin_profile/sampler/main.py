@@ -105,7 +105,7 @@ def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin:
                 update_environment(message.credentials)
                 last = message if message.outcome else None
                 channel.send(Heartbeat(recorder.devices.driver_silent_s, bool(last), recorder.wants_dense_samples))
-            if last is None and not channel.config.ended_at:
+            if last is None and not channel.config.ended_at and time.monotonic() >= due:
                 due = recorder.advance()
         outcome = "killed" if channel.is_trainer_gone else "returned"
     while last is None and isinstance(message := channel.receive(0), Attach):  # The call was over at once.

@@ -30,7 +30,7 @@ from itwin_profile.sampler.totals.stalls import StallDetector
 if TYPE_CHECKING:
     from itwin_profile.backends.host import HostReading, HostSource
 
-_CHECK_PERIOD_S = 0.25  # for an interval whose readings are not all in
+_CHECK_PERIOD_S = 0.32  # for an interval whose readings are not all in
 _PHASE_DELAY_S = 0.15  # A phase's energy needs the update after its end too.
 _MAX_HOST_DELAY_S = 1.0
 _SILENT_DRIVER_S = 3.0
@@ -105,6 +105,7 @@ class Recorder:
             self._write_interval(*self._unwritten.popleft())
         for history in histories:
             history.trim(now, self._settings.probing_interval)
+            history.needed_at = self._origin + (self._unwritten[0][0] if self._unwritten else next_end_s)
         if now - self._origin >= self._profile_due_s:
             self._write_profile(now)
         return min(self._origin + next_end_s, now + _CHECK_PERIOD_S if self._unwritten else math.inf)

@@ -15,6 +15,7 @@ from unittest import mock
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.base import Device, Sensor, Status
 from itwin_profile.backends.host import HostReading
+from itwin_profile.monitor.stack_sampler import sample_period_s
 from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording.profile import CodeLocation
 from itwin_profile.recording.reader import open_recording
@@ -148,17 +149,28 @@ class _Devices:
         self.histories, self.schedule = [history], SensorSchedule(history)
         device = Device(f"GPU-{run.rank}", "Modelled GPU", 0, default_power_limit_W=history.default_power_limit_W)
         event_log.device(0, {name: value for name, value in asdict(device).items() if name != "handle"}, True)
-        self.due = run.now
+        self.due, self._passes = run.now, []
 
     def poll(self):
+        """One pass. As in `DevicePoller`, routine ones are observed together."""
         run, began_at, readings = self._run, self._run.now, []
-        for sensor in self.schedule.due(began_at):
+        if not self._passes:
+            self._sensors, self._later = self.schedule.due(began_at), self.schedule.routine_passes(began_at)
+        for sensor in self._sensors:
             readings.append(run.sensors.read(sensor, run.now))
             run.now += readings[-1].seconds
-        self.schedule.observe(began_at, readings)
-        self.histories[0].add_status(run.now, Status(memory_used_MiB=1024))
+        self._passes.append((began_at, readings))
         run.wakeups += 1
-        self.due = self.schedule.next_read_at() + run.lateness()
+        if all(each.value is not None for each in readings) and self._later:
+            self.histories[0].heard_at, self.due = run.now, self._later.pop(0) + run.lateness()
+        else:
+            self._observe()
+
+    def _observe(self):
+        while self._passes:
+            self.schedule.observe(*self._passes.pop(0))
+        self.histories[0].add_status(self._run.now, Status(memory_used_MiB=1024))
+        self.due = self.schedule.next_read_at() + self._run.lateness()
 
     def begin(self, at):
         self.schedule.mark(at)
@@ -168,6 +180,7 @@ class _Devices:
 
     def end(self, at):
         self.schedule.mark(at)
+        self._observe()
         self.due = self._run.now
         while self.due < at + 0.4 and not self.schedule.has_passed(at):
             self._run.now = max(self.due, self._run.now)
@@ -234,7 +247,7 @@ class Run:
         samples, now = [], min(self.now, self.job.end)
         while (at := self._sample_due) < now:
             samples.append(StackSample(at, at - self._sampled_at, self.job.site_at(at)))
-            period_s = 0.02 if is_dense else min(max((at - START) / 400, 0.02), 0.5)
+            period_s = sample_period_s(at - START, is_dense)
             self._sampled_at, self._sample_due = at, self._slot + self._random.uniform(0, period_s)
             self._slot += period_s
         ended = [span for span in self.job.spans if self._updated_at < span.end <= now]

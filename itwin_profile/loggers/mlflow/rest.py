@@ -152,11 +152,9 @@ class RestClient:
 
 def _options() -> dict[str, Any]:
     """Read for each request, since a script may set its credentials at any time."""
-    env, stored = os.environ, configparser.ConfigParser()
-    stored.read(os.path.expanduser("~/.mlflow/credentials"))
+    env, stored = os.environ, _stored_credentials()
     user, password = (
-        env.get(name) or stored.get("mlflow", name, fallback=None)
-        for name in ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
+        env.get(name) or stored.get(name) for name in ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
     )
     headers = {"X-MLFLOW-WORKSPACE": env.get("MLFLOW_WORKSPACE", "").strip()}
     if user and password:
@@ -172,6 +170,13 @@ def _options() -> dict[str, Any]:
         "cert": env.get("MLFLOW_TRACKING_CLIENT_CERT_PATH"),
         "timeout": float(env.get("MLFLOW_HTTP_REQUEST_TIMEOUT") or _DEFAULT_TIMEOUT_S),
     }
+
+
+def _stored_credentials() -> Mapping[str, str]:
+    if not os.path.exists(path := os.path.expanduser("~/.mlflow/credentials")):
+        return {}
+    (stored := configparser.ConfigParser()).read(path)
+    return stored["mlflow"] if "mlflow" in stored else {}
 
 
 def _json(response: requests.Response) -> Any:

@@ -52,6 +52,8 @@ class DeviceHistory:
         self.resolution_s = 0.1  # the time between two points of the energy curve
         self.is_power_dated = False  # whether the times of the power's updates are known
         self.read_at = -math.inf  # of the last read that gave anything
+        self.heard_at = -math.inf  # the same, also of reads that have not been added yet
+        self.needed_at = math.inf  # the end of the next interval that is to be recorded
         self.has_energy = self.has_utilization = False  # whether the last reads of them worked
         self._statuses: deque[tuple[float, Status]] = deque()
         self._trimmed_at = 0.0
@@ -74,7 +76,7 @@ class DeviceHistory:
     def settled_until(self, now: float) -> float:
         """The instant up to which no more readings are to be expected."""
         with self.lock:
-            if now - self.read_at > _SILENT_AFTER_S:
+            if now - max(self.read_at, self.heard_at) > _SILENT_AFTER_S:
                 return now - _SILENT_AFTER_S
             tracks = [self.energy] * self.has_energy + [self.utilization] * self.has_utilization
             return max(min((track.settled_until for track in tracks), default=self.read_at), now - _MAX_DELAY_S)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from itwin_profile.backends.base import Device, GPUBackend, Sensor, Status, probe
 from itwin_profile.common.log import log_error
+from itwin_profile.common.processes import Wakeup
 from itwin_profile.common.redaction import describe
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
@@ -33,7 +34,8 @@ class DevicePoller:
         self._schedule = SensorSchedule(history, reads_power)
         self._problems: dict[str, str] = {}
         self._reported: set[str] = set()
-        self._wake = threading.Event()
+        self._wake = Wakeup()
+        self._unobserved: list[tuple[float, list[RawReading]]] = []
         self._is_stopped = False
         self._answered_at = time.monotonic()
         self._status_due = 0.0
@@ -54,6 +56,7 @@ class DevicePoller:
         with self.history.lock:
             self.history.lock.wait_for(lambda: self._schedule.has_passed(at), max(deadline - time.monotonic(), 0))
             self.stop()
+            self._observe()  # The driver may hang in a later pass.
             self._schedule.close(at)
 
     def stop(self) -> None:
@@ -64,19 +67,34 @@ class DevicePoller:
         while not self._is_stopped:
             with self.history.lock:
                 sensors = self._schedule.due(now := time.monotonic())
-            readings = [self._read(sensor) for sensor in sensors]
-            self._answered_at = time.monotonic()
+                later = self._schedule.routine_passes(now)
+            passes = self._unobserved = [self._read_all(sensors)]
+            for at in later:
+                if self._wake.wait_until(at) or any(each.value is None for each in passes[-1][1]):
+                    break
+                passes.append(self._read_all(sensors))
             with self.history.lock:
                 if self._is_stopped:
                     return
-                self._schedule.observe(now, readings)
+                self._observe()
                 due = self._schedule.next_read_at()
-            if self._on_pass:
-                self._on_pass(readings)
+            for _, readings in passes if self._on_pass else ():
+                self._on_pass(readings)  # type: ignore[misc]
             self._read_status_if_due()
             self.has_read.set()
-            if self._wake.wait(due - time.monotonic()):
-                self._wake.clear()
+            self._wake.wait_until(due)
+
+    def _observe(self) -> None:
+        passes, self._unobserved = self._unobserved[:], []
+        for began_at, readings in passes:
+            self._schedule.observe(began_at, readings)
+
+    def _read_all(self, sensors: list[Sensor]) -> tuple[float, list[RawReading]]:
+        began_at, readings = time.monotonic(), [self._read(sensor) for sensor in sensors]
+        self._answered_at = time.monotonic()
+        if readings and readings[0].value is not None:
+            self.history.heard_at = self._answered_at
+        return began_at, readings
 
     def _read(self, sensor: Sensor) -> RawReading:
         self._problems.pop(sensor.value, None)

@@ -26,6 +26,7 @@ _AFTER_UPDATE_S = 0.004
 _RETRY_INSTANT_S = 60.0
 _QUIET_POWER_S, _COUNTER_SEARCH_S, _COUNTER_SEARCH_STEP_S = 0.25, 0.5, 0.018
 _MAX_HOLD_S = 2.5
+_MAX_BATCH_S = 0.95
 
 
 class RawReading(NamedTuple):
@@ -101,14 +102,39 @@ class SensorSchedule:
 
     def next_read_at(self) -> float:
         power, utilization = self._logs[Sensor.POWER], self._logs[Sensor.UTILIZATION]
-        period_s = min(self._power_clock.period_s or 0.0, READ_PERIOD_S)
-        regular = self._after_update(max(power.at, utilization.at) + READ_PERIOD_S - period_s + 1e-3)
+        regular = self._next_regular_read(max(power.at, utilization.at))
         times = [min(regular, self._read_at + 1.5 * READ_PERIOD_S), self._counter_due()]
         if power.is_cheap and self._reads_power:
             times.append(self._power_clock.next_probe())
         if utilization.is_cheap:
             times.append(self._utilization_clock.next_probe())
         return max(min(times), self._read_at + _AFTER_UPDATE_S)
+
+    def routine_passes(self, first_at: float) -> list[float]:
+        """The times of further passes like the one at `first_at`, if nothing can change the plan until they are done.
+
+        Their readings can be observed together. After a sleep the processor's caches are cold, so that costs a
+        fraction of observing each pass by itself.
+        """
+        clocks, counter = (self._power_clock, self._utilization_clock), self._logs[Sensor.COUNTER]
+        is_learning = self._held is not None or any(
+            each.is_searching or each.next_probe() < math.inf for each in clocks
+        )
+        is_counter_routine = self._counter_period_s == READ_PERIOD_S or not self._reads_power
+        sensors = self.due(first_at)
+        if is_learning or self._marks or not all(self._logs[each].is_cheap for each in sensors):
+            return []
+        if counter.value is not None and self._reads_power and (Sensor.COUNTER in sensors) != is_counter_routine:
+            return []
+        # The recorder needs the update that follows an interval's end.
+        until = min(
+            self._history.needed_at + self._history.utilization.period_s + READ_PERIOD_S, first_at + _MAX_BATCH_S
+        )
+        until = until if is_counter_routine else min(until, self._counter_due() - READ_PERIOD_S / 2)
+        times = [first_at]
+        while (at := self._next_regular_read(times[-1])) < until:
+            times.append(at)
+        return times[1:]
 
     def due(self, now: float) -> list[Sensor]:
         """The sensors to read now, in order."""
@@ -163,6 +189,10 @@ class SensorSchedule:
         return self._history.knows_energy(at) and self._read_at > at - _MAX_PAUSE_S
 
     # When to read
+
+    def _next_regular_read(self, last_at: float) -> float:
+        period_s = min(self._power_clock.period_s or 0.0, READ_PERIOD_S)
+        return min(self._after_update(last_at + READ_PERIOD_S - period_s + 1e-3), last_at + 1.5 * READ_PERIOD_S)
 
     def _is_affordable(self, sensor: Sensor, now: float) -> bool:
         return now - self._logs[sensor].at >= self._logs[sensor].affordable_period_s

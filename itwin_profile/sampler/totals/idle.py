@@ -17,7 +17,7 @@ _MAX_SAMPLE_S, _PIECE_S = 1.2, 0.2
 _MIN_EXCERPT_S, _MAX_EXCERPT_S = 1.0, 5.0
 # Excerpts may cover the first of these, and the second more each time that the call's age doubles.
 _FIRST_EXCERPTS_S, _FURTHER_EXCERPTS_S = 20.0, 12.0
-_DENSE_FOR_S = 5.0
+_DENSE_FOR_S, _YOUNG_S = 5.0, 8.0
 _MAX_MOVES_PER_SAMPLE = 0.33  # With more, the samples are too far apart to show how long each line takes.
 _MIXED = "mixed"
 
@@ -46,7 +46,9 @@ class IdleTracker:
     @property
     def wants_dense_samples(self) -> bool:
         has_room = self._excerpts_s < self._allowance_s(self._settled_at)
-        return has_room and self._settled_at - min(self._mixed_at, self._blurred_at) < _DENSE_FOR_S
+        is_young = self._settled_at - self._origin < _YOUNG_S  # It may end before sparse samples add up.
+        needed_at = self._mixed_at if is_young else min(self._mixed_at, self._blurred_at)
+        return has_room and self._settled_at - needed_at < _DENSE_FOR_S
 
     def add(self, samples: list[StackSample]) -> None:
         self._waiting.extend(samples)
