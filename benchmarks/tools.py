@@ -32,19 +32,6 @@ def itwin_profile_on_sqlite(work):
     yield from itwin_profile(work)
 
 
-def itwin_profile_without_mlflow(work):
-    from itwin_profile import GPUMonitor
-
-    monitor = GPUMonitor()
-
-    def call():
-        with monitor:
-            work()
-
-    yield call
-    yield monitor.summary.gpu_energy_J
-
-
 def itwinai(work):
     import mlflow
     from itwinai.loggers import MLFlowLogger
@@ -133,5 +120,5 @@ def nvitop(work):
 
 TOOLS = {
     tool.__name__: tool
-    for tool in (itwin_profile, itwin_profile_without_mlflow, itwinai, mlflow_system_metrics, zeus, codecarbon, nvitop)
+    for tool in (itwin_profile, itwin_profile_on_sqlite, itwinai, mlflow_system_metrics, zeus, codecarbon, nvitop)
 }
