@@ -178,3 +178,12 @@ def test_a_phase_that_ends_while_the_counter_is_still_read_seldom_keeps_its_ener
         phases = Run(tmp_path / str(seed), job, seed).summary.phases
         energies_J += [each.gpu_energy_J for each in phases if each.name == "rest" and each.gpu_energy_J is not None]
     assert energies_J == pytest.approx([1.03 * 122] * len(energies_J), rel=0.05)
+
+
+def test_a_starved_sampler_leaves_out_the_energy_of_epochs_before_it_can_date_its_readings(tmp_path):
+    for seed in range(40):
+        job = Job("h100").add(0.01, 1.0, watts=600)
+        for number in range(3):
+            job.spans.append(Span(("epoch",), number, job.end, job.add(1.0, 1.0, watts=600).end, 0, 0, 0))
+        epochs = Run(tmp_path / str(seed), job, seed, late_s=0.3, frozen=(1000.05, 1000.6)).summary.epochs
+        assert [each.gpu_energy_J or 600 for each in epochs] == pytest.approx([600] * 3, rel=0.05)

@@ -24,6 +24,7 @@ class EnergyTotals(NamedTuple):
     # What the counter gained across gaps. It counts in the two totals above, but belongs to no interval or phase.
     bridged_J: float = 0.0
     bridged_s: float = 0.0
+    date_error_s: float = 0.0  # how far from `at` the counter's value may have been made
 
 
 class EnergyMeter:
@@ -49,6 +50,7 @@ class EnergyMeter:
         self._pending_J = self._pending_s = 0.0  # integrated since the last knot
         self._read_at = resume.at if resume else math.inf
         self._has_gap = False  # since the last knot
+        self.date_error_s = 0.0  # of the readings that are added from now on
 
     @property
     def settled_until(self) -> float:
@@ -61,7 +63,7 @@ class EnergyMeter:
             return
         self._note_reading(at)
         if not self._knots:
-            self._knots.append(EnergyTotals(at, counter_J=counter_J, power_W=power_W))
+            self._knots.append(EnergyTotals(at, counter_J=counter_J, power_W=power_W, date_error_s=self.date_error_s))
             return
         last = self._knots[-1]
         if at <= last.at:
@@ -109,6 +111,7 @@ class EnergyMeter:
             (left.counter_J or 0) + added_J if is_counted else None,
             bridged_J=left.bridged_J + (right.bridged_J - left.bridged_J) * energy_share,
             bridged_s=left.bridged_s + (right.bridged_s - left.bridged_s) * share,
+            date_error_s=left.date_error_s + (right.date_error_s - left.date_error_s) * share,
         )
 
     def cut_error_J(self, at: float) -> float:
@@ -206,6 +209,7 @@ class EnergyMeter:
         self._commit(last, added_J, seconds)
 
     def _commit(self, knot: EnergyTotals, added_J: float, seconds: float) -> None:
-        self._knots.append(knot._replace(energy_J=knot.energy_J + added_J, covered_s=knot.covered_s + seconds))
+        knot = knot._replace(energy_J=knot.energy_J + added_J, covered_s=knot.covered_s + seconds)
+        self._knots.append(knot._replace(date_error_s=self.date_error_s))
         self._pending_J = self._pending_s = 0.0
         self._has_gap = False

@@ -15,6 +15,8 @@ from itwin_profile.sampler.devices.power import PowerTrack
 from itwin_profile.sampler.devices.utilization import UtilizationTrack
 
 _MEMORY_S = 120.0
+# An error in dating moves energy to the next row. Where that row has none, its power must not be kept.
+_MAX_ROW_ERROR, _MIN_UNDATED_ROW_COVERAGE = 0.1, 0.9
 _MIN_ROW_COVERAGE = 0.5  # A reading of less than this share of an interval does not stand for it.
 _MAX_DELAY_S = 4.5  # for a counter that is read seldom
 _SILENT_AFTER_S = 1.3
@@ -29,6 +31,7 @@ class Cut(NamedTuple):
     at: float
     usage: Usage
     error_J: float
+    date_error_s: float = 0.0
 
 
 class DeviceHistory:
@@ -85,7 +88,7 @@ class DeviceHistory:
         with self.lock:
             totals = self.energy.totals_at(at) or EnergyTotals(at)
             usage = Usage(totals.energy_J, totals.covered_s, *self.utilization.totals_at(at))
-            return Cut(at, usage, self.energy.cut_error_J(at))
+            return Cut(at, usage, self.energy.cut_error_J(at), totals.date_error_s)
 
     def usage_between(self, start: Cut, end: Cut) -> Usage:
         """A span's usage. A figure is left out where the readings cannot tell the span's own from its neighbours'."""
@@ -93,7 +96,8 @@ class DeviceHistory:
         if end.at - start.at < _MIN_WINDOWS_PER_SPAN * self.utilization.window_s:
             usage = usage._replace(busy_s=0.0, busy_covered_s=0.0)
         is_whole = usage.energy_covered_s >= (1 - _MAX_UNCOVERED) * (end.at - start.at) - self.resolution_s
-        if is_whole and start.error_J + end.error_J <= _MAX_CUT_ERROR * usage.energy_J:
+        date_error = (start.date_error_s + end.date_error_s) / max(end.at - start.at, 1e-6)
+        if is_whole and start.error_J + end.error_J <= (_MAX_CUT_ERROR - date_error) * usage.energy_J:
             return usage
         return usage._replace(energy_J=0.0, energy_covered_s=0.0)
 
@@ -125,7 +129,9 @@ class DeviceHistory:
                 columns.update(energy_J=(or_none(row.energy_J) or 0.0) + added_J, covered_s=covered_s)
                 columns.update(integrated_s=after.integrated_s - before.integrated_s)
                 # Energy from across a gap adds to the total, and says nothing of this interval's power.
-                if (read_s := covered_s - after.bridged_s + before.bridged_s) >= _MIN_ROW_COVERAGE * row.duration_s:
+                read_s = covered_s - after.bridged_s + before.bridged_s
+                is_dated = before.date_error_s + after.date_error_s <= _MAX_ROW_ERROR * read_s
+                if read_s >= (_MIN_ROW_COVERAGE if is_dated else _MIN_UNDATED_ROW_COVERAGE) * row.duration_s:
                     columns.update(power_W=max(added_J - after.bridged_J + before.bridged_J, 0.0) / read_s)
         return row._replace(**columns)
 

@@ -321,6 +321,8 @@ class SensorSchedule:
         at, values, history = self._date(readings.read_at), readings.values, self._history
         power_W = values.get(Sensor.POWER, self._logs[Sensor.POWER].value)
         self._choose_method()
+        date_error_s = min(self._power_clock.date_error_s(readings.read_at), READ_PERIOD_S)
+        history.energy.date_error_s = date_error_s * self._is_counter_used
         if not self._is_counter_used:
             history.energy.add(at, None, power_W)
         elif Sensor.COUNTER in values:

@@ -83,7 +83,7 @@ class UpdateClock:
         self._fits: list[_Fit] = []  # the longest period first
         self._changes: deque[Window] = deque(maxlen=32)
         self._read_at = self._search_from = self._search_until = self._next_search_at = -math.inf
-        self._retry_s = _FIRST_RETRY_S
+        self._retry_s, self._max_period_s = _FIRST_RETRY_S, MAX_PERIOD_S
         self._checked_at = -math.inf  # when a change was last seen between two close reads
 
     @property
@@ -113,6 +113,8 @@ class UpdateClock:
         self._read_at = read_at
         if not has_changed:
             return
+        if self._changes:
+            self._max_period_s = min(self._max_period_s, read_at - self._changes[-1].earliest)
         self._changes.append(Window(previous_read_at, read_at))
         if read_at - previous_read_at < max((self.period_s or 0) / 2, 2 * _PRECISION_S):
             self._checked_at = read_at
@@ -130,6 +132,13 @@ class UpdateClock:
         while not self._has_happened(update := fit.predict(passed), read_at):
             passed -= 1
         return min(update.middle, read_at) if update.seconds < fit.period.middle else None
+
+    def date_error_s(self, read_at: float) -> float:
+        """How far `last_update`, or else the read's own time, may be from when the value was made."""
+        if (fit := self._trusted_fit) is None or (update := self.next_update(read_at)) is None:
+            return self._max_period_s / 2
+        is_ambiguous = update.earliest < read_at and update.seconds > 2 * _PRECISION_S
+        return fit.period.middle if is_ambiguous else max(update.seconds / 2 - _PRECISION_S, 0.0)
 
     def next_update(self, after: float) -> Window | None:
         """The first update that is not surely over at `after`. None while that is not known."""
