@@ -7,7 +7,6 @@ position means the same to every process that delivers the stream.
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 from itwin_profile.delivery.series import interval_number, step_of
 from itwin_profile.loggers.entries import ENTRY_TYPES, Artifact, Entry, Metrics
@@ -24,11 +23,6 @@ from itwin_profile.recording.writer import StreamWriter
 Position = tuple[int, int]  # how many logged entries, and how many points, are behind
 _BATCH_VALUES = 800  # MLflow takes 1,000 in a request.
 _LOOK_AHEAD = 200
-
-
-def log_event(entry: Entry) -> dict[str, Any]:
-    """The event that has `entry` delivered."""
-    return {"event": "log", "type": type(entry).__name__, **entry._asdict()}
 
 
 class RecordingCursor:

@@ -14,11 +14,11 @@ from pathlib import Path
 from itwin_profile.common.log import Warn
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.common.retry import FailurePolicy
-from itwin_profile.delivery.cursor import RecordingCursor, log_event
+from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.exporters import TRACKER, ArtifactExporter, MLflowExporter
 from itwin_profile.delivery.series import SeriesOffset
 from itwin_profile.delivery.worker import TRACKER_PERIOD_S, ExportWorker, flush
-from itwin_profile.loggers.entries import Artifact, Entry
+from itwin_profile.loggers.entries import Artifact, Entry, log_event
 from itwin_profile.loggers.mlflow.client import connect, needs_sdk
 from itwin_profile.loggers.mlflow.runs import RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
@@ -100,6 +100,7 @@ class TrainerLog:
         self._outcome = outcome
         self._has_metrics = bool(self._workers) and not flush(self._workers[:1], outcome, self._settings.flush_timeout)
 
-    def wait_for_artifacts(self) -> bool:
-        """After `close`, where no finalizer will upload them. Returns whether MLflow has everything."""
-        return self._has_metrics and not flush(self._workers[1:], self._outcome, self._settings.finish_timeout)
+    def end_uploads(self, is_waiting: bool) -> bool:
+        """After `close`. Wait only where no finalizer will upload the rest. Returns whether MLflow has everything."""
+        timeout_s = self._settings.finish_timeout if is_waiting and self._has_metrics else 0.0
+        return not flush(self._workers[1:], self._outcome, timeout_s) and self._has_metrics

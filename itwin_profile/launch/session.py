@@ -120,3 +120,4 @@ def _log_result(result: NodeResult, job_folder: Path, global_rank: int) -> None:
     log = TrainerLog(target, start.settings, start.rank, start.job, start.strategy, warn)
     log.write(Tags({prefix + name: str(value) for name, value in facts.items() if value is not None}, on_job_too=True))
     log.close(failed=False)
+    log.end_uploads(is_waiting=False)

@@ -1,6 +1,6 @@
 """The things that are delivered to a destination."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Metrics(NamedTuple):
@@ -42,3 +42,8 @@ def with_prefix(entry: Entry, prefix: str | None) -> Entry:
     if not prefix or not isinstance(entry, Metrics) or entry.axis == "step":
         return entry
     return entry._replace(values={prefix + key: value for key, value in entry.values.items()})
+
+
+def log_event(entry: Entry) -> dict[str, Any]:
+    """The event that has `entry` delivered."""
+    return {"event": "log", "type": type(entry).__name__, **entry._asdict()}

@@ -10,8 +10,7 @@ from typing import Any
 from itwin_profile.backends.base import Device, GPUBackend
 from itwin_profile.common.log import Warn, suppress_and_log
 from itwin_profile.common.redaction import redact
-from itwin_profile.delivery.cursor import log_event
-from itwin_profile.loggers.entries import Entry, Params, Tags
+from itwin_profile.loggers.entries import Entry, Params, Tags, log_event
 from itwin_profile.recording.events import Event, Start
 from itwin_profile.recording.writer import StreamWriter
 

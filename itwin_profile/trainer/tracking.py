@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from itwin_profile.common.log import WarnOnce
+from itwin_profile.common.log import WarnOnce, warn
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.delivery.trainer_log import TrainerLog
 from itwin_profile.delivery.worker import INCOMPLETE, sync_notice
@@ -13,6 +13,7 @@ from itwin_profile.loggers.base import Logger
 from itwin_profile.loggers.collection import members
 from itwin_profile.loggers.mlflow import MLFlowLogger
 from itwin_profile.loggers.mlflow.target import resolve_target
+from itwin_profile.monitor.gpu_monitor import GPUMonitor
 from itwin_profile.recording.job_id import identify_job
 from itwin_profile.settings import Settings
 
@@ -61,9 +62,12 @@ class Tracking:
         finally:
             self._logger.destroy_logger_context()
 
-    def leftover_notice(self) -> str | None:
-        """What to tell the user, if the trainer's own log has not reached MLflow."""
-        if self.log is None or self.log.wait_for_artifacts():
-            return None
+    def finalize(self, monitor: GPUMonitor | None) -> None:
+        """A monitor's finalizer also delivers the trainer's own log. With none, wait for that here."""
+        is_delivered = self.log is None or self.log.end_uploads(is_waiting=monitor is None)
+        if monitor is not None:
+            monitor.finish()
+        if monitor is not None or self.log is None or is_delivered:
+            return
         reason = self.log.target.reason_to_only_record(self.settings, self._rank)
-        return sync_notice(reason or INCOMPLETE, self.log.files.folder.parent)
+        warn(sync_notice(reason or INCOMPLETE, self.log.files.folder.parent))

@@ -14,7 +14,6 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from itwin_profile.backends.registry import check_backend
-from itwin_profile.common.log import warn
 from itwin_profile.common.ranks import JobIdentity, Rank, discover_rank
 from itwin_profile.errors import ConfigError
 from itwin_profile.loggers.collection import LoggersCollection
@@ -300,10 +299,7 @@ class TorchTrainer:
                     self.logger.save_hyperparameters({**self.config.as_params(), "epochs": self.epochs, **place})
                 self.train()
         finally:
-            if self.gpu_monitor is not None:
-                self.gpu_monitor.finish()
-            elif notice := tracking.leftover_notice():
-                warn(notice)
+            tracking.finalize(self.gpu_monitor)
 
 
 def _marked(batches: Iterable[Any]) -> Iterator[Any]:

@@ -339,3 +339,34 @@ def test_a_sweep_sorts_in_mlflows_table_and_a_jobs_page_shows_its_verdict(lab, s
     page.goto(f"{address}/{jobs['idle'].run_id}")
     page.get_by_text("GPU idle 61% of the run").first.wait_for()
     page.screenshot(path=lab.folder / "job.png")
+
+
+def test_a_tracker_with_smaller_batches_gets_every_point(lab, server, proxy):
+    write_call(lab.savedir / "job", seconds=300)
+    proxy.fault = lambda path, _, body: "400" if body.count(b'"timestamp"') > 250 and "log-batch" in path else None
+    assert "cannot" not in sync(lab, server).stderr
+    assert len(server.history(server.workers()[0], "gpu_power_W")) == 300
+    assert len(server.history(server.job(), "job_gpu_power_W")) == 300
+
+
+def test_two_jobs_with_one_id_at_once_give_one_worker_and_count_their_gpu_once(lab, server):
+    lab.gpus(watts=[200])
+    same = {"ITWIN_PROFILE_JOB_ID": "same", **PATIENT}
+    trainers = [lab.start_program("tracker/job.py", **same) for _ in range(2)]
+    [each.wait_to_be_told("started") for each in trainers]
+    wait_until(lambda: has(server, "gpu_power_W"), "the first samples")
+    lab.write("stop", "")
+    longest_J = max(each.finish().told["true_J"] for each in trainers)
+    assert len(server.workers()) == 1
+    assert server.job().data.metrics["job_gpu_energy_J"] == pytest.approx(longest_J, rel=0.1)
+
+
+def test_a_call_whose_sampler_was_cut_off_still_ends_in_mlflow(lab, server):
+    lab.gpus(watts=[200])
+    trainer = lab.start_program("tracker/job.py", ITWIN_PROFILE_FLUSH_TIMEOUT=0, ITWIN_PROFILE_FINISH_TIMEOUT=150)
+    wait_until(lambda: has(server, "gpu_power_W"), "the first samples")
+    trainer.sampler().suspend()
+    lab.write("stop", "")
+    trainer.finish()
+    assert {run.info.status for run in server.runs()} == {"FINISHED"}
+    assert server.job().data.metrics["job_gpu_energy_J"] == pytest.approx(lab.summary().gpu_energy_J)

@@ -3,8 +3,7 @@
 from collections import deque
 from typing import Any
 
-from itwin_profile.delivery.cursor import log_event
-from itwin_profile.loggers.entries import Metrics
+from itwin_profile.loggers.entries import Metrics, log_event
 from itwin_profile.recording.profile import MIN_COVERAGE, Usage
 from itwin_profile.recording.samples import NO_PHASE
 from itwin_profile.sampler.devices.history import Cut, DeviceHistory
