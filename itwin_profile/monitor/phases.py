@@ -98,9 +98,22 @@ _open_trackers: list[PhaseTracker] = []
 _innermost: ContextVar[tuple[str, _Node, PhaseTracker, Any] | None] = ContextVar("itwin_profile_phase", default=None)
 
 
-def _tracker() -> PhaseTracker | None:
-    own = _this_thread.tracker
-    return own if own is not None and not own.is_closed else next(iter(_open_trackers[:1]), None)
+def _oldest_tracker() -> PhaseTracker | None:
+    return next(iter(_open_trackers[:1]), None)
+
+
+def _remove_outer(name: str) -> Any:
+    """Take a phase from among the open ones, since generators leave theirs out of order."""
+    entry, inner = _innermost.get(), []
+    while entry is not None and entry[0] != name:
+        inner.append(entry)
+        entry = entry[3]
+    if entry is not None:
+        outer = entry[3]
+        for each in reversed(inner):
+            outer = (*each[:3], outer)
+        _innermost.set(outer)
+    return entry
 
 
 def _synchronize() -> None:
@@ -124,7 +137,10 @@ class phase:  # noqa: N801 - used as a function is
         self._entry: Any = None
 
     def __enter__(self) -> None:
-        if not _open_trackers or (tracker := _tracker()) is None:
+        if not _open_trackers:
+            return
+        tracker = _this_thread.tracker
+        if (tracker is None or tracker.is_closed) and (tracker := _oldest_tracker()) is None:
             return
         if self._synchronize:
             _synchronize()
@@ -142,19 +158,11 @@ class phase:  # noqa: N801 - used as a function is
     def __exit__(self, *exception: object) -> None:
         if not _open_trackers:
             return
-        entry, inner = _innermost.get(), []
-        while entry is not None and entry[0] != self._name:  # Generators leave their phases out of order.
-            inner.append(entry)
-            entry = entry[3]
-        if entry is not None:
-            outer = entry[3]
-            for each in reversed(inner):
-                outer = (*each[:3], outer)
-            _innermost.set(outer)
-        # Else it was entered on another thread, or is older than the monitor.
-        entry, self._entry = entry or self._entry, None
-        if entry is None:
-            return
+        if (entry := _innermost.get()) is not None and entry[0] == self._name:
+            _innermost.set(entry[3])
+        elif (entry := _remove_outer(self._name) or self._entry) is None:  # The last: entered on another thread.
+            return  # The phase is older than the monitor.
+        self._entry = None
         _, node, tracker, _ = entry
         if self._synchronize:
             _synchronize()
@@ -179,7 +187,10 @@ class phase:  # noqa: N801 - used as a function is
 
 def step(samples: int = 0, tokens: int = 0) -> None:
     """Count one training step of this rank, and what it consumed. Does nothing while no monitor runs."""
-    if not _open_trackers or (tracker := _tracker()) is None:
+    if not _open_trackers:
+        return
+    tracker = _this_thread.tracker
+    if (tracker is None or tracker.is_closed) and (tracker := _oldest_tracker()) is None:
         return
     samples, tokens = int(samples or 0), int(tokens or 0)  # Tensors and NumPy scalars must not reach the sampler.
     with tracker.lock:

@@ -176,7 +176,7 @@ def _stored_credentials() -> Mapping[str, str]:
     if not os.path.exists(path := os.path.expanduser("~/.mlflow/credentials")):
         return {}
     (stored := configparser.ConfigParser()).read(path)
-    return stored["mlflow"] if "mlflow" in stored else {}
+    return stored["mlflow"] if stored.has_section("mlflow") else {}
 
 
 def _json(response: requests.Response) -> Any:
