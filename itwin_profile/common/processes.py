@@ -105,7 +105,7 @@ class FreshProcess(BaseProcess):
 
     def end(self, grace_s: float = 0.0) -> None:
         """Give it `grace_s` to exit, then kill it. A process stuck in the kernel is left behind."""
-        with suppress(ValueError):  # Another thread has ended it.
+        with suppress(ValueError):  # It has been ended already.
             self.join(grace_s)
             if self.is_alive():
                 self.kill()
@@ -117,6 +117,7 @@ class ConnectedProcess:
     """Runs `target(descriptor, *args)`. `send` and `receive` raise OSError or EOFError if it is dead or frozen."""
 
     def __init__(self, name: str, target: Callable[..., None], *args: Any) -> None:
+        self._ending = threading.RLock()
         ours, theirs = socket.socketpair()
         with ours, theirs:
             for end in (ours, theirs):
@@ -136,7 +137,8 @@ class ConnectedProcess:
 
     def end(self, grace_s: float = 0.0) -> None:
         """Safe from any thread: it unblocks the one that is using the connection."""
-        self._process.end(grace_s)
+        with self._ending:  # Two threads that closed it at once could close a descriptor that is the user's by then.
+            self._process.end(grace_s)
 
     def close(self, grace_s: float = 0.0) -> None:
         self.end(grace_s)
