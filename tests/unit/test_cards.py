@@ -13,7 +13,7 @@ from itwin_profile.cli.doctor.raw_readings import RawReadings
 from itwin_profile.cli.doctor.self_test import judge_sensors
 from itwin_profile.sampler.protocol import Span
 from itwin_profile.views.tables import totals
-from tests.support.fake_clock import START, Job, Run, card_like, draw_card
+from tests.support.fake_clock import START, Job, Run, Sensors, card_like, draw_card
 from tests.support.traces import read_trace
 
 
@@ -187,3 +187,16 @@ def test_a_starved_sampler_leaves_out_the_energy_of_epochs_before_it_can_date_it
             job.spans.append(Span(("epoch",), number, job.end, job.add(1.0, 1.0, watts=600).end, 0, 0, 0))
         epochs = Run(tmp_path / str(seed), job, seed, late_s=0.3, frozen=(1000.05, 1000.6)).summary.epochs
         assert [each.gpu_energy_J or 600 for each in epochs] == pytest.approx([600] * 3, rel=0.05)
+
+
+def test_a_counter_that_is_read_late_in_its_pass_is_dated_by_its_own_read(tmp_path, monkeypatch):
+    """A busy machine takes the core away between two reads."""
+    read = Sensors.read
+
+    def interrupted(sensors, sensor, at):
+        pause_s = 0.06 * (sensor is Sensor.UTILIZATION and START < at < START + 0.15)
+        return (reading := read(sensors, sensor, at))._replace(seconds=reading.seconds + pause_s)
+
+    monkeypatch.setattr(Sensors, "read", interrupted)
+    runs = [Run(tmp_path / str(seed), Job("h100").add(3, 0.8, watts=250), seed) for seed in range(15)]
+    assert [run.gpu.energy_J for run in runs] == pytest.approx([750] * 15, rel=0.015)

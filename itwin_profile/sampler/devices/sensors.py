@@ -165,7 +165,9 @@ class SensorSchedule:
                     self._log_energy_read(reading)
                 history.read_at = now if reading.value is not None else history.read_at
             if values:
-                self._add_energy(_EnergyReadings(readings[0].at + readings[0].seconds, values))
+                # On a busy machine an update can come between the reads of one pass. The counter's time matters most.
+                counter_at = max((each.at for each in readings if each.sensor is Sensor.COUNTER), default=0.0)
+                self._add_energy(_EnergyReadings(max(readings[0].at + readings[0].seconds, counter_at), values))
             history.lock.notify_all()
 
     def close(self, at: float) -> None:
