@@ -11,7 +11,7 @@ from tests.support.fake_clock import Job, Run, draw_card, draw_steps
 from tests.support.lab import ROOT
 
 CARDS = ("h100", "a100", "v100", "geforce")
-DRAWN = range(1000, 1200)  # Not the seeds of the tests.
+DRAWN = range(2000, 2200)  # Not the seeds of the tests.
 
 
 def energy(root, server, repeats):

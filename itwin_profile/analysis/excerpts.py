@@ -20,6 +20,8 @@ _MIN_BUSY_SHARE = 0.02
 _MIN_EXPLAINED = 0.15  # of the readings' variance
 _MIN_SIGNIFICANCE = 6.0  # the F statistic
 _PRIOR_SD = 0.5
+# Where nearly every sample is at another line, a step is about as short as their spacing, and the fit can alias.
+_MAX_MOVES_PER_SAMPLE, _BLURRED_ERROR = 0.75, 2
 # What the regression cannot know: a line's idle time may lie at one end of it, and kernels differ in their power.
 _MIN_MODEL_ERROR, _MODEL_ERROR = 0.03, 0.13
 
@@ -61,6 +63,7 @@ class _Timeline:
         self.merge /= self.merge.sum(axis=1, keepdims=True)
         self._gaps_s = np.diff(self.times)
         self._moves = np.diff(states, axis=0)
+        self.moves_per_sample = float(np.count_nonzero(np.diff(used[parts] // 2))) / len(parts)
         self._edges = np.r_[self.times[0], self.times[:-1] + self._gaps_s / 2, self.times[-1]]
         self._seconds = np.vstack([np.zeros(len(used)), np.cumsum(states * np.diff(self._edges)[:, None], 0)])
         self._breaks = np.r_[0, np.cumsum(self._gaps_s > MAX_DENSE_SAMPLE_GAP_S)]
@@ -109,6 +112,7 @@ def estimate_idle_shares(excerpts: list[Event], scale: PowerScale | None) -> lis
         return []
     # The sensors watch the same steps through the same samples, so together they are no surer than the best one.
     sds = np.array([np.hypot(fit.sds, _MIN_MODEL_ERROR + _MODEL_ERROR * (1 - fit.explained)) for fit in found])
+    sds *= _BLURRED_ERROR if timeline.moves_per_sample > _MAX_MOVES_PER_SAMPLE else 1
     values = np.average([fit.values for fit in found], axis=0, weights=sds**-4)
     return [
         Estimate(frozenset(place for place in column if isinstance(place, CodeLocation)), 1 - busy_share - value, sd)

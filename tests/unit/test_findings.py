@@ -190,3 +190,10 @@ def test_generated_code_is_never_the_users_line(generated):
     site = classify([frame(generated, "call", 80), own, frame("/home/me/train.py", "<module>", 3)])
     assert (site.location, site.inside) == ("model.py:14", "")
     assert site.cause in ("attend", "forward pass")
+
+
+@pytest.mark.parametrize("seed", [1070, 1159])
+def test_steps_as_short_as_the_spacing_of_the_samples_give_no_false_advice(tmp_path, seed):
+    run = Run(tmp_path, draw_steps("h100", seed), seed)
+    assert run.job.idle_s["data loading"] < 0.1
+    assert "input_bound" not in kinds(run.summary)
