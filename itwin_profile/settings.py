@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
+from itwin_profile.common.paths import absolute_path
 from itwin_profile.errors import ConfigError, did_you_mean
 
 ENV_PREFIX = "ITWIN_PROFILE_"
@@ -58,7 +59,7 @@ def _prefix(value: Any) -> str:
 
 
 def _path(value: Any) -> str:
-    return os.path.abspath(os.path.expanduser(_text(value)))
+    return absolute_path(_text(value))
 
 
 def _names(value: Any) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """What is worth changing: each finding with its evidence, its cost, and what to try."""
 
 from collections.abc import Iterable, Iterator
-from statistics import median
 
 import numpy as np
 
@@ -76,6 +75,10 @@ def _merge(same: list[Finding]) -> Finding:
 
 def _matters(seconds: float, duration_s: float) -> bool:
     return duration_s > 0 and seconds >= max(_MIN_SHARE * duration_s, _MIN_SECONDS)
+
+
+def _median(values: Iterable[float]) -> float:
+    return float(np.median(list(values)))
 
 
 def _whose(rank: RankData) -> str:
@@ -213,6 +216,7 @@ def _unused_gpus(ranks: list[RankData]) -> Iterator[Finding]:
 
 def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
     """The rank whose GPU waits least is the one that the others wait for."""
+    ranks = [each for rank in ranks if (each := rank.among_peers)]
     durations_s = [rank.duration_s for rank in ranks]
     if len(ranks) < 2 or min(durations_s) < (1 - _MAX_DURATION_SPREAD) * max(durations_s):
         return  # Their times cannot be compared.
@@ -221,7 +225,7 @@ def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
     waited = {rank.rank: _waited_s(rank) for rank in ranks}
     slowest = min(ranks, key=lambda rank: waited[rank.rank][1])
     others = [rank for rank in ranks if rank is not slowest]
-    lost_s = median(waited[rank.rank][0] for rank in others) - waited[slowest.rank][1]
+    lost_s = _median(waited[rank.rank][0] for rank in others) - waited[slowest.rank][1]
     if _matters(lost_s, slowest.duration_s):
         evidence = (
             f"Rank {slowest.rank} on {slowest.summary.host} holds the others up for "
@@ -254,10 +258,12 @@ def _why_slower(slowest: RankData, others: list[RankData]) -> str:
 
     own = grouped(slowest.spent, lambda each: group_key(each.site))
     theirs = [grouped(rank.spent, lambda each: group_key(each.site)) for rank in others[:32]]
-    excess_s = {key: lost_s(lines) - median(lost_s(each.get(key, [])) for each in theirs) for key, lines in own.items()}
+    excess_s = {
+        key: lost_s(lines) - _median(lost_s(each.get(key, [])) for each in theirs) for key, lines in own.items()
+    }
     key = max(excess_s, key=lambda each: excess_s[each], default=None)
     if has_gpus:
-        longer_s = slowest.working_s - median(rank.working_s for rank in others)
+        longer_s = slowest.working_s - _median(rank.working_s for rank in others)
         if longer_s > max(excess_s[key] if key else 0, 0):
             return f"its GPU works {format_duration(longer_s)} longer than theirs"
     if key is None or excess_s[key] <= 0:

@@ -125,7 +125,8 @@ def _reasons_shared(traces: list[Trace], job_pids: set[tuple[str, int]]) -> list
         for trace in traces
         for event in trace.stream.events("neighbours")
         for pid in event["pids"]
-        if event["device"] == trace.device["number"] and (trace.stream.start.host, pid) not in job_pids
+        if event["device"] == trace.device["number"]
+        and (event.get("is_other_job") or (trace.stream.start.host, pid) not in job_pids)
     }
     if foreign_pids:
         reasons.append(

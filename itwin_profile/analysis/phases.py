@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from itwin_profile.analysis.results import EpochSummary, PhaseSummary, ratio
 from itwin_profile.analysis.traces import Call
-from itwin_profile.common.units import format_duration
+from itwin_profile.common.units import format_duration, mean
 from itwin_profile.recording.events import Event
 from itwin_profile.recording.profile import MIN_COVERAGE, Usage
 
@@ -30,7 +29,7 @@ class _Tally:
 
     @property
     def duration_s(self) -> float:
-        return fmean(self.seconds.values())
+        return mean(self.seconds.values())
 
     def energy(self) -> tuple[float | None, float]:
         """The energy, if enough of the time was measurable, and that share. A shared sensor counts once."""

@@ -1,5 +1,6 @@
 """One rank's calls, taken together."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
@@ -9,6 +10,7 @@ import numpy as np
 from itwin_profile.analysis.idle import LocationTime, attribute, rank_causes
 from itwin_profile.analysis.results import RankSummary, ratio, total
 from itwin_profile.analysis.traces import Call, Trace
+from itwin_profile.recording.events import OUTSIDE
 from itwin_profile.recording.profile import CodeLocation
 
 
@@ -36,6 +38,27 @@ class RankData:
     def has_stopped_early(self) -> bool:
         """Whether its last call was killed, as against ended or still running."""
         return not self.calls[-1].is_complete and not self.calls[-1].stream.is_live
+
+    @property
+    def among_peers(self) -> "RankData | None":
+        """Only the calls in which it trained together with other ranks."""
+        starts = ((call, call.stream.start) for call in self.calls)
+        calls = [call for call, start in starts if start.rank.world_size > 1 and start.strategy != OUTSIDE]
+        return self if len(calls) == len(self.calls) else RankData(calls) if calls else None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether its last call raised, or the command around it failed."""
+        stream = self.calls[-1].stream
+        return "raised" in (stream.outcome, (stream.last("command") or {}).get("outcome"))
+
+    @property
+    def restarts(self) -> int:
+        """How often a new process took over from one that did not end well."""
+        pairs = itertools.pairwise(call.stream for call in self.calls)
+        return sum(
+            one.outcome != "returned" and not one.is_live and one.start.pid != then.start.pid for one, then in pairs
+        )
 
     @property
     def working_s(self) -> float:
@@ -66,7 +89,7 @@ class RankData:
         return RankSummary(
             rank=self.rank,
             host=self.calls[-1].stream.start.host,
-            complete=all(call.is_complete for call in self.calls),
+            complete=all(call.is_complete or _is_cut_off(call) for call in self.calls) and self.calls[-1].is_complete,
             duration_s=self.duration_s,
             gpu_energy_J=total([trace.added_after("energy_J", 0) for trace in self.gpus]),
             gpu_utilization_percent=ratio(busy, seen_s),
@@ -83,8 +106,15 @@ class RankData:
         return sum(busy for busy, _ in pairs), sum(seconds for _, seconds in pairs)
 
 
+def _is_cut_off(call: Call) -> bool:
+    """Whether it was killed. A later call may still complete the job."""
+    return call.stream.outcome in (None, "killed") and not call.stream.is_live and not call.stream.damaged_files
+
+
 def missing_ranks(calls: list[Call]) -> list[int]:
     """The ranks that lack a call which another rank has, and says that they were part of."""
+    last = {call.rank: call for call in calls}  # An attempt that was cut off may not have reached every rank.
+    calls = [call for call in calls if call is last[call.rank] or call.stream.outcome == "returned"]
     sizes_by_rank: dict[int, list[int]] = {}
     for call in calls:
         sizes_by_rank.setdefault(call.rank, []).append(call.stream.start.rank.world_size)

@@ -176,6 +176,9 @@ class Summary:
     gpu_energy_coverage: float | None = None  # the share of the GPUs' time that gpu_energy_J stands for
     gpu_utilization_coverage: float | None = None
     warmup_s: float = 0.0  # left out of gpu_utilization_percent; every other figure covers the whole call
+    name: str | None = None
+    restarts: int = 0  # after a requeue, a kill or a failure
+    knows_all_ranks: bool = True  # False where the job may have had ranks that nothing measured
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""

@@ -25,6 +25,7 @@ from itwin_profile.analysis.results import (
 from itwin_profile.analysis.traces import Call, grouped, load_call, span_s, without_overlap
 from itwin_profile.common.units import JOULES_PER_KWH, format_duration, format_ranks
 from itwin_profile.errors import RecordingError
+from itwin_profile.recording.events import UNKNOWN_RANKS
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.reader import Recording, open_stream
 from itwin_profile.recording.warmup import EPSILON_S
@@ -78,7 +79,7 @@ def summarize_calls(
         job_id=job_id,
         complete=bool(ranks) and all(rank.summary.complete for rank in ranks) and (one_rank or not missing),
         running=is_running,
-        failed=any(rank.calls[-1].stream.outcome == "raised" for rank in ranks),
+        failed=any(rank.has_failed for rank in ranks),
         simulated=is_simulated,
         verdict="",
         started_at=calls[0].stream.start.unix_time if calls else None,
@@ -115,6 +116,11 @@ def summarize_calls(
         gpu_energy_coverage=_energy_coverage(gpus, len(ranks), [] if one_rank else missing),
         warmup_s=max((call.host.skipped_s for call in calls), default=0.0),
         gpu_utilization_coverage=weighted_mean([(gpu.utilization_coverage, gpu.duration_s) for gpu in gpus]),
+        name=latest.job.name if latest else None,
+        restarts=max((rank.restarts for rank in ranks), default=0),
+        knows_all_ranks=not any(
+            event["kind"] == UNKNOWN_RANKS for call in calls for event in call.stream.events("incident")
+        ),
     )
     return replace(summary, verdict=_verdict(summary))
 
@@ -209,6 +215,8 @@ def _quality(ranks: list[RankData], gpus: list[GPUSummary], missing: list[int], 
         notes.append(
             f"{format_ranks(unfinished)}: {'still running' if is_running else 'stopped before the call ended'}"
         )
+    if restarts := max((rank.restarts for rank in ranks), default=0):
+        notes.append(f"restarted {restarts} time(s): the totals include every attempt, and not the time between them")
     if unmetered := [gpu for gpu in gpus if gpu.energy_J is None and not gpu.shared]:
         notes.append(
             f"no energy from {format_ranks({rank for gpu in unmetered for rank in gpu.ranks})}: the total lacks it"

@@ -59,9 +59,13 @@ def _read_bytes(pid: int, name: str, *fields: str) -> int:
 
 
 class HostSource:
-    """Sums over the trainer and its children, less this process and any other rank that the trainer started."""
+    """Sums over the trainer and its children, less this process and any other rank that the trainer started.
 
-    def __init__(self, trainer_pid: int, powercap: Path = POWERCAP) -> None:
+    With `is_tree`, every process below counts.
+    """
+
+    def __init__(self, trainer_pid: int, powercap: Path = POWERCAP, is_tree: bool = False) -> None:
+        self._is_tree = is_tree
         self._trainer = psutil.Process(trainer_pid)
         self._rapl = RaplMeter(powercap)
         self._processes = [self._trainer]
@@ -130,7 +134,7 @@ class HostSource:
         family = {self._trainer.pid: self._trainer}
         for child in self._trainer.children(recursive=True):  # Parents come before their children.
             with suppress(psutil.Error):
-                is_other_rank = child.environ().get("LOCAL_RANK", own_rank) != own_rank
+                is_other_rank = not self._is_tree and child.environ().get("LOCAL_RANK", own_rank) != own_rank
                 if child.ppid() in family and child.pid != os.getpid() and not is_other_rank:
                     family[child.pid] = child
         self._processes = list(family.values())

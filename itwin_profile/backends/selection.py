@@ -55,6 +55,15 @@ def select_devices(
     return Selection(used or [default], bool(used))
 
 
+def select_for_tree(
+    rank: Rank, visible: Sequence[Device], contexts_MiB: Mapping[Device, float | None], taken: Collection[Device]
+) -> Selection:
+    """For a tree of processes: where the driver lists any; else all visible GPUs that no other process has `taken`."""
+    if contexts_MiB or rank.world_size > 1:
+        return select_devices(rank, visible, contexts_MiB=contexts_MiB)
+    return Selection([device for device in visible if device.uuid and device not in taken] or [visible[0]], False)
+
+
 def match_torch_device(wanted: TorchDevice, visible: Sequence[Device], others: Sequence[Device]) -> Device | None:
     """By UUID, else PCI address, else position: old releases of torch tell only the last."""
     devices = [*visible, *others]

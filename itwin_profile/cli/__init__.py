@@ -15,6 +15,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(train.train)
 app.command()(train.init)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(run.attach)
 app.command()(doctor.doctor)
 app.command("list")(results.list_jobs)
 app.command()(results.summary)

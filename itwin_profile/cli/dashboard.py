@@ -7,12 +7,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from itwin_profile.cli.options import PROMETHEUS_SETTINGS, TIME_HELP, TrackingUri, open_job, parse_time, with_settings
+from itwin_profile.cli.options import (
+    PROMETHEUS_SETTINGS,
+    TIME_HELP,
+    TrackingUri,
+    job_path,
+    open_job,
+    parse_time,
+    with_settings,
+)
 from itwin_profile.common.log import WarnOnce, log_error, warn
 from itwin_profile.common.redaction import describe
 from itwin_profile.errors import ConfigError, ProfileError
@@ -27,7 +34,7 @@ _POLL_S = 1.0
 @with_settings(*PROMETHEUS_SETTINGS)
 def dashboard(
     job: Annotated[
-        str | None, typer.Argument(help="A job's folder, a savedir, or runs:/<id>; by default itwin-profile.")
+        str | None, typer.Argument(help="A job's id or folder, a savedir, or runs:/<id>; by default itwin-profile.")
     ] = None,
     since: Annotated[str | None, typer.Option(help=f"With Prometheus, where to begin (30m): {TIME_HELP}.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on. The page has no login.")] = "127.0.0.1",
@@ -62,7 +69,7 @@ def _recordings(job: str, tracking_uri: str | None) -> Iterator["JobCatalog"]:
     if job.startswith("runs:/"):
         with open_job(job, tracking_uri) as recording:
             yield JobCatalog(recording.folder)
-    elif (path := Path(job).expanduser().resolve()).is_file():
+    elif (path := job_path(job).resolve()).is_file():
         raise ConfigError(f"{job} is not a folder; give a job's folder, a savedir or runs:/<id>")
     else:
         if not path.exists():

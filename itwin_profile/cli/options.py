@@ -28,7 +28,7 @@ PROMETHEUS_SETTINGS = (
 )  # fmt: skip
 TIME_HELP = "how long ago (90m, 6h, 2d), a time such as 2026-03-01T14:00 (local, or add Z), or Unix seconds"
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-Job = Annotated[str | None, typer.Argument(help="A job's folder, a savedir (its newest job), or runs:/<id>.")]
+Job = Annotated[str | None, typer.Argument(help="A job's id or folder, a savedir (its newest job), or runs:/<id>.")]
 TrackingUri = Annotated[str | None, typer.Option(help="The MLflow tracker; by default MLFLOW_TRACKING_URI.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
@@ -81,12 +81,27 @@ def default_savedir() -> str:
     return os.environ.get(variable_of("savedir")) or Settings.savedir
 
 
+def job_path(job: str | None) -> Path:
+    """A folder as it is. Anything else may be the id of a job in the savedir, or a name, which gives its newest."""
+    path, savedir = Path(job or default_savedir()).expanduser(), Path(default_savedir()).expanduser()
+    if path.is_dir() or not job or os.sep in job or not savedir.is_dir():
+        return path
+    if (savedir / job).is_dir():
+        return savedir / job
+    from itwin_profile.recording.reader import job_folders, read_streams
+
+    for folder in reversed(job_folders(savedir)):
+        if any(job in (each.start.job.job_id, each.start.job.name) for each in read_streams(folder)[:1]):
+            return folder
+    return path
+
+
 @contextmanager
 def open_job(job: str | None, tracking_uri: str | None = None) -> Iterator["Recording"]:
     from itwin_profile.recording.reader import open_recording
 
-    if not (job := job or default_savedir()).startswith("runs:/"):
-        yield open_recording(job)
+    if job is None or not job.startswith("runs:/"):
+        yield open_recording(job_path(job))
         return
     from itwin_profile.delivery.artifacts import download_recording
     from itwin_profile.loggers.mlflow.client import connect

@@ -15,6 +15,7 @@ from itwin_profile.cli.options import (
     Job,
     TrackingUri,
     default_savedir,
+    job_path,
     open_job,
     with_settings,
     writing,
@@ -74,7 +75,7 @@ def summary(
         from itwin_profile.views.watch import watch_job
 
         with suppress(KeyboardInterrupt):
-            watch_job(Path(job or default_savedir()).expanduser(), make_console(), settings)
+            watch_job(job_path(job), make_console(), settings)
         return
     with open_job(job, tracking_uri) as recording:
         result = summarize(recording, settings)

@@ -1,6 +1,7 @@
-"""`run`: measures an unmodified script."""
+"""`run` and `attach`: measure a script, any command, or a job that is running already."""
 
 import os
+import shutil
 import signal
 import sys
 from typing import Annotated, Any, NoReturn
@@ -9,11 +10,17 @@ import typer
 
 from itwin_profile.cli.options import TrackingUri, with_settings
 from itwin_profile.common.log import warn
+from itwin_profile.errors import ConfigError
+from itwin_profile.launch.config import WORKER_MODULE, LaunchConfig, settings_as_environment
+from itwin_profile.settings import Settings
+
+ExperimentName = Annotated[str | None, typer.Option(help="By default MLFLOW_EXPERIMENT_NAME.")]
+Name = Annotated[str | None, typer.Option(help="The job's name in MLflow, which also begins its id.")]
 
 
 @with_settings()
 def run(
-    script: Annotated[str, typer.Argument(help="A Python script, or with -m a module.")],
+    script: Annotated[str, typer.Argument(help="A Python script, with -m a module, or after -- any command.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it as they are.")] = None,
     is_module: Annotated[bool, typer.Option("-m", "--module", help="Run a module, as python -m does.")] = False,
     num_nodes: Annotated[int | None, typer.Option(help="Nodes in the job; by default Slurm's, else 1.")] = None,
@@ -25,16 +32,15 @@ def run(
         bool, typer.Option("--sanity-serving", help="Check that the Lightning module can be served.")
     ] = False,
     tracking_uri: TrackingUri = None,
-    experiment_name: Annotated[str | None, typer.Option(help="By default MLFLOW_EXPERIMENT_NAME.")] = None,
+    experiment_name: ExperimentName = None,
+    name: Name = None,
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Measure an unmodified script. Options go before it; those about nodes start it through torchrun."""
-    from itwin_profile.loggers.mlflow.target import absolute_uri
+    """Measure an unmodified script or command. Options go before it; those about nodes start it through torchrun."""
+    from itwin_profile.launch.program import is_python_program
 
-    mlflow = {"MLFLOW_TRACKING_URI": tracking_uri and absolute_uri(tracking_uri)}
-    mlflow["MLFLOW_EXPERIMENT_NAME"] = experiment_name
-    os.environ.update({name: value for name, value in mlflow.items() if value})
+    _export_tracker(tracking_uri, experiment_name)
     layout = {
         "num_nodes": num_nodes,
         "node_rank": node_rank,
@@ -42,22 +48,64 @@ def run(
         "master_addr": master_addr,
         "master_port": master_port,
     }
-    if all(value is None for value in layout.values()):
-        _become_script(script, arguments or [], is_module, sanity_serving, settings)
-    _launch(script, arguments or [], is_module=is_module, sanity_serving=sanity_serving, **layout, **settings)
+    words, is_script = [script, *(arguments or [])], is_module or is_python_program(script)
+    if any(value is not None for value in layout.values()):
+        if not is_script and shutil.which(script):
+            raise ConfigError(f"the options about nodes start a Python script through torchrun, and {script} is none")
+        options = {"is_module": is_module, "sanity_serving": sanity_serving, "name": name}
+        return _launch(script, words[1:], **options, **layout, **settings)
+    os.environ.update(settings_as_environment(settings))
+    plan = LaunchConfig(is_module, sanity_serving=sanity_serving, name=name or None)
+    if is_script:
+        _become_script(words, plan)
+    _run_command(words, plan)
 
 
-def _become_script(
-    script: str, arguments: list[str], is_module: bool, sanity_serving: bool, settings: dict[str, Any]
-) -> NoReturn:
+@with_settings()
+def attach(
+    pid: Annotated[int, typer.Option(min=1, help="The job's process. Its children are measured too.")],
+    tracking_uri: TrackingUri = None,
+    experiment_name: ExperimentName = None,
+    name: Name = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Measure the GPUs of a job that is running already, until it ends or you press Ctrl-C."""
+    from itwin_profile.launch.attach import attach_to
+
+    _export_tracker(tracking_uri, experiment_name)
+    attach_to(pid, Settings.resolve(settings), name)
+
+
+def _export_tracker(tracking_uri: str | None, experiment_name: str | None) -> None:
+    from itwin_profile.loggers.mlflow.target import absolute_uri
+
+    mlflow = {"MLFLOW_TRACKING_URI": tracking_uri and absolute_uri(tracking_uri)}
+    mlflow["MLFLOW_EXPERIMENT_NAME"] = experiment_name
+    os.environ.update({name: value for name, value in mlflow.items() if value})
+
+
+def _become_script(words: list[str], plan: LaunchConfig) -> NoReturn:
     """A fresh interpreter in this same process: the script gets its signals and streams, and none of our state."""
-    from itwin_profile.launch.config import WORKER_MODULE, LaunchConfig, settings_as_environment
     from itwin_profile.launch.program import check_program
 
-    check_program(script, is_module)
-    plan = LaunchConfig(is_module, sanity_serving=sanity_serving)
-    env = {**os.environ, **settings_as_environment(settings), **plan.as_environment()}
-    os.execve(sys.executable, [sys.executable, "-m", WORKER_MODULE, script, *arguments], env)
+    check_program(words[0], plan.is_module)
+    os.execve(sys.executable, [sys.executable, "-m", WORKER_MODULE, *words], {**os.environ, **plan.as_environment()})
+
+
+def _run_command(words: list[str], plan: LaunchConfig) -> NoReturn:
+    from itwin_profile.backends.registry import check_backend
+    from itwin_profile.launch.command import run_command
+    from itwin_profile.launch.signals import exit_like
+
+    check_backend(settings := Settings.resolve({}))
+    program = words[0] if shutil.which(words[0]) else shutil.which(os.path.join(".", words[0]))
+    if program is None:
+        exists = os.path.exists(words[0])
+        hint = f"{words[0]} is not executable; try `run -- bash {words[0]}`"
+        warn(f"error: {hint if exists else f'there is no script or command {words[0]}'}")
+        raise typer.Exit(126 if exists else 127)  # As a shell would.
+    exit_like(run_command([program, *words[1:]], settings, plan))
 
 
 def _launch(script: str, arguments: list[str], **options: Any) -> None:

@@ -4,7 +4,9 @@ multiprocessing's own start methods either fork the trainer, with its CUDA conte
 import the user's script again. They also leave resource trackers running.
 """
 
-import errno
+import _socket
+import itertools
+import math
 import os
 import pickle
 import select
@@ -12,17 +14,20 @@ import socket
 import struct
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from multiprocessing import context, current_process
+from multiprocessing import process as process_module
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, cast
 
 from itwin_profile.common.log import suppress_and_log
+from itwin_profile.common.threads import Lock, RLock, sleep, unpatched
+from itwin_profile.common.waiting import forget_child, hide_child
 
 # The parent's sys.path comes first, so that the child can import what the parent could.
 _BOOTSTRAP = (
@@ -30,7 +35,22 @@ _BOOTSTRAP = (
     "sys.path[:] = pickle.load(sys.stdin.buffer); sys.exit(pickle.load(sys.stdin.buffer)._bootstrap())"
 )
 _SOCKET_TIMEOUT = struct.pack("ll", 5, 0)
-_start_lock = threading.Lock()
+_start_lock = Lock()
+_Popen = unpatched("subprocess", "Popen")
+_poll = unpatched("select", "poll")
+HELPER_PREFIX = "itwin-profile-"  # of a helper's name, which is the last word of its command line
+_released: list["FreshProcess"] = []
+
+
+def helper_search_path() -> list[str]:
+    """The parent's `sys.path`, in an order in which a user's `statistics.py` hides no library."""
+    stdlib = sysconfig.get_path("stdlib")
+
+    def order(folder: str) -> int:
+        return 0 if folder.startswith(stdlib) and "-packages" not in folder else 2 if folder in users else 1
+
+    users = {"", *sys.path[:1]} - set(os.environ.get("PYTHONPATH", "-").split(os.pathsep))
+    return sorted((folder for folder in sys.path if isinstance(folder, str)), key=order)
 
 
 class _Launcher:
@@ -39,13 +59,13 @@ class _Launcher:
     def __init__(self, process: "FreshProcess") -> None:
         context.set_spawning_popen(cast(Any, self))  # Allows the process's authentication key to be pickled.
         try:
-            work = pickle.dumps(sys.path) + pickle.dumps(process)
+            work = pickle.dumps(helper_search_path()) + pickle.dumps(process)
         finally:
             context.set_spawning_popen(None)
         self.sentinel, held_by_child = os.pipe()
         try:
             # The work goes through a pipe because it may hold a password.
-            self._child = subprocess.Popen(
+            self._child: subprocess.Popen[bytes] = _Popen(
                 [sys.executable, "-c", _BOOTSTRAP, process.name],
                 stdin=subprocess.PIPE,
                 pass_fds=[held_by_child, *process.shared_descriptors],
@@ -56,6 +76,7 @@ class _Launcher:
         finally:
             os.close(held_by_child)
         self.pid = self._child.pid
+        hide_child(self.pid)
         assert self._child.stdin is not None
         with suppress(BrokenPipeError), self._child.stdin as pipe:
             pipe.write(work)
@@ -70,7 +91,7 @@ class _Launcher:
             waited_s = time.monotonic() - began_at
             if timeout is not None and waited_s >= timeout:
                 break
-            time.sleep(min(0.001 + waited_s / 20, 0.05))
+            sleep(min(0.001 + waited_s / 20, 0.05))
         return self._child.returncode
 
     def kill(self) -> None:
@@ -80,16 +101,28 @@ class _Launcher:
 
     def close(self) -> None:
         os.close(self.sentinel)
+        forget_child(getattr(self, "pid", 0))
 
 
 class FreshProcess(BaseProcess):
-    """A daemon `multiprocessing` process that inherits no memory, and may be started by another daemon."""
+    """A daemon `multiprocessing` process that inherits no memory, and may be started by another daemon.
+
+    The program does not find it among `active_children()`, and its own processes are numbered as without it.
+    """
 
     _start_method = None
     _Popen = _Launcher
 
     def __init__(self, name: str, target: Callable[..., None], args: Sequence[Any], share: Sequence[int] = ()) -> None:
-        super().__init__(name=name, target=target, args=args, daemon=True)
+        with _start_lock:
+            counter, vars(process_module)["_process_counter"] = (
+                vars(process_module)["_process_counter"],
+                itertools.count(),
+            )
+            try:
+                super().__init__(name=HELPER_PREFIX + name, target=target, args=args, daemon=True)
+            finally:
+                vars(process_module)["_process_counter"] = counter
         self.shared_descriptors = list(share)
 
     def start(self) -> None:
@@ -99,6 +132,7 @@ class FreshProcess(BaseProcess):
             was_daemon = config.pop("daemon", False)
             try:
                 super().start()
+                vars(process_module)["_children"].discard(self)
             finally:
                 if was_daemon:
                     config["daemon"] = True
@@ -117,9 +151,9 @@ class ConnectedProcess:
     """Runs `target(descriptor, *args)`. `send` and `receive` raise OSError or EOFError if it is dead or frozen."""
 
     def __init__(self, name: str, target: Callable[..., None], *args: Any) -> None:
-        self._ending = threading.RLock()
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
+        self._ending = RLock()
+        ours, theirs = _socket.socketpair()  # Green threads replace `socket`'s with a pair that cannot block.
+        with closing(ours), closing(theirs):
             for end in (ours, theirs):
                 end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
             for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
@@ -144,10 +178,19 @@ class ConnectedProcess:
         self.end(grace_s)
         self._connection.close()
 
+    def release(self) -> None:
+        """Let it finish by itself, even after this process has gone."""
+        with self._ending:
+            self._connection.close()
+            for process in [each for each in _released if not each.is_alive()]:
+                _released.remove(process)
+                process.end()
+            _released.append(self._process)
+
 
 def is_readable(connection: Connection, timeout_s: float) -> bool:
     """`Connection.poll`, at a fraction of its cost."""
-    poller = select.poll()
+    poller = _poll()
     poller.register(connection.fileno(), select.POLLIN)
     return bool(poller.poll(1e3 * timeout_s))
 
@@ -171,21 +214,6 @@ def exit_now(code: int = 0) -> None:
     os._exit(code)
 
 
-@contextmanager
-def machine_lock(name: str) -> Iterator[None]:
-    """Wait until no other process of this machine holds `name`. An abstract socket leaves no file, even if killed."""
-    with socket.socket(socket.AF_UNIX) as lock:
-        while sys.platform == "linux":
-            try:
-                lock.bind(f"\0itwin-profile-{os.getuid()}-{zlib.crc32(os.fsencode(name)):08x}")
-                break
-            except OSError as error:
-                if error.errno != errno.EADDRINUSE:
-                    break
-                time.sleep(0.05)
-        yield
-
-
 def update_environment(values: Mapping[str, str | None]) -> None:
     """Set each variable, or unset it where its value is None."""
     for name, value in values.items():
@@ -195,17 +223,14 @@ def update_environment(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
-class Wakeup:
-    """Lets one thread sleep until a time, or until another wakes it. It costs half of what `Event.wait` does."""
+def is_running(pid: int, since: float = math.inf) -> bool:
+    """Whether a process runs, and is the one that did at the Unix time `since`."""
+    import psutil
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._lock.acquire()
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return bool(process.status() != psutil.STATUS_ZOMBIE and process.create_time() < since + 2)
+    return False
 
-    def set(self) -> None:
-        with suppress(RuntimeError):  # It is set already.
-            self._lock.release()
 
-    def wait_until(self, at: float) -> bool:
-        """Whether it was woken before the `time.monotonic()` instant `at`."""
-        return self._lock.acquire(timeout=max(at - time.monotonic(), 0))
+os.register_at_fork(after_in_child=_released.clear)

@@ -1,6 +1,6 @@
 """Unit conversions, and figures as people read them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import groupby
 
 JOULES_PER_KWH = 3.6e6
@@ -44,3 +44,8 @@ def format_ranks(ranks: Iterable[int]) -> str:
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
     text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def mean(values: Collection[float]) -> float:
+    """Not the one of `statistics`, since that is a name which users give to their own files."""
+    return sum(values) / len(values)

@@ -11,7 +11,7 @@ from itertools import islice
 from itwin_profile.delivery.series import interval_number, step_of
 from itwin_profile.loggers.entries import ENTRY_TYPES, Artifact, Entry, Metrics
 from itwin_profile.recording import events
-from itwin_profile.recording.events import Start
+from itwin_profile.recording.events import Event, Start
 from itwin_profile.recording.files import ByteSource, FileSource
 from itwin_profile.recording.layout import MAX_LINE_BYTES, StreamFiles
 from itwin_profile.recording.metrics import is_cumulative, logged_values
@@ -33,6 +33,7 @@ class RecordingCursor:
         self.position: Position = (0, 0)
         self.is_at_end = False  # whether the stream has ended, and the newest batch holds all that was left
         self._event_source, self._event_offset, self._has_end_event = event_source, 0, False
+        self._sample_source, self._run_offset = sample_source, 0
         self._phase_names: dict[int, str] = {}
         self._points = PointReader(start, sample_source, self._phase_names.get)
         self._unread_points: Iterator[Metrics] = iter(())
@@ -45,6 +46,18 @@ class RecordingCursor:
     @classmethod
     def of_stream(cls, stream: Stream) -> "RecordingCursor":
         return cls(stream.files, stream.start, FileSource(stream.files.events), FileSource(stream.files.samples))
+
+    def again(self, start: Start) -> "RecordingCursor":
+        """A new cursor at the beginning of the same stream, which makes its points as `start` says."""
+        return RecordingCursor(self.files, start, self._event_source, self._sample_source)
+
+    def new_run_events(self) -> list[Event]:
+        """The `run` events since the last call, however far the position is from them."""
+        found = []
+        while lines := self._read_lines(self._run_offset):
+            self._run_offset += len(lines)
+            found += [events.decode(line) for line in lines.splitlines() if line.startswith(b'{"event":"run",')]
+        return list(filter(None, found))
 
     def batches(self, has_ended: bool, max_values: int = _BATCH_VALUES) -> Iterator[tuple[list[Entry], Position]]:
         """Each new batch, and the position after it. `has_ended` says that nothing more will be written."""
@@ -90,14 +103,20 @@ class RecordingCursor:
             points.extend(islice(self._unread_points, _LOOK_AHEAD - len(points)))
         return max(len(logged), len(points)) < _LOOK_AHEAD
 
-    def _read_events(self) -> bool:
+    def _read_lines(self, offset: int) -> bytes:
+        """Some whole lines of the event file, or none at its end."""
         size = 1 << 16
-        while b"\n" not in (data := self._event_source.read(self._event_offset, size)):
+        while b"\n" not in (data := self._event_source.read(offset, size)):
             if len(data) < size or size > MAX_LINE_BYTES:
-                return False
+                return b""
             size *= 4
+        return data[: data.rfind(b"\n") + 1]
+
+    def _read_events(self) -> bool:
+        if not (data := self._read_lines(self._event_offset)):
+            return False
         lines = data.split(b"\n")[:-1]
-        self._event_offset += data.rfind(b"\n") + 1
+        self._event_offset += len(data)
         for event in filter(
             None, (events.decode(line) for line in lines if not line.startswith(b'{"event":"excerpt"'))
         ):

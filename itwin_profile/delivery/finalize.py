@@ -16,7 +16,7 @@ from itwin_profile.analysis.results import Summary
 from itwin_profile.analysis.summary import load_calls, summarize_calls
 from itwin_profile.analysis.traces import Call, grouped
 from itwin_profile.common.log import Warn, log_error
-from itwin_profile.common.processes import machine_lock
+from itwin_profile.common.machine import machine_lock
 from itwin_profile.common.redaction import redact, without_credentials
 from itwin_profile.common.retry import FailurePolicy, RefusedError
 from itwin_profile.delivery import artifacts
@@ -29,6 +29,8 @@ from itwin_profile.delivery.job_totals import (
     write_total_of_shares,
     write_totals,
 )
+from itwin_profile.delivery.script_run_totals import write_run_totals
+from itwin_profile.delivery.script_runs import SpanExporter, SpanWriter
 from itwin_profile.delivery.series import SeriesOffset, series_length
 from itwin_profile.loggers.entries import Artifact
 from itwin_profile.loggers.mlflow.client import MissingError, connect
@@ -36,7 +38,7 @@ from itwin_profile.loggers.mlflow.runs import RunNotThereYetError, RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.events import Start
-from itwin_profile.recording.reader import Recording, Stream, distinct, read_streams
+from itwin_profile.recording.reader import DEAD_AFTER_SILENCE_S, Recording, Stream, distinct, read_streams
 
 REPORT_NAME = "gpu-report.html"
 _ATTEMPTS = 6  # of each request. A longer outage is not waited out: `sync` can do all of this later.
@@ -52,8 +54,15 @@ class JobFinalizer:
     """
 
     def __init__(
-        self, folder: Path, rank: int | None, tracking_uri: str, warn: Warn, experiment_name: str | None = None
+        self,
+        folder: Path,
+        rank: int | None,
+        tracking_uri: str,
+        warn: Warn,
+        experiment_name: str | None = None,
+        dead_after_silence_s: float = DEAD_AFTER_SILENCE_S,
     ) -> None:
+        self._silence_s = dead_after_silence_s
         self._folder, self._rank, self._policy = folder, rank, FailurePolicy(TRACKER, warn)
         self._client = connect(tracking_uri, _ATTEMPTS)
         self._by_rank = dict(sorted(grouped(read_streams(folder, rank), lambda stream: stream.global_rank).items()))
@@ -135,12 +144,17 @@ class JobFinalizer:
                 opened[key] = self._open_runs(target, stream)
             runs, is_owner = opened[key]
             exporter = MLflowExporter(RecordingCursor.of_stream(stream), lambda: runs, lambda: offset, self._policy)  # noqa: B023
-            exporter.export(has_ended=not stream.is_live)
+            exporter.export(has_ended := not stream.is_live_despite(self._silence_s))
+            if stream.start.rank.world_size == 1 and stream.last("run"):
+                spans = SpanExporter(RecordingCursor.of_stream(stream), target, self._policy, self._client)
+                spans.export(has_ended, stream.outcome or "killed")
             self.exported_entries += exporter.exported_entries
             offset = offset.combine(series_length(stream), add)
             last_owner = (runs, stream) if is_owner else last_owner
-        if last_owner and not last_owner[1].is_live:
+        if last_owner and not last_owner[1].is_live_despite(self._silence_s):
             last_owner[0].end(last_owner[1].outcome or "killed", last_owner[1].ended_at)
+        if command := streams[-1].last("command"):
+            runs.end_job(command["outcome"], streams[-1].ended_at)
         if calls := load_calls(Recording(self._folder, streams)):
             write_share(RunWriter(runs.client, runs.worker, self._policy), calls)
         return runs
@@ -172,6 +186,8 @@ class JobFinalizer:
         with machine_lock(self.runs.job.run_id):
             self._view = (summary, calls) if write_totals(self._job_writer(), summary, calls) else None
         self.missing_ranks = summary.missing_ranks
+        if not summary.missing_ranks and not summary.running:
+            write_run_totals(lambda start: SpanWriter(start, self._client, self._policy), calls, self.runs.job.run_id)
 
     def _share_recordings(self, into: Path) -> None:
         """Each rank uploads before it looks, so the last sees everything."""

@@ -150,12 +150,14 @@ def _has(run: Run, key: str, order: tuple[int, int]) -> bool:
 
 def _tags(summary: Summary) -> Tags:
     methods = sorted({gpu.energy_method for gpu in summary.gpus if gpu.energy_J is not None}) or ["unavailable"]
+    no_missing_ranks = "none" if summary.knows_all_ranks else "unknown"
     return Tags(
         {
+            **({"job_restarts": str(summary.restarts)} if summary.restarts else {}),
             "gpu_verdict": summary.verdict,
             "gpu_findings": ", ".join(finding.kind for finding in summary.findings) or "none",
             "job_gpu_energy_method": methods[0] if len(methods) == 1 else "mixed",
-            "job_missing_ranks": format_ranks(summary.missing_ranks) if summary.missing_ranks else "none",
+            "job_missing_ranks": format_ranks(summary.missing_ranks) if summary.missing_ranks else no_missing_ranks,
         }
     )
 
@@ -163,11 +165,20 @@ def _tags(summary: Summary) -> Tags:
 def _curves(calls: list[Call]) -> list[Metrics]:
     points: list[Metrics] = []
     for launch in launches(calls):
-        settings, first_step = launch[0].stream.start.settings, points[-1].step + 1 if points else 0
-        curves = job_curves(launch, settings.logged_interval_s, settings.warmup_time)
-        columns = zip(curves.edges[1:], curves.power_W, curves.utilization_percent, strict=True)
-        for number, (end, *pair) in enumerate(columns):
-            named = zip(_CURVE_KEYS, pair, strict=True)
-            values = {key: round(float(value), 3) for key, value in named if not math.isnan(value)}
-            points.append(Metrics(values, first_step + step_of(number, settings), round(end * 1e3), "time"))
+        first_step = points[-1].step + 1 if points else 0
+        own = launch_curves(launch, launch[0].stream.start.settings.warmup_time)
+        points += [point._replace(step=first_step + point.step) for point in own]
+    return points
+
+
+def launch_curves(launch: list[Call], warmup_s: float) -> list[Metrics]:
+    """The total power and mean utilisation of calls that ran together."""
+    settings, points = launch[0].stream.start.settings, []
+    curves = job_curves(launch, settings.logged_interval_s, warmup_s)
+    for number, (end, *pair) in enumerate(
+        zip(curves.edges[1:], curves.power_W, curves.utilization_percent, strict=True)
+    ):
+        named = zip(_CURVE_KEYS, pair, strict=True)
+        values = {key: round(float(value), 3) for key, value in named if not math.isnan(value)}
+        points.append(Metrics(values, step_of(number, settings), round(end * 1e3), "time"))
     return points

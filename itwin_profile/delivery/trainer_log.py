@@ -17,7 +17,7 @@ from itwin_profile.common.retry import FailurePolicy
 from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.exporters import TRACKER, ArtifactExporter, MLflowExporter
 from itwin_profile.delivery.series import SeriesOffset
-from itwin_profile.delivery.worker import TRACKER_PERIOD_S, ExportWorker, flush
+from itwin_profile.delivery.worker import FAILED_RANK_WAIT_S, TRACKER_PERIOD_S, ExportWorker, flush
 from itwin_profile.loggers.entries import Artifact, Entry, log_event
 from itwin_profile.loggers.mlflow.client import connect, needs_sdk
 from itwin_profile.loggers.mlflow.runs import RunTree
@@ -36,7 +36,7 @@ class TrainerLog:
     ) -> None:
         self.target = replace(target, owns_runs=False)
         self._has_metrics, self._outcome = False, ""
-        self._settings = settings
+        self._settings, self._has_peers = settings, rank.world_size > 1
         self._has_waited = False
         self._began_at = time.monotonic()
         job_folder = Path(settings.savedir) / job.job_id
@@ -98,7 +98,8 @@ class TrainerLog:
         self.files = self._writer.close()
         self._has_waited = True
         self._outcome = outcome
-        self._has_metrics = bool(self._workers) and not flush(self._workers[:1], outcome, self._settings.flush_timeout)
+        timeout_s = FAILED_RANK_WAIT_S if failed and self._has_peers else self._settings.flush_timeout
+        self._has_metrics = bool(self._workers) and not flush(self._workers[:1], outcome, timeout_s)
 
     def end_uploads(self, is_waiting: bool) -> bool:
         """After `close`. Wait only where no finalizer will upload the rest. Returns whether MLflow has everything."""

@@ -1,7 +1,6 @@
 """One thread for each destination, so that none can hold up another, or the sampling."""
 
 import shlex
-import threading
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -9,9 +8,11 @@ from pathlib import Path
 
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.retry import EVERYTHING, FailurePolicy, NotYetError, OutageError, backoff_s
+from itwin_profile.common.threads import Event, Thread, sleep
 from itwin_profile.delivery.exporters import Exporter
 
 TRACKER_PERIOD_S = 5.0
+FAILED_RANK_WAIT_S = 0.5  # The other ranks hold their GPUs until a failed one exits.
 INCOMPLETE = "MLflow did not get everything"
 _MAX_PAUSE_S, _MAX_PAUSE_AT_END_S = 10.0, 1.0
 _MAX_OUTAGE_WARNINGS = 5
@@ -24,11 +25,10 @@ class ExportWorker:
         self.name = policy.destination
         self._exporter, self._period_s, self._policy = exporter, period_s, policy
         self._outcome = ""
-        self._ending = threading.Event()
+        self._ending = Event()
         self._is_abandoned = self._is_complete = False
         self._outages = 0
-        self._thread = threading.Thread(target=self._run, name=f"itwin-profile-{self.name}", daemon=True)
-        self._thread.start()
+        self._thread = Thread(self._run)
 
     def end(self, outcome: str) -> None:
         """Say that nothing more will be written."""
@@ -55,7 +55,7 @@ class ExportWorker:
                 failures += 1
                 self._warn_of_outage(failures, error)
             if has_ended:
-                time.sleep(backoff_s(failures + waits, _MAX_PAUSE_AT_END_S))
+                sleep(backoff_s(failures + waits, _MAX_PAUSE_AT_END_S))
             else:
                 max_s = _MAX_PAUSE_S if failures else self._period_s
                 self._ending.wait(backoff_s(failures + waits, max_s) if failures or waits else self._period_s)

@@ -12,7 +12,6 @@ from itwin_profile.common.log import suppress_and_warn, warn_once
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.integrations.tracking_config import LoggerSpec, TrackingConfig
 from itwin_profile.loggers.collection import members
-from itwin_profile.loggers.mlflow import MLFlowLogger
 from itwin_profile.loggers.mlflow.target import resolve_target, target_of
 from itwin_profile.monitor import GPUMonitor, running_monitor
 from itwin_profile.monitor.phases import phase
@@ -20,8 +19,6 @@ from itwin_profile.recording.job_id import identify_job
 from itwin_profile.recording.layout import new_id
 from itwin_profile.settings import Settings
 
-# Set by `itwin-profile run`, which promises a run in MLflow, for the ranks that Lightning launches.
-MAKE_RUN_VARIABLE = "_ITWIN_PROFILE_MAKE_RUN"
 Function = TypeVar("Function", bound=Callable[..., None])
 
 # An outer monitor spans fit and test, and must not feed the same folder twice.
@@ -123,8 +120,6 @@ class CallbackSession:
     ) -> TrackingConfig:
         """On rank 0. The callback's own MLflow logger comes before the trainer's, and that before the active run."""
         target = found.mlflow or resolve_target(None, rank)
-        if target is None and outer is None and MAKE_RUN_VARIABLE in os.environ:
-            target = resolve_target(MLFlowLogger(), rank)
         if any(map(target_of, members(self._logger))):
             target = None
         job_run_id = target.for_all_ranks().parent_run_id if target else None

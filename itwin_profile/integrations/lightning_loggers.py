@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from itwin_profile.common.log import suppress_and_warn
@@ -26,7 +27,8 @@ def find_trackers(loggers: Iterable[Any], rank: Rank) -> TrackingConfig:
         kind = kind_of(logger)
         with suppress_and_warn(f"GPU metrics do not go to the {type(logger).__name__}"):
             if kind == "mlflow":
-                mlflow = mlflow or MLflowTarget.of_job_run(logger.experiment.tracking_uri, logger.run_id, rank)
+                target = MLflowTarget.of_job_run(logger.experiment.tracking_uri, logger.run_id, rank)
+                mlflow = mlflow or replace(target, experiment_id=logger.experiment_id)
             elif kind == "wandb":
                 specs.append(LoggerSpec.beside_wandb_run(logger.experiment))
             elif kind is not None:

@@ -1,7 +1,10 @@
 """`GPUMonitorCallback` for Hugging Face's `Trainer`."""
 
+import functools
 import os
 import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +52,7 @@ class GPUMonitorCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         self._mlflow = None
         self._start(args)
-        self._inputs = _InputCounter(model, state)
+        self._inputs = _InputCounter(self._exits and self._exits.trainer, state)
 
     @never_raises
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -138,25 +141,33 @@ class GPUMonitorCallback(TrainerCallback):
 
 
 class _InputCounter:
-    """Counts what the model is given, because callbacks see no batches.
+    """Counts what the trainer's `training_step` is given, because callbacks see no batches.
 
-    The trainer's own count of tokens is off by default: it costs a collective and a wait for the GPU.
+    A hook on the model would be saved and copied with it. The trainer's own count of tokens is off by default:
+    it costs a collective and a wait for the GPU.
     """
 
-    def __init__(self, model: Any, state: Any) -> None:
-        compiler = getattr(sys.modules["torch"], "compiler", None)
-        self._is_compiling = getattr(compiler, "is_compiling", bool)
+    def __init__(self, trainer: Any, state: Any) -> None:
         self._samples = self._tokens = 0
         self._job_tokens = state.num_input_tokens_seen
-        self._hook = None if model is None else model.register_forward_pre_hook(self._count, with_kwargs=True)
-
-    def _count(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._is_compiling():  # A counter in the graph would recompile it at every step.
+        self._undo = ExitStack()
+        if (training_step := getattr(trainer, "training_step", None)) is None:
             return
-        if model.training:
+
+        @functools.wraps(training_step)
+        def counted_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             with suppress_and_warn("samples and tokens are not counted"):
-                self._samples += count_samples(kwargs.get("input_ids", [args, kwargs]))
-                self._tokens += count_tokens(kwargs)
+                self._samples += count_samples(
+                    inputs.get("input_ids", inputs) if isinstance(inputs, Mapping) else inputs
+                )
+                self._tokens += count_tokens(inputs)
+            return training_step(model, inputs, *args, **kwargs)
+
+        if "training_step" in vars(trainer):
+            self._undo.callback(setattr, trainer, "training_step", training_step)
+        else:
+            self._undo.callback(vars(trainer).pop, "training_step", None)
+        trainer.training_step = counted_step
 
     def take(self, args: Any, state: Any) -> tuple[int, int]:
         """This rank's samples and tokens since the last step."""
@@ -169,5 +180,4 @@ class _InputCounter:
         return samples, tokens
 
     def close(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
+        self._undo.close()

@@ -1,12 +1,14 @@
 """Notices that a call of Hugging Face's `Trainer` has raised, for which it has no hook."""
 
 import sys
-import threading
 import traceback
 import weakref
 from collections.abc import Callable
 from multiprocessing.util import Finalize
 from types import FrameType
+from typing import Any
+
+from itwin_profile.common.threads import Event, Lock, Thread, thread_id
 
 _ENTRY_POINTS = ("train", "evaluate", "predict")
 _CHECK_PERIOD_S = 0.25
@@ -27,15 +29,21 @@ class ExitWatcher:
     """
 
     def __init__(self, on_exit: Callable[[], None], clear_up: Callable[[], None]) -> None:
-        self._on_exit, self.clear_up, self._thread_id = on_exit, clear_up, threading.get_ident()
-        self._lock, self._is_over = threading.Lock(), threading.Event()
+        self._on_exit, self.clear_up, self._thread_id = on_exit, clear_up, thread_id()
+        self._lock, self._is_over = Lock(), Event()
         self._at_exit = Finalize(None, self._fire, exitpriority=30)  # Before the monitor's, which sees no failure.
+        self._trainer: Callable[[], Any] = lambda: None
         entries = (frame for frame in self._frames() if frame.f_code.co_name in _ENTRY_POINTS)
         if (entry := next((frame for frame in entries if "self" in frame.f_locals), None)) is not None:
             # Not the frame itself, which would keep the failed call's tensors alive.
             self._code, self._trainer = entry.f_code, weakref.ref(entry.f_locals["self"])
             _uncleared.append(self)
-            threading.Thread(target=self._run, name="itwin-profile-exits", daemon=True).start()
+            Thread(self._run)
+
+    @property
+    def trainer(self) -> Any:
+        """The trainer whose call it is, or None."""
+        return self._trainer()
 
     def cancel(self) -> None:
         """Also waits for an `on_exit` that has begun."""
@@ -46,7 +54,7 @@ class ExitWatcher:
             _uncleared.remove(self)
 
     def was_left_by_this_thread(self) -> bool:
-        if threading.get_ident() != self._thread_id:
+        if thread_id() != self._thread_id:
             return False
         trainers = [frame.f_locals.get("self") for frame in self._frames() if frame.f_code is self._code]
         return self._is_over.is_set() or not any(trainer is self._trainer() for trainer in trainers)

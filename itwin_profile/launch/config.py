@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from itwin_profile.settings import variable_of
-
 WORKER_MODULE = "itwin_profile.launch.worker"
 _VARIABLE = "_ITWIN_PROFILE_PLAN"
+_SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,12 @@ class LaunchConfig:
     nproc_per_node: int | None = None
     is_on_one_machine: bool = False
     sanity_serving: bool = False
+    name: str | None = None
+    command_pid: int | None = None  # the `run` whose child the command is
+    # Of the nearest process above that `run` is in:
+    launcher_rank: Sequence[int] = (0, 1)  # the rank and world size in its variables
+    measured_pid: int | None = None  # unless that is the command's parent
+    open_run: Mapping[str, Any] | None = None  # the MLflow run that it has open
 
     @classmethod
     def from_environment(cls) -> "LaunchConfig":
@@ -32,7 +38,17 @@ class LaunchConfig:
         return {_VARIABLE: json.dumps(asdict(self))}
 
 
+def entry_environment() -> dict[str, str]:
+    """What makes each new Python process enter the launch. An installed `itwin_profile.pth` needs nothing."""
+    if any(os.path.exists(os.path.join(folder, "itwin_profile.pth")) for folder in sys.path if "-packages" in folder):
+        return {}
+    inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    return {"PYTHONPATH": os.pathsep.join(dict.fromkeys([_SITE_FOLDER, *inherited]))}
+
+
 def settings_as_environment(settings: Mapping[str, Any]) -> dict[str, str]:
+    from itwin_profile.settings import variable_of
+
     return {
         variable_of(name): ",".join(value) if isinstance(value, list | tuple) else str(value)
         for name, value in settings.items()

@@ -9,26 +9,17 @@ from itwin_profile.launch.mailbox import Mailbox, NodeResult
 
 
 class ResultCallback(EitherCallback):
-    """Posts a fit's best checkpoint. It follows `GPUMonitorCallback`, so a rank is busy until that has delivered."""
+    """Posts a fit's best checkpoint."""
 
     def __init__(self, mailbox: str) -> None:
         self._mailbox = Mailbox(mailbox)
-
-    @never_raises
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._mailbox.post_busy(True)
 
     @never_raises
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._post_result(trainer)
 
     @never_raises
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._mailbox.post_busy(False)
-
-    @never_raises
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._mailbox.post_busy(False)
         if trainer.state.fn == "fit":
             self._post_result(trainer)
 

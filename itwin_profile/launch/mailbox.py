@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.processes import is_running
+
 
 @dataclass(frozen=True)
 class NodeResult:
@@ -81,7 +83,7 @@ class Mailbox:
 
     def wait_for_busy_ranks(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
-        while any(pid and pid != os.getpid() and _is_alive(pid) for pid in self._read("busy-*")):
+        while any(pid and pid != os.getpid() and is_running(pid) for pid in self._read("busy-*")):
             if time.monotonic() > deadline:
                 return
             time.sleep(0.1)
@@ -94,11 +96,3 @@ class Mailbox:
 
     def _read(self, pattern: str) -> list[Any]:
         return [json.loads(path.read_text()) for path in self.folder.glob(f"{pattern}.json")]
-
-
-def _is_alive(pid: int) -> bool:
-    import psutil
-
-    with suppress(psutil.Error):
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    return False

@@ -60,8 +60,11 @@ def plan_nodes(
     hosts = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
     if not (address := master_addr or env.get("MASTER_ADDR") or (hosts and first_host(hosts))):
         raise ConfigError(f"a job on {num_nodes} nodes needs master_addr, the address of node 0")
-    job = number("SLURM_JOB_ID")  # Two jobs may share a node, so each has its own port.
-    port = master_port or number("MASTER_PORT") or (_TORCHRUN_PORT if job is None else 15000 + job % 10000)
+    # Two jobs or steps may share a node, so each has its own port. With a step for each node, they must agree.
+    job, step = number("SLURM_JOB_ID"), (number("SLURM_STEP_ID") or 0) if slurm_nodes == num_nodes else 0
+    port = (
+        master_port or number("MASTER_PORT") or (_TORCHRUN_PORT if job is None else 15000 + (job + 397 * step) % 10000)
+    )
     return [Node(node_rank, num_nodes, nproc_per_node, address, port)]
 
 

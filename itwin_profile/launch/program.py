@@ -2,15 +2,18 @@
 
 import builtins
 import os
+import shutil
 import sys
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, SourcelessFileLoader
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType, TracebackType
 from typing import Any
 
 from itwin_profile.errors import ConfigError
+from itwin_profile.launch.shadowing import forget_shadowed
 
 
 def check_program(target: str, is_module: bool, search_path: Sequence[str] = ()) -> None:
@@ -24,11 +27,31 @@ def check_program(target: str, is_module: bool, search_path: Sequence[str] = ())
         raise ConfigError(f"{target} is not a script, and has no __main__.py")
 
 
+def is_python_program(target: str) -> bool:
+    """Whether `run` takes its first word for a script of this interpreter's, and not for a command."""
+    if target.endswith((".py", ".pyc")):
+        return True
+    if not os.path.exists(target) or (os.sep not in target and shutil.which(target)):
+        return False
+    if _is_bundle(target):
+        return True
+    with suppress(OSError), open(target, "rb") as file:
+        first_line = file.readline(200)
+        return b"python" in first_line if first_line.startswith(b"#!") else _looks_like_python(target)
+    return False
+
+
+def _looks_like_python(path: str) -> bool:
+    return not path.endswith((".sh", ".bash", ".sbatch", ".slurm")) and not os.access(path, os.X_OK)
+
+
 def run_program(target: str, is_module: bool, arguments: Sequence[str]) -> None:
     """Unlike runpy's, this `__main__` stays in place afterwards, for threads and exit handlers that pickle."""
     sys.argv[:] = [target, *arguments]
+    sys.orig_argv[1:] = [*["-m"] * is_module, target, *arguments]
     path = os.path.abspath(target)
     if is_module:
+        forget_shadowed("")
         spec = _module_spec(target)
         sys.argv[0] = spec.origin or target
         main, name = module_from_spec(spec), spec.name
@@ -41,7 +64,7 @@ def run_program(target: str, is_module: bool, arguments: Sequence[str]) -> None:
         loader = (SourcelessFileLoader if path.endswith(".pyc") else _UncachedLoader)(name, path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
     vars(main).update(__name__="__main__", __builtins__=builtins, __annotations__={})
-    sys.modules["__main__"] = main
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main  # The second is its name in spawned children.
     exec(vars(main)["__loader__"].get_code(name), vars(main))
 
 
@@ -67,6 +90,7 @@ def _is_bundle(target: str) -> bool:
 def _set_first_search_folder(folder: str) -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = folder
+        forget_shadowed(folder)
 
 
 def _module_spec(name: str) -> ModuleSpec:

@@ -56,12 +56,13 @@ class TrainerScript:
         master_port: int | None = None,
         is_module: bool = False,
         script_runner: type[NodeRunner] = NodeRunner,
+        name: str | None = None,
         **settings: Any,
     ) -> None:
         self.script_path, self.script_args = os.fspath(script_path), _split(script_args)
         self.env = {name: str(value) for name, value in (env or {}).items()}
         self.sanity_serving, self.raise_exception = sanity_serving, raise_exception
-        self._is_module, self._runner_class = is_module, script_runner
+        self._is_module, self._runner_class, self._name = is_module, script_runner, name
         check_program(self.script_path, is_module, self.env.get("PYTHONPATH", "").split(os.pathsep))
         if not (isinstance(script_runner, type) and issubclass(script_runner, NodeRunner)):
             raise ConfigError(f"script_runner must be a subclass of NodeRunner, not {script_runner!r}")
@@ -139,14 +140,20 @@ class TrainerScript:
     def _shared_environment(self) -> dict[str, str]:
         if not self._is_on_one_machine:  # The ranks agree on a job through torchrun or Slurm.
             return self._environment
-        job = identify_job(self._settings, Rank())
+        job = identify_job(self._settings, Rank(), name=self._name)
         return {**settings_as_environment({"job_id": job.job_id}), **self._environment}
 
     def _make_runner(self, node: Node, shared: dict[str, str], mailbox: Path) -> NodeRunner:
         mailbox.mkdir()
         serves = self.sanity_serving and node.node_rank == 0
         plan = LaunchConfig(
-            self._is_module, str(mailbox), node.num_nodes, node.nproc_per_node, self._is_on_one_machine, serves
+            self._is_module,
+            str(mailbox),
+            node.num_nodes,
+            node.nproc_per_node,
+            self._is_on_one_machine,
+            serves,
+            self._name,
         )
         env = {**shared, **plan.as_environment()}
         (variable, gpus), each = self._gpus, node.nproc_per_node

@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -11,16 +10,15 @@ from typing import Any
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.launch.config import LaunchConfig
 from itwin_profile.launch.imports import after_import
-from itwin_profile.launch.nodes import free_port
 
 _LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINER_MODULES = [*(f"{package}.trainer.trainer" for package in _LIGHTNING_PACKAGES), "transformers.trainer"]
 _SERVER_START_TIMEOUT_S = 120
 
 
-def follow_trainers(plan: LaunchConfig, on_lightning_trainer: Callable[[Any], None] = lambda trainer: None) -> None:
+def follow_trainers(plan: LaunchConfig) -> None:
     for package in _LIGHTNING_PACKAGES:
-        patch = functools.partial(_patch_lightning, package, plan, on_lightning_trainer)
+        patch = functools.partial(_patch_lightning, package, plan)
         after_import(f"{package}.trainer.trainer", patch)
     after_import("transformers.trainer", _patch_transformers)
 
@@ -29,7 +27,7 @@ def may_build_trainer() -> bool:
     return any(name in sys.modules for name in _TRAINER_MODULES)
 
 
-def _patch_lightning(package: str, plan: LaunchConfig, on_built: Callable[[Any], None], module: ModuleType) -> None:
+def _patch_lightning(package: str, plan: LaunchConfig, module: ModuleType) -> None:
     build = module.Trainer.__init__
 
     @functools.wraps(build)
@@ -46,8 +44,9 @@ def _patch_lightning(package: str, plan: LaunchConfig, on_built: Callable[[Any],
             _add_once(trainer, GPUMonitorCallback)
             if plan.mailbox is not None:
                 _add_once(trainer, ResultCallback, plan.mailbox)
-            on_built(trainer)
         if plan.sanity_serving:  # Asked for, so its failure is the script's.
+            from itwin_profile.launch.nodes import free_port
+
             validator = import_module(f"{package}.serve").ServableModuleValidator
             _add_once(trainer, validator, port=free_port(), timeout=_SERVER_START_TIMEOUT_S)
 

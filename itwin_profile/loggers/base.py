@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.paths import absolute_path
 from itwin_profile.errors import ConfigError, did_you_mean
 from itwin_profile.loggers.entries import Metrics
 
@@ -47,7 +48,7 @@ class Logger(ABC):
         ranks = log_on_workers if isinstance(log_on_workers, Sequence) else [log_on_workers]
         if log_on_workers != ALL_RANKS and not all(type(rank) is int and rank >= 0 for rank in ranks):
             raise ConfigError(f"log_on_workers must be a rank, a list of ranks, or -1 for all, not {log_on_workers!r}")
-        self.savedir = Path(savedir).expanduser().absolute()
+        self.savedir = Path(absolute_path(savedir))
         self.log_freq = log_freq
         self.log_on_workers = log_on_workers
         self.experiment_id = experiment_id

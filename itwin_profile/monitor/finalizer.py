@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from itwin_profile.common.log import log_error, warn
 from itwin_profile.common.processes import ConnectedProcess, exit_now, follow_parent
 from itwin_profile.common.redaction import describe
+from itwin_profile.common.threads import Event, RLock, Thread
 from itwin_profile.delivery.worker import INCOMPLETE, sync_notice
 from itwin_profile.loggers.mlflow.client import configure_own_process
 from itwin_profile.recording.layout import StreamFiles, rank_folder
@@ -32,15 +32,15 @@ class PendingJob(NamedTuple):
     unended: dict[str, str]  # the outcome of each call whose end is not in the recording
 
 
-_lock = threading.RLock()
+_lock = RLock()
 _pending: dict[tuple[Path, int], PendingJob] = {}
-_timer: threading.Timer | None = None
+_postponed = Event()
 _hooked_pid = 0
 
 
 def finalize_later(job: PendingJob) -> None:
     """Queue a job, for `finalize`, for a quiet moment, or for interpreter exit."""
-    global _timer, _hooked_pid
+    global _postponed, _hooked_pid
     earlier = _pending.get((job.folder, job.rank), job)
     _pending[job.folder, job.rank] = job._replace(unended={**earlier.unended, **job.unended})
     if _hooked_pid != os.getpid():
@@ -48,16 +48,19 @@ def finalize_later(job: PendingJob) -> None:
         _hooked_pid = os.getpid()
         Finalize(None, finalize, exitpriority=10)
     postpone()
-    _timer = threading.Timer(_IDLE_DELAY_S, finalize)
-    _timer.daemon = True
+    _postponed = postponed = Event()
+
+    def finalize_when_quiet() -> None:
+        if not postponed.wait(_IDLE_DELAY_S):
+            finalize()
+
     with suppress(RuntimeError):  # The interpreter is exiting.
-        _timer.start()
+        Thread(finalize_when_quiet)
 
 
 def postpone() -> None:
     """A new call has begun, which may add to the same job."""
-    if _timer is not None:
-        _timer.cancel()
+    _postponed.set()
 
 
 def finalize(job_folder: Path | None = None) -> None:
@@ -74,7 +77,7 @@ def finalize(job_folder: Path | None = None) -> None:
 
 def _follow(jobs: list[PendingJob], unfinished: dict[Path, str]) -> None:
     deadline = time.monotonic() + max(job.timeout_s for job in jobs)
-    process = ConnectedProcess("itwin-profile-finalizer", _main, jobs, os.getpid())
+    process = ConnectedProcess("finalizer", _main, jobs, os.getpid())
     try:
         while unfinished and (message := process.receive(max(deadline - time.monotonic(), 0))) is not None:
             if isinstance(message, str):
@@ -114,7 +117,7 @@ def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
 
 def _forget_after_fork() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = RLock()
     _pending.clear()
 
 

@@ -1,27 +1,30 @@
 """`GPUMonitor`, the trainer's handle on one sampler. Every entry point goes through it."""
 
 import os
-import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itwin_profile.backends.registry import check_backend
-from itwin_profile.common.log import WarnOnce, warn
-from itwin_profile.common.ranks import JobIdentity, Rank, discover_rank
+from itwin_profile.common.log import Warn, WarnOnce, log, warn, warn_once
+from itwin_profile.common.ranks import JobIdentity, Rank, discover_rank, is_ray_worker
 from itwin_profile.common.retry import FailurePolicy
+from itwin_profile.common.threads import call_within, thread_id
 from itwin_profile.delivery.exporters import TRACKER, LoggerExporter
-from itwin_profile.delivery.worker import ExportWorker, flush, sync_notice
+from itwin_profile.delivery.worker import FAILED_RANK_WAIT_S, ExportWorker, flush, sync_notice
 from itwin_profile.errors import ConfigError, ProfileError
 from itwin_profile.loggers.mlflow.target import MLflowTarget, other_loggers, resolve_target
 from itwin_profile.monitor import finalizer
 from itwin_profile.monitor.finalizer import PendingJob
 from itwin_profile.monitor.local_loggers import CollectLogger, OnCollect, RelayQueue, pickle_for_sampler
+from itwin_profile.monitor.runs import RunChoice
 from itwin_profile.monitor.supervisor import Supervisor
+from itwin_profile.recording.claims import Launch, announce_measured, this_thread
 from itwin_profile.recording.job_id import identify_job
-from itwin_profile.sampler.protocol import COLLECTOR, Attach
+from itwin_profile.sampler.protocol import COLLECTOR, Attach, ProcessTree, RunEdge, Track
 from itwin_profile.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,7 +36,7 @@ os.register_at_fork(after_in_child=_running.clear)
 
 def running_monitor() -> "GPUMonitor | None":
     """The monitor that this thread is inside."""
-    return _running.get(threading.get_ident())
+    return _running.get(thread_id())
 
 
 class GPUMonitor:
@@ -45,8 +48,11 @@ class GPUMonitor:
     and `resolved_settings` are for frameworks that know these already. `settings` are in docs/settings.md.
 
     Inside another monitor it starts no second sampler: its loggers join the outer one, and its `summary`
-    is of its own span.
+    is of its own span. So is what it gives an MLflow run of its own.
     """
+
+    runs: RunChoice
+    _tree: ProcessTree | None = None
 
     def __init__(
         self,
@@ -71,7 +77,8 @@ class GPUMonitor:
         self._given_rank, self._strategy, self._job = rank, strategy, job
         self._supervisor: Supervisor | None = None
         self._outer: GPUMonitor | None = None
-        self._is_running = False
+        self._is_running = self.has_had_inner = False
+        self._claimant = ""
         self.rank: Rank = rank or Rank()  # settled by `start`
 
     def __enter__(self) -> "GPUMonitor":
@@ -84,28 +91,34 @@ class GPUMonitor:
         """Returns once the sampler has its first reading, or after `start_timeout`."""
         if self._is_running:
             raise ProfileError("this GPUMonitor is running already")
-        self._is_running, self._outer = True, running_monitor()
+        self._is_running, self._outer = True, None if self._tree else running_monitor()
         self._summary: Summary | None = None
         if self._outer is not None:
             self.rank, self._supervisor = self._outer.rank, self._outer._started()
             self._marks = [self._supervisor.mark()]
-            self._outer.attach(self._logger, *self._run_ids)
+            self._own_target = resolve_target(self._logger, self.rank, *self._run_ids)
+            self._outer.has_had_inner = True
+            if self._own_target is not None:
+                self._outer.runs.open(self._own_target)
+            self._outer._attach_loggers(self._logger)
             self._stop_collecting = self._outer._collect_for(self._on_collect)
             return self
         rank = self.rank = self._given_rank or discover_rank()
-        self._warn = WarnOnce(warn if rank.world_size == 1 else lambda text: warn(f"rank {rank.global_rank}: {text}"))
-        self._target: MLflowTarget | None = None
+        say: Warn = warn if self._tree is None else warn_once if self._tree.guesses else log.debug
+        self._warn = WarnOnce(say if rank.world_size == 1 else lambda text: say(f"rank {rank.global_rank}: {text}"))
         self._loggers: list[Any] = []
         self._workers: list[ExportWorker] = []  # of the destinations that stay in this process
-        self._supervisor = Supervisor(self.settings, rank, self._strategy or rank.strategy, self._identify, self._warn)
+        strategy = self._strategy or rank.strategy
+        self._supervisor = Supervisor(self.settings, rank, strategy, self._identify, self._warn, self._tree)
+        self.runs = RunChoice(self._tell)
         self.attach(self._logger, *self._run_ids)
         self._collect_for(self._on_collect)
-        self._pid, self._thread_id = os.getpid(), threading.get_ident()
+        self._pid, self._thread_id = os.getpid(), self._training_thread()
         _running[self._thread_id] = self
         self._at_exit = Finalize(None, self.stop, exitpriority=20)
         finalizer.postpone()
         try:
-            self._supervisor.start()
+            self._supervisor.start(self._thread_id)
         except RuntimeError as error:  # No thread can be started.
             self._warn(f"cannot monitor ({error}); training goes on")
         except BaseException:
@@ -118,32 +131,39 @@ class GPUMonitor:
         if self._outer is not None:
             self._outer.attach(logger, run_id, parent_run_id)
             return
-        supervisor = self._started()
-        if self._target is None and (target := resolve_target(logger, self.rank, run_id, parent_run_id)):
-            self._target = target
-            supervisor.attach(Attach(TRACKER, target))
-            target.announce(self.rank, self.settings)
-        for each in other_loggers(logger, self.rank):
-            if not any(each is known for known in self._loggers):
-                self._attach_logger(each)
+        if target := resolve_target(logger, self.rank, run_id, parent_run_id):
+            self._started()
+            self.runs.choose(target)
+        self._attach_loggers(logger)
 
     def stop(self, failed: bool = False) -> None:
-        """Returns once the last samples and the rank's total are delivered, or after `flush_timeout`."""
+        """Returns once the last samples and the rank's total are delivered, or after `flush_timeout`.
+
+        A rank that has failed does not wait, since the others hold their GPUs until it exits.
+        """
         if not self._is_running:
             return
         self._is_running = False
         if self._outer is not None:
             self._marks.append(self._started().mark())
             self._stop_collecting()
+            if self._own_target is not None:
+                self._outer.runs.close(self._own_target)
         if self._outer is not None or self._pid != os.getpid():
             return
-        supervisor, outcome = self._started(), "raised" if failed else "returned"
+        supervisor, outcome = self._started(), self._outcome(failed)
         _running.pop(self._thread_id, None)
         self._at_exit.cancel()
-        deadline = time.monotonic() + self.settings.flush_timeout
-        supervisor.stop(outcome)
+        self.runs.close_all()
+        hands_over = failed and self.rank.world_size > 1
+        deadline = time.monotonic() + (FAILED_RANK_WAIT_S if hands_over else self.settings.flush_timeout)
+        supervisor.stop(outcome, hands_over)
         late = flush(self._workers, outcome, deadline + 0.2 - time.monotonic())
-        self._report(late + (supervisor.done.undelivered if supervisor.done else []), outcome)
+        self._report(late + (supervisor.done.undelivered if supervisor.done else []), outcome, hands_over)
+        if self._job is None and (launch := Launch.from_environment()):
+            call_within(1.0, partial(launch.release, self._claimant))
+        if is_ray_worker():  # Ray kills it, and its children, as soon as the function returns.
+            self.finish()
 
     def finish(self) -> None:
         """Upload the recording and write the job's totals and report now, and not at interpreter exit."""
@@ -153,7 +173,7 @@ class GPUMonitor:
     @property
     def has_tracker(self) -> bool:
         """Whether the samples have a place in MLflow."""
-        return self._outer.has_tracker if self._outer else self._supervisor is not None and self._target is not None
+        return self._outer.has_tracker if self._outer else self._target is not None
 
     @property
     def job_folder(self) -> Path | None:
@@ -180,6 +200,21 @@ class GPUMonitor:
         self._summary = None if self._is_running else summary
         return summary
 
+    @property
+    def _target(self) -> MLflowTarget | None:
+        return self.runs.target if self._supervisor else None
+
+    def _training_thread(self) -> int:
+        return thread_id()
+
+    def _outcome(self, failed: bool) -> str:
+        return "raised" if failed else "returned"
+
+    def _tell(self, message: Track | RunEdge) -> None:
+        self._started().tell(message)
+        if isinstance(message, Track) and message.target is not None:
+            message.target.announce(self.rank, self.settings)
+
     def _started(self) -> Supervisor:
         if self._supervisor is None:
             raise ProfileError("this GPUMonitor has not been started")
@@ -187,7 +222,15 @@ class GPUMonitor:
 
     def _identify(self) -> JobIdentity:
         job_run_id = self._target.job_run_id(self.rank) if self._target else None
+        self._claimant = this_thread()
+        if self._tree is None and (launch := Launch.from_environment()):
+            announce_measured(launch.folder, os.getpid())
         return self._job or identify_job(self.settings, self.rank, job_run_id)
+
+    def _attach_loggers(self, logger: Any) -> None:
+        for each in other_loggers(logger, self.rank):
+            if not any(each is known for known in self._loggers):
+                self._attach_logger(each)
 
     def _attach_logger(self, logger: Any) -> None:
         namesakes = sum(type(known).__name__ == type(logger).__name__ for known in self._loggers)
@@ -224,15 +267,18 @@ class GPUMonitor:
 
         return detach
 
-    def _report(self, undelivered: list[str], outcome: str) -> None:
+    def _say_result(self, line: str) -> None:
+        self._warn(line)
+
+    def _report(self, undelivered: list[str], outcome: str, has_handed_over: bool) -> None:
         folder, done, target = self.job_folder, self._started().done, self._target
         if folder is None:
             return
         if done and self.rank.global_rank == 0:
-            self._warn(f"{done.brief}; recorded in {folder}")
+            self._say_result(f"{done.brief}; recorded in {folder}")
         if others := [name for name in undelivered if name != TRACKER]:
             self._warn(f"{', '.join(others)} did not get every sample; the recording has them")
-        if target is None:
+        if target is None or has_handed_over:
             return
         if (reason := target.reason_to_only_record(self.settings, self.rank)) is None:
             # A sampler that was cut off has not recorded the call's end.

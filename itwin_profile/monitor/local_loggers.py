@@ -5,18 +5,18 @@ import sysconfig
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from statistics import fmean
 from typing import Any
 
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.retry import RefusedError
+from itwin_profile.common.units import mean
 from itwin_profile.loggers.base import Logger
 from itwin_profile.loggers.entries import Entry, Metrics
 
 OnCollect = Callable[[dict[str, float]], object]
 _MAX_WAITING_ENTRIES = 100_000
-_MERGE: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "min": min, "max": max}
+_MERGE: dict[str, Callable[[list[float]], float]] = {"mean": mean, "min": min, "max": max}
 
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 

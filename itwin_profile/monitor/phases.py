@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
+from itwin_profile.common.threads import RLock
 from itwin_profile.sampler.protocol import PhasePath, Progress, Span
 
 P = ParamSpec("P")
@@ -42,7 +43,7 @@ class PhaseTracker:
     """Counts the phases and steps of one measured call. Threads with no monitor of their own use the oldest."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # A signal handler may mark a phase too.
+        self.lock = RLock()  # A signal handler may mark a phase too.
         self.root, self.is_closed = _Node((), None), False
         self.steps = self.samples = self.tokens = 0
         self.last_step_at = 0.0

@@ -56,7 +56,7 @@ class _Client:
     def _reader_for(self, settings: Settings) -> ConnectedProcess:
         if (settings, visibility()) != self._made_for or time.monotonic() - self._asked_at > 0.9 * IDLE_EXIT_S:
             self._close()
-        self._reader = self._reader or ConnectedProcess("itwin-profile-reader", serve, settings, os.getpid())
+        self._reader = self._reader or ConnectedProcess("reader", serve, settings, os.getpid())
         self._made_for, self._asked_at = (settings, visibility()), time.monotonic()
         return self._reader
 

@@ -4,6 +4,7 @@ import random
 import sys
 import time
 import traceback
+from itertools import islice
 from types import FrameType
 
 from itwin_profile.monitor.locations import Frame, classify
@@ -13,6 +14,7 @@ from itwin_profile.sampler.protocol import StackSample
 _MIN_PERIOD_S, _MAX_PERIOD_S = 0.065, 0.5  # Each sample takes the interpreter from training for about 0.25 ms.
 _SAMPLES_WANTED = 400  # The period grows with the call's age: a long call has samples enough.
 _MAX_CACHED_STACKS = 5000
+_MAX_DEPTH = 200  # A deeper stack is named by its inner frames.
 
 
 def sample_period_s(age_s: float, is_dense: bool) -> float:
@@ -26,6 +28,7 @@ class StackSampler:
         self._thread_id = thread_id
         self._origin = self._sampled_at = self._slot_end = self.due = origin
         self.is_dense = False  # The sampler asks for this while it cannot tell the lines of a step apart.
+        self.has_seen_spawn = False  # whether the thread has waited for ranks that it started
         self._random = random.Random()  # Not the global one, whose sequence the user may have seeded.
         self._samples: list[StackSample] = []
         self._sites: dict[tuple[int, ...], tuple[CodeLocation, list[Frame]]] = {}
@@ -47,19 +50,22 @@ class StackSampler:
     def current_stack(self) -> list[str]:
         """Outermost first. File names and functions only: a line's text may hold a secret."""
         frame = sys._current_frames().get(self._thread_id)
-        frames = list(traceback.walk_stack(frame))[:40] if frame else []
+        frames = list(islice(traceback.walk_stack(frame), 40)) if frame else []
         return [f"{each.f_code.co_filename}:{line} in {each.f_code.co_name}" for each, line in reversed(frames)]
 
     def _site(self, innermost: FrameType) -> CodeLocation:
-        key = []
+        key: list[int] = []
         frame: FrameType | None = innermost
-        while frame is not None:
+        while frame is not None and len(key) < 2 * _MAX_DEPTH:
             key += [id(frame.f_code), frame.f_lasti]  # Hashing a code object, or asking for its line, is slow.
             frame = frame.f_back
         if (known := self._sites.get(tuple(key))) is None:
             if len(self._sites) >= _MAX_CACHED_STACKS:
                 self._sites.clear()
             # The frames are kept so that the ids of their code objects stay theirs.
-            frames = [Frame(each.f_code, line or 0) for each, line in traceback.walk_stack(innermost)]
+            frames = [
+                Frame(each.f_code, line or 0) for each, line in islice(traceback.walk_stack(innermost), _MAX_DEPTH)
+            ]
+            self.has_seen_spawn |= any(each.name.endswith("/torch/multiprocessing/spawn.py:join") for each in frames)
             known = self._sites[tuple(key)] = (classify(frames), frames)
         return known[0]

@@ -7,17 +7,17 @@ import itertools
 import math
 import os
 import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from itwin_profile.common.log import Warn, log_error
-from itwin_profile.common.processes import ConnectedProcess, Wakeup
-from itwin_profile.common.ranks import JobIdentity, Rank
+from itwin_profile.common.log import Warn, log_error, suppress_and_log
+from itwin_profile.common.processes import ConnectedProcess
+from itwin_profile.common.ranks import JobIdentity, Rank, process_group
 from itwin_profile.common.redaction import describe
+from itwin_profile.common.threads import Event, Thread, Wakeup
 from itwin_profile.loggers.entries import Entry
 from itwin_profile.loggers.mlflow.client import credentials
 from itwin_profile.monitor.phases import PhaseTracker
@@ -32,13 +32,17 @@ from itwin_profile.sampler.protocol import (
     Begin,
     Delivered,
     Done,
+    GPUUse,
     Heartbeat,
     Mark,
     Notice,
+    ProcessTree,
     Ready,
     Relayed,
+    RunEdge,
     SamplerConfig,
     Span,
+    Track,
     Update,
     set_stop_flag,
 )
@@ -56,7 +60,7 @@ class SamplerHandle(ConnectedProcess):
 
     def __init__(self, config: SamplerConfig) -> None:
         self.credentials = credentials()  # as it has them
-        super().__init__("itwin-profile-sampler", run_sampler, config)
+        super().__init__("sampler", run_sampler, config)
         self.stop_flag_address: str | None = None
         self.unanswered_updates = 0
         self.driver_silent_s = 0.0
@@ -68,10 +72,17 @@ class Supervisor:
     """Keeps one sampler running for one measured call."""
 
     def __init__(
-        self, settings: Settings, rank: Rank, strategy: str, identify: Callable[[], JobIdentity], warn: Warn
+        self,
+        settings: Settings,
+        rank: Rank,
+        strategy: str,
+        identify: Callable[[], JobIdentity],
+        warn: Warn,
+        tree: ProcessTree | None = None,
     ) -> None:
         self._settings, self._rank, self._strategy, self._identify = settings, rank, strategy, identify
-        self._warn = warn
+        self._warn, self._tree = warn, tree
+        self.gpu_use = GPUUse.NONE
         self.config: SamplerConfig | None = None
         self.done: Done | None = None
         self._phases = PhaseTracker()
@@ -80,25 +91,28 @@ class Supervisor:
         self._relays: dict[str, list[Callable[[Entry], None]]] = {}
         self._sampler: SamplerHandle | None = None
         self._sent: set[str] = set()
+        self._track = self._sent_track = Track(None)
+        self._run_edges: deque[RunEdge] = deque(maxlen=10_000)
+        self._hands_over = False
         self._steps_sent = -1
         self._marks: deque[Mark] = deque(maxlen=10_000)
         self._mark_numbers = itertools.count()
         # A sampler that dies may not have recorded the last epochs. Its successor gets them again, and checks.
         self._recent_epochs: deque[Span] = deque(maxlen=2000)
-        self._is_ready, self._has_begun, self._is_ending = threading.Event(), threading.Event(), threading.Event()
+        self._is_ready, self._has_begun, self._is_ending = Event(), Event(), Event()
         self._wake, self._is_abandoned = Wakeup(), False
-        self._thread = threading.Thread(target=self._run, name="itwin-profile", daemon=True)
+        self._thread: Thread | None = None
 
     # On the training thread
 
-    def start(self) -> None:
+    def start(self, training_thread: int) -> None:
         self._phases.open()
         try:
-            self._thread.start()
+            self._thread = Thread(self._run)
             self._is_ready.wait(self._settings.start_timeout)
         finally:
             self.begin = Begin(time.monotonic(), time.time())
-            self._stacks = StackSampler(threading.get_ident(), self.begin.at)
+            self._stacks = StackSampler(training_thread, self.begin.at)
             self._has_begun.set()
 
     def attach(self, message: Attach, relay: Callable[[Entry], None] | None = None) -> None:
@@ -109,22 +123,30 @@ class Supervisor:
     def detach(self, name: str, relay: Callable[[Entry], None]) -> None:
         self._relays[name] = [each for each in self._relays[name] if each != relay]
 
+    def tell(self, message: Track | RunEdge) -> None:
+        if isinstance(message, Track):
+            self._track = message
+            self._wake.set()  # The script may be killed at any moment.
+        else:
+            self._run_edges.append(message)
+
     def mark(self) -> Mark:
         """Have the sampler record the totals as they are now."""
         self._marks.append(mark := Mark(next(self._mark_numbers), time.monotonic(), self._phases.totals()))
         return mark
 
-    def stop(self, outcome: str) -> None:
-        self._ended_at, self._outcome = time.monotonic(), outcome
+    def stop(self, outcome: str, hands_over: bool = False) -> None:
+        """With `hands_over`, it returns once the recording is closed, and the sampler does the rest by itself."""
+        self._ended_at, self._outcome, self._hands_over = time.monotonic(), outcome, hands_over
         self._phases.close()
         self._is_ending.set()
         self._wake.set()
         try:
-            if self._thread.is_alive():
-                self._thread.join(self._settings.flush_timeout + _STOP_MARGIN_S)
+            if self._thread is not None:
+                self._thread.join(_STOP_MARGIN_S + (0 if hands_over else self._settings.flush_timeout))
         finally:
             self._is_abandoned = True
-            if (sampler := self._sampler) is not None:
+            if (sampler := self._sampler) is not None and not hands_over:
                 sampler.end()
 
     # On the supervisor's thread
@@ -134,7 +156,7 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
         try:
             self.config = SamplerConfig(
-                self._settings, self._rank, self._identify(), new_id(), os.getpid(), self._strategy
+                self._settings, self._rank, self._identify(), new_id(), os.getpid(), self._strategy, tree=self._tree
             )
             self._launch_first(self.config)
             self._supervise(self.config._replace(resumes=self.begin))
@@ -147,7 +169,10 @@ class Supervisor:
             while not self._is_ending.wait(1.0):
                 self._phases.collect(time.monotonic())
         finally:
-            self._drop_sampler(grace_s=0.5 if self.done else 0.0)
+            if self._hands_over and self._sampler is not None:
+                self._sampler.release()
+            else:
+                self._drop_sampler(grace_s=0.5 if self.done else 0.0)
 
     def _launch_first(self, config: SamplerConfig) -> None:
         sampler = self._launch(config)
@@ -162,9 +187,9 @@ class Supervisor:
             self._receive(sampler, 0.02)
 
     def _launch(self, config: SamplerConfig) -> SamplerHandle:
-        if self._is_abandoned:
+        if self._is_abandoned and not self._hands_over:
             raise TimeoutError("the call is over")
-        self._sampler, self._sent = SamplerHandle(config), set()
+        self._sampler, self._sent, self._sent_track = SamplerHandle(config), set(), Track(None)
         return self._sampler
 
     def _supervise(self, replacement: SamplerConfig) -> None:
@@ -174,10 +199,12 @@ class Supervisor:
         update_due, restart_due, backoff_s, launched_at = origin + min(period_s, 0.25), 0.0, 0.0, origin
         while True:
             due = min(update_due, self._stacks.due) if self._settings.idle_causes else update_due
-            if self._wake.wait_until(min(due, time.monotonic() + 0.1) if self._relays else due):
+            is_woken = self._wake.wait_until(min(due, time.monotonic() + 0.1) if self._relays else due)
+            if self._is_ending.is_set():
                 return
-            if self._relays and self._sampler is not None:
+            if (is_woken or self._relays) and self._sampler is not None:
                 with suppress(OSError, EOFError):  # The next exchange deals with it.
+                    self._send_attachments(self._sampler)
                     self._receive(self._sampler, 0)
             if self._settings.idle_causes and time.monotonic() >= self._stacks.due:
                 self._stacks.sample()
@@ -210,7 +237,7 @@ class Supervisor:
         return "is stuck in the GPU driver" if sampler.driver_silent_s > _DRIVER_HUNG_AFTER_S else None
 
     def _end_call(self, closer: SamplerConfig) -> None:
-        last = self._update(self._ended_at)._replace(outcome=self._outcome)
+        last = self._update(self._ended_at)._replace(outcome=self._outcome, hands_over=self._hands_over)
         if self._sampler is not None:
             with suppress(OSError, EOFError):
                 return self._stop_sampler(self._sampler, last, timeout_s=max(self._settings.flush_timeout / 2, 1.0))
@@ -226,7 +253,8 @@ class Supervisor:
             if time.monotonic() > deadline:
                 raise TimeoutError("the sampler does not answer")
             self._receive(sampler, 0.1)
-        set_stop_flag(sampler.stop_flag_address)
+        with suppress_and_log("cannot set the stop flag"):  # The sampler then stops a moment later.
+            set_stop_flag(sampler.stop_flag_address)
         while self.done is None:  # Ends at the latest when `stop` kills the sampler.
             self._receive(sampler, 0.1)
 
@@ -237,7 +265,14 @@ class Supervisor:
         stack = self._stacks.current_stack() if is_still else []
         samples = [sample for sample in self._stacks.take() if sample.at <= now]
         marks = [self._marks.popleft() for _ in range(sum(mark.at <= now for mark in list(self._marks)))]
-        return Update(now, progress, samples, stack, self._torch_devices.look(), marks=marks)
+        edges = [self._run_edges.popleft() for _ in range(len(self._run_edges))]
+        update = Update(now, progress, samples, stack, self._torch_devices.look(), marks=marks, run_edges=edges)
+        return update._replace(has_unmeasured_ranks=self._has_unmeasured_ranks())
+
+    def _has_unmeasured_ranks(self) -> bool:
+        with suppress_and_log("torch does not tell its process group"):
+            return self._stacks.has_seen_spawn or (process_group() or (0, 0))[1] > self._rank.world_size
+        return False
 
     def _send_update(self, sampler: SamplerHandle, update: Update) -> None:
         if not sampler.is_informed:
@@ -249,6 +284,9 @@ class Supervisor:
         sampler.send(update._replace(credentials=changed))
 
     def _send_attachments(self, sampler: SamplerHandle) -> None:
+        if (track := self._track) != self._sent_track:
+            sampler.send(track)
+            self._sent_track = track
         for name in [name for name in list(self._attached) if name not in self._sent]:
             sampler.send(self._attached[name])
             self._sent.add(name)
@@ -260,7 +298,8 @@ class Supervisor:
                 sampler.stop_flag_address = message.stop_flag_address
             elif isinstance(message, Heartbeat):
                 sampler.unanswered_updates = 0
-                sampler.driver_silent_s, sampler.has_last_update, self._stacks.is_dense = message
+                sampler.driver_silent_s, sampler.has_last_update, self._stacks.is_dense, gpu_use = message
+                self.gpu_use = max(self.gpu_use, gpu_use)
             elif isinstance(message, Notice):
                 self._warn(message.text)
             elif isinstance(message, Delivered):
@@ -269,7 +308,7 @@ class Supervisor:
                 for relay in self._relays[message.name]:
                     relay(message.entry)
             elif isinstance(message, Done):
-                self.done = message
+                self.done, self.gpu_use = message, max(self.gpu_use, message.gpu_use)
 
     def _drop_sampler(self, grace_s: float = 0.0) -> None:
         if (sampler := self._sampler) is not None:

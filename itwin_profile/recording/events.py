@@ -17,6 +17,8 @@ from itwin_profile.recording.warmup import EPSILON_S, MIN_AFTER_WARMUP_S
 from itwin_profile.settings import SETTING_NAMES, Settings
 
 Event = dict[str, Any]
+OUTSIDE = "measured from outside"  # in place of the strategy of processes that we are not in
+UNKNOWN_RANKS = "unknown_ranks"  # the kind of incident which says that the job may have more ranks
 
 
 @dataclass(frozen=True)

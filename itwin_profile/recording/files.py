@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
+from itwin_profile.common.threads import Lock, Thread, Wakeup
 from itwin_profile.errors import RecordingError
 
 # About two days of samples. Past it, new data is dropped until the disk takes writes again.
@@ -48,7 +48,7 @@ class AppendBuffer:
         self._unwritten = bytearray()
         self._unwritten_since = 0.0
         self._has_failed = False
-        self._lock = threading.Lock()
+        self._lock = Lock()
         # The newest written bytes, so that a reader who keeps up never touches a disk that may hang.
         self._recent = bytearray()
         self._kept_open: BinaryIO | None = None  # so that the file can be restored if someone deletes it
@@ -131,10 +131,9 @@ class FlushThread:
     def __init__(self, buffers: list[AppendBuffer], on_failure: Callable[[OSError], None]) -> None:
         self._buffers = buffers
         self._on_failure = on_failure
-        self._wake = threading.Event()
+        self._wake = Wakeup()
         self._is_closing = False
-        self._thread = threading.Thread(target=self._run, name="itwin-profile-flush", daemon=True)
-        self._thread.start()
+        self._thread = Thread(self._run)
 
     def wake(self) -> None:
         self._wake.set()
@@ -149,8 +148,7 @@ class FlushThread:
     def _run(self) -> None:
         has_failed = is_last = False
         while not is_last:
-            self._wake.wait(_RETRY_S if has_failed else None)
-            self._wake.clear()
+            self._wake.wait_until(time.monotonic() + _RETRY_S if has_failed else None)
             is_last = self._is_closing
             for buffer in self._buffers:
                 try:

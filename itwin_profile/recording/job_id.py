@@ -7,31 +7,83 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 from importlib import import_module
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import cast
 
 from itwin_profile.common.log import suppress_and_log
-from itwin_profile.common.ranks import JobIdentity, Rank
+from itwin_profile.common.machine import hold_on_machine
+from itwin_profile.common.processes import ConnectedProcess
+from itwin_profile.common.ranks import JobIdentity, Rank, is_spawned, launcher_rank, process_group
+from itwin_profile.recording.claims import Launch, publish_once, this_thread
 from itwin_profile.recording.layout import new_id, rank_folder
 from itwin_profile.settings import Settings
 
 _STORE_TIMEOUT = timedelta(seconds=2)
+_TORCH_IMPORT_TIMEOUT_S = 60
+_ID_KEY, _CLAIM_KEY = "itwin_profile/job_id", "itwin_profile/claimed_job_id"
+_MAX_NAME_IN_ID = 48
 _calls_in_this_process: Counter[str] = Counter()
 
 
 def identify_job(
-    settings: Settings, rank: Rank, job_run_id: str | None = None, env: Mapping[str, str] = os.environ
+    settings: Settings,
+    rank: Rank,
+    job_run_id: str | None = None,
+    env: Mapping[str, str] = os.environ,
+    name: str | None = None,
 ) -> JobIdentity:
-    """The setting, else the job run's id, else an id derived from the launcher."""
+    """The setting, else the job of the `run` above, else the job run's id, else an id derived from the launcher."""
+    launch = Launch.from_environment(env)
+    if launch is not None and settings.job_id in (None, launch.job.job_id):
+        is_measured = this_thread() in launch.measured[-1:]
+        return (launch.nearest_job if is_measured else None) or claim_job(launch, rank, env)
     if given := settings.job_id or job_run_id:
-        return JobIdentity(re.sub(r"[^\w.-]", "_", given))
-    launch = _slurm_launch(env) or _other_launch(rank, env)
-    if launch is None:
-        return JobIdentity(new_id())
+        return JobIdentity(_as_id(given), name=name)
+    prefix = f"{_as_id(name).lstrip('.-')[:_MAX_NAME_IN_ID]}-".lstrip("-") if name else ""
+    if (base := _slurm_launch(env) or _other_launch(rank, env)) is None:
+        return JobIdentity(prefix + new_id(), name=name)
     attempt = f"{env.get('SLURM_RESTART_COUNT') or 0}.{env.get('TORCHELASTIC_RESTART_COUNT') or 0}"
-    job_id = _claim(launch, Path(settings.savedir), rank, attempt)
-    return JobIdentity(job_id, _process_start_time() if attempt == "0.0" else None, env.get("SLURM_CLUSTER_NAME"))
+    job_id = _number(prefix + base, Path(settings.savedir), rank, attempt, env)
+    return JobIdentity(job_id, _process_start_time() if attempt == "0.0" else None, env.get("SLURM_CLUSTER_NAME"), name)
+
+
+def claim_job(
+    launch: Launch,
+    rank: Rank,
+    env: Mapping[str, str] = os.environ,
+    holder: str | None = None,
+    claimed: JobIdentity | None = None,
+) -> JobIdentity:
+    """For a process below `run`. Each node may have a `run` of its own, and then the first to ask names the job."""
+    holder = holder or this_thread()
+    job = claimed or launch.claim(group_of(rank, env) if rank.world_size > 1 else holder, holder, rank.world_size > 1)
+    if rank.world_size > 1 and (_spans_steps(env) if "SLURM_JOB_ID" in env else rank.multi_node or process_group()):
+        with suppress_and_log("cannot ask the rendezvous store for the job's id"):
+            if (agreed := _propose(_CLAIM_KEY, job.job_id, env) or job.job_id) != job.job_id:
+                launch.note_other_job(agreed)
+                return replace(job, job_id=agreed)
+    return job
+
+
+def group_of(rank: Rank, env: Mapping[str, str] = os.environ) -> str:
+    """The same for ranks that train together, and another for any that run beside them."""
+    if rank.world_size == 1:
+        return this_thread()
+    if "TORCHELASTIC_ERROR_FILE" in env and not rank.multi_node and not is_spawned():
+        # <folder made for this launch>/attempt_<n>/<local rank>/error.json
+        return _digest([env["TORCHELASTIC_ERROR_FILE"].rsplit("/attempt_", 1)[0], env.get("TORCHELASTIC_RUN_ID", "")])
+    if is_spawned() and not rank.multi_node:
+        return f"children of {sys.modules['multiprocessing'].parent_process().pid}"
+    if "GROUP_WORLD_SIZE" in env:
+        return _rendezvous(env)
+    if _is_under_mpirun(env):
+        return _digest([env.get(name, "") for name in ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME")])
+    is_one_step = "SLURM_STEP_ID" in env and int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1) > 1
+    return f"step {env['SLURM_STEP_ID']}" if is_one_step else f"port {env.get('MASTER_PORT')}"
 
 
 def _slurm_launch(env: Mapping[str, str]) -> str | None:
@@ -40,44 +92,81 @@ def _slurm_launch(env: Mapping[str, str]) -> str | None:
     job = env["SLURM_JOB_ID"]
     if "SLURM_ARRAY_TASK_ID" in env:
         job = f"{env.get('SLURM_ARRAY_JOB_ID', job)}_{env['SLURM_ARRAY_TASK_ID']}"
-    return f"slurm-{job}.{env.get('SLURM_STEP_ID', 'batch')}"
+    if _is_under_mpirun(env):  # It starts the first node's ranks in the batch step, and the others in a new one.
+        return f"slurm-{job}.mpi"
+    return f"slurm-{job}.{_rendezvous(env) if _spans_steps(env) else env.get('SLURM_STEP_ID', 'batch')}"
+
+
+def _is_under_mpirun(env: Mapping[str, str]) -> bool:
+    return "OMPI_COMM_WORLD_RANK" in env or "MPI_LOCALRANKID" in env
+
+
+def _spans_steps(env: Mapping[str, str]) -> bool:
+    """Whether torchrun has more nodes than this Slurm step, as with one `srun` for each node."""
+    step_nodes = env.get("SLURM_STEP_NUM_NODES") or (env.get("SLURM_NNODES") if "SLURM_STEP_ID" in env else 1)
+    return step_nodes is not None and int(env.get("GROUP_WORLD_SIZE") or 1) > int(step_nodes)
+
+
+def _rendezvous(env: Mapping[str, str]) -> str:
+    run_id = env.get("TORCHELASTIC_RUN_ID", "none")
+    return _digest([env.get("MASTER_PORT", "") if run_id == "none" else run_id])[:8]
 
 
 def _other_launch(rank: Rank, env: Mapping[str, str]) -> str | None:
     if rank.world_size == 1:
         return None
     if "TORCHELASTIC_ERROR_FILE" in env and not rank.multi_node:
-        # <folder made for this launch>/attempt_<n>/<local rank>/error.json
-        marks = [env["TORCHELASTIC_ERROR_FILE"].rsplit("/attempt_", 1)[0], env.get("TORCHELASTIC_RUN_ID", "")]
-        return f"torchrun-{_digest(marks)}"
+        return f"torchrun-{group_of(rank, env).replace(' ', '-')}"
     with suppress_and_log("cannot ask the rendezvous store for a job id; deriving one from its address"):
-        if shared := _id_from_rendezvous_store(env):
+        if shared := _propose(_ID_KEY, new_id(), env):
             return shared
+    if is_spawned() and launcher_rank(env).world_size == 1:
+        return f"launch-{_digest([group_of(rank, env)])}"
     names = ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]
     names += ["HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT", "RAY_JOB_ID"]
     return f"launch-{_digest([str(rank.world_size), *(env.get(name, '') for name in names)])}"
 
 
-def _id_from_rendezvous_store(env: Mapping[str, str]) -> str | None:
+def _propose(key: str, job_id: str, env: Mapping[str, str]) -> str | None:
     """Each rank proposes an id to torch's key-value store, and the first stands. None waits for another."""
-    distributed = sys.modules.get("torch.distributed")
     if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store = import_module("torch.distributed").TCPStore(
-            env["MASTER_ADDR"], int(env["MASTER_PORT"]), timeout=_STORE_TIMEOUT
-        )
-    elif distributed is not None and distributed.is_initialized():
-        store = distributed.distributed_c10d._get_default_store()
-    else:
+        arguments = (key, job_id, env["MASTER_ADDR"], env["MASTER_PORT"])
+        if "torch" in sys.modules:
+            return _propose_to_agent(*arguments)
+        # The script must be the first to import torch, which reads variables that the script may set.
+        helper = ConnectedProcess("rendezvous", _send_proposal, *arguments)
+        try:
+            return cast(str | None, helper.receive(_TORCH_IMPORT_TIMEOUT_S))
+        finally:
+            helper.close()
+    if process_group() is None:
         return None
-    return bytes(store.compare_set("itwin_profile/job_id", "", new_id())).decode()
+    store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+    return bytes(store.compare_set(key, "", job_id)).decode()
 
 
-def _claim(launch: str, savedir: Path, rank: Rank, attempt: str) -> str:
-    """Number the jobs of one launch: `launch`, `launch-2`... A requeued attempt counts from 1 again."""
+def _send_proposal(descriptor: int, *arguments: str) -> None:
+    with suppress_and_log("cannot ask the rendezvous store for a job id"):
+        Connection(descriptor).send(_propose_to_agent(*arguments))
+
+
+def _propose_to_agent(key: str, job_id: str, address: str, port: str) -> str:
+    store = import_module("torch.distributed").TCPStore(address, int(port), timeout=_STORE_TIMEOUT)
+    return bytes(store.compare_set(key, "", job_id)).decode()
+
+
+def _number(base: str, savedir: Path, rank: Rank, attempt: str, env: Mapping[str, str]) -> str:
+    """Number the jobs of one launch: `base`, `base-2`... A requeued attempt counts from 1 again."""
+    is_in_slurm = "SLURM_JOB_ID" in env  # One step may hold several groups, which need not share a savedir.
+    task = env.get("SLURM_TASK_PID") or env.get("MLFLOW_TRACKING_URI") or savedir
     while True:
-        _calls_in_this_process[launch] += 1
-        number = _calls_in_this_process[launch]
-        job_id = launch if number == 1 else f"{launch}-{number}"
+        _calls_in_this_process[base] += 1
+        number = _calls_in_this_process[base]
+        job_id, group = base if number == 1 else f"{base}-{number}", group_of(rank, env)
+        if is_in_slurm and rank.world_size == 1 and not hold_on_machine(f"{job_id} {attempt} {task}"):
+            continue
+        if is_in_slurm and rank.world_size > 1 and publish_once(savedir / job_id / f".group-{attempt}", group) != group:
+            continue
         folder = rank_folder(savedir / job_id, rank.global_rank)
         claim = folder / f"attempt-{attempt}"
         try:
@@ -87,6 +176,10 @@ def _claim(launch: str, savedir: Path, rank: Rank, attempt: str) -> str:
             if isinstance(error, FileExistsError) and claim.exists():
                 continue
         return job_id  # Also on a read-only disk, which the recording reports.
+
+
+def _as_id(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text)
 
 
 def _digest(parts: list[str]) -> str:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
-from statistics import fmean
 from typing import Any, NamedTuple
 
+from itwin_profile.common.units import mean
 from itwin_profile.recording.samples import NO_DEVICE, Flag, Row
 
 
@@ -20,7 +20,7 @@ class Metric(NamedTuple):
     key: str | None  # for loggers and exports; None for one that is only recorded
     meaning: str = ""
     over_time: str = "mean"  # when readings share a row: "mean", "peak", "any" of its bits, or "last" if cumulative
-    over_gpus: Callable[[list[float]], float] | None = fmean  # None for a metric of the host
+    over_gpus: Callable[[list[float]], float] | None = mean  # None for a metric of the host
     status_field: str | None = None  # of `backends.base.Status`, where it comes from there
 
     @property
@@ -28,7 +28,7 @@ class Metric(NamedTuple):
         return self.column.rpartition("_")[2]
 
 
-def _status(column: str, meaning: str, over_time: str = "mean", over_gpus: Any = fmean) -> Metric:
+def _status(column: str, meaning: str, over_time: str = "mean", over_gpus: Any = mean) -> Metric:
     return Metric(column, f"gpu_{column}", meaning, over_time, over_gpus, column)
 
 
@@ -50,7 +50,7 @@ METRICS = (
     _host("cpu_utilization_percent", "CPU use of the trainer and its children, in cores."),
     _host("host_memory_used_MiB", "Memory of the trainer and its children.", "peak"),
     _host("cpu_energy_J", "Energy that the node's CPU packages have used.", "last"),
-    Metric("throttle", "gpu_throttled", "Share of the time that the GPUs were throttled.", "any", fmean, "throttle"),
+    Metric("throttle", "gpu_throttled", "Share of the time that the GPUs were throttled.", "any", mean, "throttle"),
     Metric("sensor_power_W", None, status_field="average_power_W"),
 )
 _CUMULATIVE_KEYS = {metric.key for metric in METRICS if metric.over_time == "last"}
@@ -62,7 +62,7 @@ def is_cumulative(key: str) -> bool:
 
 def status_columns(statuses: Sequence[Any]) -> dict[str, Any]:
     """The columns of one row, from the statuses that were read in its interval."""
-    reducers: dict[str, Any] = {"mean": fmean, "peak": max, "any": lambda bits: reduce(or_, map(int, bits))}
+    reducers: dict[str, Any] = {"mean": mean, "peak": max, "any": lambda bits: reduce(or_, map(int, bits))}
     columns = {}
     for metric in METRICS:
         values = [getattr(status, metric.status_field) for status in statuses] if metric.status_field else []

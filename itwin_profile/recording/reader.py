@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itwin_profile.common.log import Warn, warn_once
+from itwin_profile.common.processes import is_running
 from itwin_profile.errors import RecordingError
 from itwin_profile.recording import events
 from itwin_profile.recording.events import Event, Start
@@ -22,7 +23,7 @@ from itwin_profile.recording.samples import ROW_FORMAT, Flag, Row, RowFormat, is
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_DEAD_AFTER_SILENCE_S = 60.0
+DEAD_AFTER_SILENCE_S = 60.0
 _BULKY = (b'{"event":"log",', b'{"event":"excerpt",', b'{"event":"mark",')
 _CHUNK_ROWS = 1 << 13
 
@@ -87,12 +88,16 @@ class Stream:
 
     @property
     def is_live(self) -> bool:
-        """Whether more may come. On another machine, only a long silence shows that the writer is dead."""
+        """Whether more may come."""
+        return self.is_live_despite(DEAD_AFTER_SILENCE_S)
+
+    def is_live_despite(self, silence_s: float) -> bool:
+        """On another machine, only a silence shows that the writer is dead."""
         if self.outcome is not None:
             return False
         if self.start.host == socket.gethostname():
-            return _is_running(self.start.pid, since=self.start.unix_time)
-        return time.time() - self.ended_at < _DEAD_AFTER_SILENCE_S + 3 * self.start.settings.probing_interval
+            return is_running(self.start.pid, since=self.start.unix_time)
+        return time.time() - self.ended_at < silence_s + 3 * self.start.settings.probing_interval
 
     @cached_property
     def profile(self) -> Event:
@@ -206,7 +211,7 @@ def open_recording(path: str | Path) -> Recording:
     """Open a job's folder, or the newest job in a `savedir`."""
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        raise RecordingError(f"{folder} is not a folder; give a job's folder, a savedir or runs:/<id>")
+        raise RecordingError(f"{folder} is not a folder; give a job's id or folder, a savedir or runs:/<id>")
     if find_streams(folder):
         return Recording(folder, read_streams(folder))
     for job in reversed(job_folders(folder)):
@@ -214,18 +219,8 @@ def open_recording(path: str | Path) -> Recording:
             return Recording(job, read_streams(job))
         except RecordingError as error:
             warn_once(f"skipping the job {job.name}: {error}")
-    raise RecordingError(f"there is no recording in {folder}; give a job's folder, a savedir or runs:/<id>")
+    raise RecordingError(f"there is no recording in {folder}; give a job's id or folder, a savedir or runs:/<id>")
 
 
 def _sizes(files: StreamFiles) -> dict[Path, int]:
     return {path: path.stat().st_size for path in (files.events, files.samples, files.profile) if path.exists()}
-
-
-def _is_running(pid: int, since: float) -> bool:
-    import psutil
-
-    try:
-        process = psutil.Process(pid)
-        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < since + 2
-    except psutil.Error:
-        return False

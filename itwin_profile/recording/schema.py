@@ -96,7 +96,7 @@ _EVENTS: dict[str, Check] = {
     "start": _record(
         {
             **dict.fromkeys(("kind", "host", "strategy"), _TEXT),
-            "job": _record({"job_id": _TEXT}, launched_at=_or_null(_UNIX_TIME), cluster=_NAME),
+            "job": _record({"job_id": _TEXT}, launched_at=_or_null(_UNIX_TIME), cluster=_NAME, name=_NAME),
             "rank": _record({"global_rank": _RANK, "world_size": _whole(1, MAX_RANKS)}, local_rank=_RANK),
             "unix_time": _UNIX_TIME,
             "pid": _whole(0, 2**31 - 1),
@@ -113,7 +113,7 @@ _EVENTS: dict[str, Check] = {
     ),
     "device_dropped": _record({"number": _COUNT}),
     "visible": _record({"uuid": _TEXT, "idle": _BOOL, "power_W": _FIGURE}),
-    "neighbours": _record({"device": _COUNT, "pids": _list(_COUNT)}),
+    "neighbours": _record({"device": _COUNT, "pids": _list(_COUNT)}, is_other_job=_BOOL),
     "phase": _record({"number": _COUNT, "path": _TEXT}),
     "epoch": _record({"number": _COUNT, "start_s": _SECONDS, "seconds": _SECONDS, "usage": _USAGE}, **_PROGRESS),
     "incident": _record({"kind": _TEXT, "message": _TEXT, "device": _or_null(_COUNT)}),
@@ -135,6 +135,16 @@ _EVENTS: dict[str, Check] = {
     ),
     "series": _record({"steps": _map(_COUNT), "totals": _map(_AMOUNT)}),
     "mark": _record({"number": _COUNT, "elapsed_s": _SECONDS, "sampler": _COUNT, "usage": _USAGE, **_TOTALS}),
+    "run": _record(
+        {
+            **dict.fromkeys(("run_id", "tracking_uri"), _TEXT),
+            **dict.fromkeys(("thread", "sampler"), _a(int)),
+            "is_open": _BOOL,
+            "elapsed_s": _SECONDS,
+            "usage": _USAGE,
+        }
+    ),
+    "command": _record({"outcome": _TEXT}),
     "log": lambda event: _TEXT(event.get("type")) and _ENTRIES.get(event["type"], _a(dict))(event),
     "end": _record({"outcome": _TEXT, "elapsed_s": _SECONDS}),
     "profile": _record(

@@ -13,7 +13,7 @@ from itwin_profile.common.log import warn
 from itwin_profile.common.processes import is_readable
 from itwin_profile.common.ranks import discover_rank
 from itwin_profile.recording.layout import new_id
-from itwin_profile.sampler.protocol import Attach, Begin, Notice, Ready, SamplerConfig
+from itwin_profile.sampler.protocol import Attach, Begin, Notice, Ready, SamplerConfig, Track
 from itwin_profile.settings import Settings
 
 _MAX_UNSENT = 100_000
@@ -98,7 +98,6 @@ class LocalChannel:
         given: dict[str, Any],
     ) -> None:
         from itwin_profile.backends.registry import check_backend
-        from itwin_profile.delivery.exporters import TRACKER
         from itwin_profile.loggers.mlflow.target import other_loggers, resolve_target
         from itwin_profile.recording.job_id import identify_job
 
@@ -108,8 +107,8 @@ class LocalChannel:
         target = resolve_target(logger, rank, *run_ids)
         job = identify_job(settings, rank, target.job_run_id(rank) if target else None)
         self.config = SamplerConfig(settings, rank, job, new_id(), os.getppid(), rank.strategy)
-        self._inbox = [Attach(type(each).__name__, each) for each in other_loggers(logger, rank)]
-        self._inbox += [Attach(TRACKER, target)] if target else []
+        self._inbox: list[Attach | Track] = [Attach(type(each).__name__, each) for each in other_loggers(logger, rank)]
+        self._inbox += [Track(target)] if target else []
         self._begins_at: float | None = time.monotonic() + settings.start_timeout
 
     @property

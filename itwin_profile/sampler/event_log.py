@@ -36,7 +36,7 @@ class EventLog:
         self._origin: float | None = None
         self._incidents: Counter[str] = Counter()
         self._devices: dict[int, dict[str, Any]] = {}
-        self._neighbours: set[tuple[int, int]] = set()
+        self._neighbours: set[tuple[int, int, bool]] = set()
         self._unused: dict[str, bool] = {}
 
     def begin(self, start: Start, origin: float) -> None:
@@ -106,11 +106,13 @@ class EventLog:
         message = f"GPU {device.index} gives no {', '.join(problems)} ({reasons})"
         self.incident("sensor", message, number, warn=not problems.keys() <= _MINOR_SENSORS, sensors=list(problems))
 
-    def neighbours(self, number: int, pids: list[int]) -> None:
-        news = [pid for pid in pids if (number, pid) not in self._neighbours]
+    def neighbours(self, number: int, pids: list[int], is_other_job: bool = False) -> None:
+        news = [pid for pid in pids if (number, pid, is_other_job) not in self._neighbours]
         if news and len(self._neighbours) < _MAX_NEIGHBOURS:
-            self._neighbours.update((number, pid) for pid in news)
-            self.event("neighbours", device=number, pids=news)
+            self._neighbours.update((number, pid, is_other_job) for pid in news)
+            self.event("neighbours", device=number, pids=news, is_other_job=is_other_job)
+            if is_other_job:
+                self.log(Tags({"gpu_shared": "another job ran on it at the same time"}, on_job_too=True))
 
     def unused(self, device: Device, power_W: float | None, is_idle: bool) -> None:
         """A visible GPU that this rank does not use: idle when first seen, and perhaps busy later."""

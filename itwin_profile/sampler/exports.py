@@ -1,30 +1,34 @@
 """The sampler's export workers: one for MLflow, and one for each other member of the `LoggersCollection`."""
 
 import functools
+import os
 import pickle
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.retry import FailurePolicy
+from itwin_profile.common.threads import Thread
 from itwin_profile.delivery.cursor import Position, RecordingCursor
-from itwin_profile.delivery.exporters import LoggerExporter, MLflowExporter
+from itwin_profile.delivery.exporters import TRACKER, LoggerExporter
 from itwin_profile.delivery.series import SeriesOffset, offset_on_disk
 from itwin_profile.delivery.worker import INCOMPLETE, TRACKER_PERIOD_S, ExportWorker, flush, sync_notice
 from itwin_profile.loggers.base import Logger
 from itwin_profile.loggers.entries import Entry, Metrics, Params
-from itwin_profile.loggers.mlflow.client import configure_own_process, connect
+from itwin_profile.loggers.mlflow.client import configure_own_process, connect, needs_sdk
 from itwin_profile.loggers.mlflow.runs import RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.recording.events import Start
 from itwin_profile.sampler.channel import Channel, TrainerChannel
-from itwin_profile.sampler.protocol import COLLECTOR, Attach, Delivered, Relayed
+from itwin_profile.sampler.protocol import COLLECTOR, Attach, Delivered, Relayed, Track
 from itwin_profile.sampler.recorder import Recorder
+from itwin_profile.sampler.tracker import TrackerExporter
 
 
 class ExportManager:
@@ -35,21 +39,19 @@ class ExportManager:
         self._workers: list[ExportWorker] = []
         self._target: MLflowTarget | None = None  # None also where the tracker is not to be contacted
         self._takes_over = False
+        self._tracker: TrackerExporter | None = None
+        self._track_message = Track(None)
         self._offset = functools.cache(self._find_offset)
 
-    def attach(self, message: Attach) -> None:
+    def attach(self, message: Attach | Track) -> None:
+        if isinstance(message, Track):
+            self._track(message)
+            return
         name, destination, position = message
         policy, settings = FailurePolicy(name, self._channel.warn), self._start.settings
         cursor = RecordingCursor.of_writer(self._recorder.writer, self._start)
         if name == COLLECTOR:
             self._recorder.on_statistics = _Relay(name, self._channel).log_metrics
-        elif isinstance(destination, MLflowTarget):
-            destination = destination.with_source_tags()
-            self._recorder.event_log.event("tracker", **destination.to_json())
-            if not destination.reason_to_only_record(settings, self._start.rank):
-                self._target = destination
-                exporter = MLflowExporter(cursor, partial(self._open_runs, destination), self._offset, policy)
-                self._workers.append(ExportWorker(exporter, TRACKER_PERIOD_S, policy))
         else:
             entries = partial(self._entries, name, cursor, position)
             load = partial(_load_logger, _Relay(name, self._channel) if destination is None else destination)
@@ -63,16 +65,23 @@ class ExportManager:
             )
             self._workers.append(ExportWorker(feeder, min(settings.logged_interval_s, 1.0), policy))
 
+    def fall_back(self) -> None:
+        """The trainer has gone, and will choose no run any more."""
+        target, _, fallback = self._track_message
+        if target is None and fallback is not None:
+            self._track(Track(fallback))
+        self._takes_over = self._target is not None and self._start.rank.global_rank == self._target.first_rank
+
     def flush(self, outcome: str, deadline: float) -> list[str]:
         """Deliver the rest, and return the destinations that did not get it by `deadline`."""
-        # A trainer that was killed will not make the runs any more.
-        leads = self._target is not None and self._start.rank.global_rank == self._target.first_rank
-        self._takes_over = outcome == "killed" and leads
         return flush(self._workers, outcome, deadline - time.monotonic())
 
     def finalize(self, job_folder: Path, deadline: float) -> None:
         """Do the finalizer's work, for a trainer that starts none."""
         if self._target is None:
+            if (target := self._track_message.target) and self._start.rank.local_rank == 0:
+                reason = target.reason_to_only_record(self._start.settings, self._start.rank)
+                self._channel.warn(sync_notice(reason or INCOMPLETE, job_folder))
             return
         from itwin_profile.delivery.finalize import JobFinalizer
 
@@ -89,6 +98,32 @@ class ExportManager:
         thread.join(max(deadline - time.monotonic(), 0))
         if not has_totals.is_set():
             self._channel.warn(sync_notice(INCOMPLETE, job_folder))
+
+    def _track(self, message: Track) -> None:
+        earlier, self._track_message = self._track_message, message
+        target, settings = message.target, self._start.settings
+        if target is None and message.fallback and "SLURM_JOB_ID" in os.environ and not settings.offline:
+            self._prepare_for(message.fallback)
+        if target == earlier.target:
+            return
+        if target is not None:
+            self._recorder.event_log.event("tracker", **(target := target.with_source_tags()).to_json())
+        self._target = None if target and target.reason_to_only_record(settings, self._start.rank) else target
+        if (tracker := self._tracker) is None and self._target is not None:
+            policy = FailurePolicy(TRACKER, self._channel.warn)
+            new_cursor = partial(RecordingCursor.of_writer, self._recorder.writer, self._start)
+            tracker = TrackerExporter(new_cursor, self._open_runs, self._offset, policy)
+        if tracker is not None:
+            tracker.not_before, tracker.target = message.not_before, self._target
+            if self._tracker is None:
+                self._tracker = tracker
+                self._workers.append(ExportWorker(tracker, TRACKER_PERIOD_S, policy))
+
+    def _prepare_for(self, target: MLflowTarget) -> None:
+        """Slurm leaves a cancelled job about 4 s, which is less than importing mlflow takes."""
+        if needs_sdk(target.tracking_uri) and not target.reason_to_only_record(self._start.settings, self._start.rank):
+            configure_own_process(target.tracking_uri)
+            Thread(partial(import_module, "mlflow.store.tracking.sqlalchemy_store"))
 
     def _open_runs(self, target: MLflowTarget) -> RunTree:
         if isinstance(self._channel, TrainerChannel):

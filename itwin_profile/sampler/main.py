@@ -4,8 +4,11 @@ Training waits for the first reading, so whatever that does not need is imported
 """
 
 import gc
+import math
+import os
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -17,15 +20,16 @@ from itwin_profile.sampler.protocol import (
     Attach,
     Begin,
     Done,
-    Heartbeat,
     Ready,
     SamplerConfig,
     StopFlag,
+    Track,
     Update,
     serve_stop_flag,
 )
 
 if TYPE_CHECKING:
+    from itwin_profile.sampler.exports import ExportManager
     from itwin_profile.sampler.recorder import Recorder
 
 # These come to a whole process group, or Slurm step. The trainer decides what they mean, and we follow it.
@@ -34,10 +38,17 @@ _PARENT_CHECK_S = 1.0
 _TIME_TO_REPORT_S = 0.4  # of flush_timeout, kept for saying what was not delivered
 
 
+_FLAG_TIMEOUT_S = 1.0  # after the last update. A trainer with green threads cannot reach the Manager.
+_TRAINER_EXIT_S = 3.0
+_terminated = threading.Event()
+
+
 def run_sampler(descriptor: int, config: SamplerConfig) -> None:
     """The target of the daemon process that `monitor.supervisor` starts."""
     for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    if "SLURM_JOB_ID" in os.environ:  # It means a cancellation or a time limit, however the trainer takes it.
+        signal.signal(signal.SIGTERM, lambda number, frame: _terminated.set())
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # They have been blocked since before the process began.
     sys.setswitchinterval(0.001)  # Readings stay punctual while another thread imports mlflow.
     gc.set_threshold(20_000)  # A full collection holds up the readings for 0.1 s once mlflow is loaded.
@@ -94,27 +105,38 @@ def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin:
 
     exports = ExportManager(recorder, recorder.begin(begin), channel)
     last: Update | None = None
-    due, outcome = 0.0, "killed"
+    due, flag_due, outcome = 0.0, math.inf, "killed"
     with suppress(EOFError, ConnectionError, FileNotFoundError, KeyboardInterrupt):  # A caller's own Manager has gone.
-        while not stop_flag.value and not channel.is_trainer_gone:
+        while not stop_flag.value and not channel.is_trainer_gone and time.monotonic() < flag_due:
             message = channel.receive(0.001 if last else min(max(due - time.monotonic(), 0), _PARENT_CHECK_S))
-            if isinstance(message, Attach):
+            if isinstance(message, Attach | Track):
                 exports.attach(message)
             elif isinstance(message, Update):
                 recorder.observe(message)
                 update_environment(message.credentials)
-                last = message if message.outcome else None
-                channel.send(Heartbeat(recorder.devices.driver_silent_s, bool(last), recorder.wants_dense_samples))
+                if message.outcome:
+                    last, flag_due = message, time.monotonic() + _FLAG_TIMEOUT_S
+                channel.send(recorder.heartbeat(has_last_update=bool(last)))
             if last is None and not channel.config.ended_at and time.monotonic() >= due:
                 due = recorder.advance()
         outcome = "killed" if channel.is_trainer_gone else "returned"
-    while last is None and isinstance(message := channel.receive(0), Attach):  # The call was over at once.
+    while last is None and isinstance(message := channel.receive(0), Attach | Track):  # The call was over at once.
         exports.attach(message)
-    ended_at, outcome = (last.at, str(last.outcome)) if last else (time.monotonic(), outcome)
-    job_folder = recorder.end(ended_at, outcome)
-    deadline = ended_at + channel.config.settings.flush_timeout - _TIME_TO_REPORT_S * bool(last)
-    undelivered = exports.flush(outcome, deadline)
+    outcome = str(last.outcome) if last else outcome
+    _end(channel, recorder, exports, last, "killed" if _terminated.is_set() else outcome)
+
+
+def _end(channel: Channel, recorder: "Recorder", exports: "ExportManager", last: Update | None, outcome: str) -> None:
+    settings, ended_at = channel.config.settings, last.at if last else time.monotonic()
+    is_awaited = last is not None and not last.hands_over
+    if not is_awaited:
+        exports.fall_back()
+    job_folder, deadline = recorder.end(ended_at, outcome), ended_at + settings.flush_timeout
+    undelivered = exports.flush(outcome, deadline - _TIME_TO_REPORT_S) if is_awaited else []
     if last:
-        channel.send(Done(job_folder, recorder.brief(), undelivered))
-    else:  # No trainer will finalize the job.
-        exports.finalize(job_folder, deadline + channel.config.settings.finish_timeout * (outcome == "returned"))
+        channel.send(Done(job_folder, recorder.brief(), undelivered, recorder.devices.gpu_use))
+    if not is_awaited:  # No trainer will finalize the job.
+        exports.flush(outcome, deadline)
+        while last and not channel.is_trainer_gone and time.monotonic() < ended_at + _TRAINER_EXIT_S:
+            time.sleep(0.05)  # It may still be closing its own log.
+        exports.finalize(job_folder, deadline + settings.finish_timeout * (outcome != "killed"))

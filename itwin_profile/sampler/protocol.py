@@ -1,5 +1,6 @@
 """What the trainer and its sampler tell each other, and the stop flag. Instants are those of `time.monotonic()`."""
 
+import enum
 import os
 import sys
 import threading
@@ -16,6 +17,7 @@ from itwin_profile.settings import Settings
 
 if TYPE_CHECKING:
     from itwin_profile.loggers.entries import Entry
+    from itwin_profile.loggers.mlflow.target import MLflowTarget
 
 PhasePath = tuple[str, ...]
 EPOCH = "epoch"  # the name of the phase that is also logged each time
@@ -65,6 +67,14 @@ class Begin(NamedTuple):
     unix_time: float
 
 
+class ProcessTree(NamedTuple):
+    """A process and all below it, which are measured from outside."""
+
+    pid: int
+    guesses: bool  # whether to measure the visible GPUs until the driver lists one of the processes
+    claims_folder: str | None = None  # that of the `run` which has started it
+
+
 class SamplerConfig(NamedTuple):
     """What one sampler measures, and where it records."""
 
@@ -77,14 +87,37 @@ class SamplerConfig(NamedTuple):
     resumes: Begin | None = None  # set for a sampler that replaces a dead one
     ended_at: float | None = None  # set for one that only closes the recording of a call that is over
     read_gpus: bool = True
+    tree: ProcessTree | None = None  # what is measured, if that is not the trainer
+
+    @property
+    def measured_pid(self) -> int:
+        return self.tree.pid if self.tree else self.trainer_pid
 
 
 class Attach(NamedTuple):
-    """Start delivering to one more destination: a target in MLflow, a logger (maybe pickled), or None, the trainer."""
+    """Start delivering to one more destination: a logger (maybe pickled), or None, the trainer."""
 
     name: str
     destination: Any
     delivered: tuple[int, int] = (0, 0)
+
+
+class Track(NamedTuple):
+    """Deliver the call to this place in MLflow, in place of any earlier one; or with None, to none."""
+
+    target: "MLflowTarget | None"
+    not_before: float = 0.0  # Until then the script may yet show that the run is only one of several.
+    fallback: "MLflowTarget | None" = None  # for a trainer that dies with no target
+
+
+class RunEdge(NamedTuple):
+    """The script has opened or closed one of its own MLflow runs."""
+
+    run_id: str
+    tracking_uri: str
+    at: float
+    is_open: bool
+    thread: int
 
 
 class Mark(NamedTuple):
@@ -106,6 +139,9 @@ class Update(NamedTuple):
     outcome: str | None = None  # "returned" or "raised", in the last update
     marks: Sequence[Mark] = ()
     credentials: Mapping[str, str | None] = {}  # variables that have changed in the trainer; None where unset
+    run_edges: Sequence[RunEdge] = ()
+    has_unmeasured_ranks: bool = False
+    hands_over: bool = False  # in the last update: the trainer does not wait, and the sampler finalizes the job
 
 
 # From the sampler
@@ -117,12 +153,22 @@ class Ready(NamedTuple):
     stop_flag_address: str
 
 
+class GPUUse(enum.IntEnum):
+    """The strongest sign so far that what is measured uses a GPU."""
+
+    NONE = 0
+    BUSY = 1  # A GPU that it may use has worked.
+    BY_DESCENDANT = 2
+    BY_ITSELF = 3
+
+
 class Heartbeat(NamedTuple):
     """The answer to an `Update`."""
 
     driver_silent_s: float
     has_last_update: bool = False
     wants_dense_samples: bool = False  # of the stack
+    gpu_use: GPUUse = GPUUse.NONE
 
 
 class Notice(NamedTuple):
@@ -151,6 +197,7 @@ class Done(NamedTuple):
     job_folder: Path
     brief: str
     undelivered: list[str]
+    gpu_use: GPUUse = GPUUse.NONE
 
 
 # The stop flag. Its Manager is served by a thread of the sampler, so it needs no process.

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from itwin_profile.common.log import Warn
+from itwin_profile.common.redaction import redact
 from itwin_profile.loggers.entries import Metrics, Tags
 from itwin_profile.recording import events
-from itwin_profile.recording.events import Start, read_last
+from itwin_profile.recording.events import UNKNOWN_RANKS, Start, read_last
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.samples import Flag, read_last_interval
 from itwin_profile.recording.warmup import EPSILON_S, next_tick
@@ -21,7 +22,7 @@ from itwin_profile.sampler.devices.device_set import DeviceSet, DriverDeviceSet
 from itwin_profile.sampler.devices.energy import EnergyTotals
 from itwin_profile.sampler.devices.rows import RowMaker, interval_statistics, resume_points
 from itwin_profile.sampler.event_log import EventLog
-from itwin_profile.sampler.protocol import Begin, Mark, SamplerConfig, Update
+from itwin_profile.sampler.protocol import Begin, Heartbeat, Mark, RunEdge, SamplerConfig, Update
 from itwin_profile.sampler.totals.call import CallTotals
 from itwin_profile.sampler.totals.idle import IdleTracker
 from itwin_profile.sampler.totals.phases import PhaseTotals
@@ -34,6 +35,7 @@ _CHECK_PERIOD_S = 0.32  # for an interval whose readings are not all in
 _PHASE_DELAY_S = 0.15  # A phase's energy needs the update after its end too.
 _MAX_HOST_DELAY_S = 1.0
 _SILENT_DRIVER_S = 3.0
+_UNMEASURED_RANKS = "the script has ranks that this job lacks; start it with `itwin-profile run` to measure each"
 
 
 class Recorder:
@@ -54,7 +56,8 @@ class Recorder:
         self._totals = CallTotals.resume(self._last_profile, files.samples) if resumed else CallTotals()
         self._unwritten: deque[tuple[float, HostReading]] = deque()  # intervals that have ended, by their end
         self._marks: deque[Mark] = deque()
-        self._is_driver_silent = False
+        self._run_edges: deque[RunEdge] = deque()
+        self._is_driver_silent = self._has_noted_ranks = False
         self.on_statistics: Callable[[Metrics], None] | None = None
 
     def begin(self, begin: Begin) -> Start:
@@ -62,12 +65,14 @@ class Recorder:
         from itwin_profile.backends.host import HostSource  # Only now: until here, training has been waiting.
 
         config, self._origin = self._config, begin.at
-        self._host = HostSource(config.trainer_pid)
+        self._host = HostSource(config.measured_pid, is_tree=bool(config.tree))
         start = Start(
             "measurement", config.job, config.rank, begin.unix_time, socket.gethostname(),
             config.trainer_pid, config.strategy, self._settings,
         )  # fmt: skip
         self.event_log.begin(start, begin.at)
+        if config.tree and not config.resumes:
+            self.event_log.incident(UNKNOWN_RANKS, "measured from outside, which shows neither ranks nor idle causes")
         self._rows = RowMaker(begin.at, self._last_rows)
         recorded = self.writer.events.read(0, self.writer.events.size).splitlines() if config.resumes else []
         epoch_starts_s = {each["start_s"] for each in map(events.decode, recorded) if each and each["event"] == "epoch"}
@@ -82,15 +87,19 @@ class Recorder:
         self._ended_s = self._written_s
         return start
 
-    @property
-    def wants_dense_samples(self) -> bool:
-        return self._idle.wants_dense_samples
+    def heartbeat(self, has_last_update: bool) -> Heartbeat:
+        devices = self.devices
+        return Heartbeat(devices.driver_silent_s, has_last_update, self._idle.wants_dense_samples, devices.gpu_use)
 
     def observe(self, update: Update) -> None:
         self.devices.follow_torch(update.torch_devices)
         self._phases.add(update.progress)
         self._idle.add(update.stack_samples)
         self._marks.extend(update.marks)
+        self._run_edges.extend(update.run_edges)
+        if update.has_unmeasured_ranks and not self._has_noted_ranks:
+            self._has_noted_ranks = True
+            self.event_log.incident(UNKNOWN_RANKS, _UNMEASURED_RANKS, warn=True)
         self._stalls.observe(update, self.devices.histories)
 
     def advance(self) -> float:
@@ -144,7 +153,7 @@ class Recorder:
         return DriverDeviceSet(self._config, self.event_log, self._trainer_pids, resume, self._last_profile)
 
     def _trainer_pids(self) -> set[int]:
-        return self._host.pids if self._host else {self._config.trainer_pid}
+        return self._host.pids if self._host else {self._config.measured_pid}
 
     def _settle(self, until: float) -> None:
         """Account for the phases, stack samples and marks before `until`, up to which the histories are complete."""
@@ -157,6 +166,11 @@ class Recorder:
                 "mark", number=number, elapsed_s=at - self._origin, sampler=os.getpid(), usage=usage, **totals
             )
         histories = self.devices.histories
+        while self._run_edges and self._run_edges[0].at <= until:
+            run_id, uri, at, is_open, thread = self._run_edges.popleft()
+            edge = {"run_id": run_id, "tracking_uri": redact(uri), "is_open": is_open, "thread": thread}
+            usage = {history.number: history.cut(at).usage for history in histories}
+            self.event_log.event("run", **edge, elapsed_s=max(at - self._origin, 0), sampler=os.getpid(), usage=usage)
         self._phases.settle(histories, until)
         self._idle.settle([] if self.devices.is_simulated else histories, until)  # Made-up idleness has no cause.
 

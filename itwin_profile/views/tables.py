@@ -83,8 +83,9 @@ def quality_notes(summary: Summary) -> list[str]:
         note if len(summary.gpus) == 1 else f"{format_ranks({rank for _, gpu in pairs for rank in gpu.ranks})}: {note}"
         for note, pairs in grouped(notes, lambda pair: pair[0]).items()
     ]
+    who = "every rank reported" if summary.world_size > 1 else "one process was measured"
     counted = [f"carbon and cost count {summary.footprint.counted}"] if summary.footprint else []
-    return (summary.quality + by_gpu or ["every rank reported, with no gaps and no shared sensors"]) + counted
+    return (summary.quality + by_gpu or [f"{who}, with no gaps and no shared sensors"]) + counted
 
 
 def gpu_table(summary: Summary) -> Table:

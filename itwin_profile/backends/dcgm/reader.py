@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from statistics import fmean
 from typing import NamedTuple
 
 from itwin_profile.backends.base import EXPORTER_PERIOD_S, Device, Reading, Status
@@ -17,6 +16,7 @@ from itwin_profile.backends.dcgm.prometheus import (
     TooManySamplesError,
     matches_any,
 )
+from itwin_profile.common.units import mean
 
 _Fields = dict[str, float]
 _Scrape = dict[GPUPlacement, _Fields]
@@ -179,7 +179,7 @@ def _whole_gpu(scrape: _Scrape) -> _Fields:
         return instances[0]
     whole = {}
     for name in {name for fields in instances for name in fields}:
-        combine: Callable[[list[float]], float] = sum if name == "memory" else fmean if "activity" in name else max
+        combine: Callable[[list[float]], float] = sum if name == "memory" else mean if "activity" in name else max
         whole[name] = combine([known[name] for known in map(_known, instances) if name in known] or [math.nan])
     return whole
 

@@ -1,1 +1,1 @@
-"""A folder for the PYTHONPATH of the ranks that Lightning launches, which it starts with plain `python`."""
+"""A folder for PYTHONPATH, which stands in for `itwin_profile.pth` where the package is not installed."""

@@ -1,8 +1,7 @@
-"""Python runs this at start-up. It gives a rank the same callbacks as the process that launched it."""
+"""Python runs this at start-up, below `run`. It may be any installation, of any age."""
 
 import os
 import sys
-from contextlib import suppress
 from importlib import import_module
 
 
@@ -17,16 +16,14 @@ def _run_hidden_sitecustomize() -> None:
         sys.modules["sitecustomize"] = this
 
 
-def _follow_trainers() -> None:
-    # Samplers and DataLoader workers inherit the rank's variables, but start with `-c`.
-    if os.environ.get("LOCAL_RANK", "0") != "0" and sys.argv[:1] != ["-c"]:
-        with suppress(ImportError):  # Some other installation of Python.
-            from itwin_profile.launch.config import LaunchConfig
-            from itwin_profile.launch.trainers import follow_trainers
-
-            follow_trainers(LaunchConfig.from_environment())
+def _enter() -> None:
+    try:
+        entry = import_module("itwin_profile.launch.entry")
+    except Exception:  # We are not installed there, and its GPUs are measured from outside.
+        return
+    entry.enter()
 
 
 if __name__ == "sitecustomize":
     _run_hidden_sitecustomize()
-    _follow_trainers()
+    _enter()

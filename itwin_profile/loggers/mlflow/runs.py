@@ -17,6 +17,7 @@ _CLAIM_TAG = "itwin_profile.claim"  # when a run was asked for: of two that were
 _CLUSTER_TAG = "itwin_profile.cluster"
 _MAX_EXPERIMENTS_PER_SEARCH = 100  # Databricks's limit
 _START_SKEW_MS = 60_000
+_STATUSES = {"returned": "FINISHED", "raised": "FAILED"}
 
 
 class RunNotThereYetError(NotYetError):
@@ -57,12 +58,26 @@ class RunTree:
                 run.status = "RUNNING"
 
     def end(self, outcome: str, unix_time: float) -> None:
-        """One rank's failure fails the job. Otherwise the job run ends as the first rank does."""
-        status = {"returned": "FINISHED", "raised": "FAILED"}.get(outcome, "KILLED")
-        for run in self._own_runs():
-            is_ours_to_end = run is self.worker or status == "FAILED"
-            if is_ours_to_end or (self._leads and self.client.get_run(run.run_id).status == "RUNNING"):
+        """One rank's failure fails the job, and its death kills it. Else the job run ends as the first rank does."""
+        status, own = _STATUSES.get(outcome, "KILLED"), self._own_runs()
+        for run in {run.run_id: run for run in (self.worker, self.job)}.values():
+            if run is self.worker and run in own:
                 self.client.set_status(run.run_id, status, round(unix_time * 1e3))
+            elif run in own and (status != "FINISHED" or self._leads):
+                self._set_job_status(status, unix_time)
+            # A script that is killed cannot end its own run.
+            elif status == "KILLED" and self._target.owns_runs and self.client.get_run(run.run_id).status == "RUNNING":
+                self.client.set_status(run.run_id, status, round(unix_time * 1e3))
+
+    def end_job(self, outcome: str, unix_time: float) -> None:
+        """For a command that has failed or was killed, whatever its ranks did."""
+        if MADE_TAG in self.job.tags and self.job.tags.get(JOB_TAG) == self._start.job.job_id:
+            self.client.set_status(self.job.run_id, _STATUSES.get(outcome, "KILLED"), round(unix_time * 1e3))
+
+    def _set_job_status(self, status: str, unix_time: float) -> None:
+        now = self.client.get_run(self.job.run_id).status
+        if status == "FAILED" or now == "RUNNING" or (status, now) == ("KILLED", "FINISHED"):
+            self.client.set_status(self.job.run_id, status, round(unix_time * 1e3))
 
     def _own_runs(self) -> list[Run]:
         """Never one that the caller gave."""
@@ -81,7 +96,10 @@ class RunTree:
             raise RunNotThereYetError(f"rank {target.first_rank} has not made the job run")
         tags = {JOB_TAG: job.job_id, _CLUSTER_TAG: job.cluster, DESCRIPTION_TAG: target.run_description}
         return self._make(
-            experiment, target.run_name or job.job_id, tags, lambda: self._runs_of_this_job([experiment], experiment)
+            experiment,
+            target.run_name or job.name or job.job_id,
+            tags,
+            lambda: self._runs_of_this_job([experiment], experiment),
         )
 
     def _runs_of_this_job(self, experiments: list[str], own_experiment: str | None) -> list[Run]:
@@ -93,7 +111,9 @@ class RunTree:
     def _is_this_job(self, run: Run, own_experiment: str | None) -> bool:
         """An id that the user gave means one job within an experiment. Elsewhere, or if derived, it may be reused."""
         job = self._start.job
-        if run.tags.get(_CLUSTER_TAG, job.cluster) != job.cluster:
+        if run.tags.get(_CLUSTER_TAG, job.cluster) != job.cluster or (
+            self._target.needs_new_run and MADE_TAG not in run.tags
+        ):
             return False
         launched_ms = 1e3 * (job.launched_at or self._start.unix_time)
         if run.experiment_id == own_experiment:

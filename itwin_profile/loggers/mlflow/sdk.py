@@ -11,7 +11,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any
 
-from itwin_profile.common.processes import machine_lock
+from itwin_profile.common.machine import machine_lock
 from itwin_profile.loggers.mlflow.client import Experiment, Point, Run, tracker_error
 from itwin_profile.loggers.mlflow.target import SQLITE
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.log import warn_once
+from itwin_profile.common.paths import absolute_path
 from itwin_profile.common.ranks import Rank
 from itwin_profile.common.redaction import HIDDEN, redact, without_credentials
 from itwin_profile.errors import ConfigError
@@ -44,6 +45,7 @@ class MLflowTarget:
     experiment_id: str | None = None  # in place of the name
     source: str = field(default_factory=lambda: _script())  # the user's script
     source_tags: Mapping[str, str] = field(default_factory=dict)  # MLflow's usual ones, for the runs that we make
+    needs_new_run: bool = False  # for a job whose script has several runs of its own, none of which is the whole
 
     @classmethod
     def of_job_run(cls, tracking_uri: str, run_id: str, rank: Rank) -> "MLflowTarget":
@@ -68,13 +70,22 @@ class MLflowTarget:
     def is_on_disk(self) -> bool:
         return self.tracking_uri.startswith((SQLITE, "file:", "/"))
 
+    @property
+    def named_run_id(self) -> str | None:
+        """The job run, where the target names one that exists."""
+        return self.parent_run_id or self.run_id
+
+    def with_new_run(self) -> "MLflowTarget":
+        """A job run of our own, in the same tracker and experiment."""
+        return replace(self, run_id=None, parent_run_id=None, owns_runs=True, is_known_to_all=True, needs_new_run=True)
+
     def job_run_id(self, rank: Rank) -> str | None:
         """The job run's id, if every rank is sure to know it."""
         return (self.parent_run_id or (self.run_id if rank.world_size == 1 else None)) if self.is_known_to_all else None
 
     def for_all_ranks(self) -> "MLflowTarget":
         """The same job run, with a worker run for each rank below it."""
-        return replace(self, run_id=None, parent_run_id=self.parent_run_id or self.run_id, is_known_to_all=True)
+        return replace(self, run_id=None, parent_run_id=self.named_run_id, is_known_to_all=True)
 
     def joining_active_run(self, rank: Rank) -> "MLflowTarget":
         """Take the run that the user's own MLflow calls go to, unless a run is chosen already."""
@@ -84,6 +95,7 @@ class MLflowTarget:
         if (run_id := run.info.run_id if run else os.environ.get("MLFLOW_RUN_ID")) is None:
             return self
         target = replace(self, is_known_to_all=rank.world_size == 1 or run is None)
+        target = replace(target, experiment_id=run.info.experiment_id) if run else target
         if rank.world_size == 1:
             return replace(target, run_id=run_id)
         if run and (run.info.run_name or "").startswith("worker_"):  # as itwinai names each rank's own
@@ -173,7 +185,7 @@ def configured_tracking_uri() -> str | None:
 
 def _script() -> str:
     script = "".join(sys.argv[:1])
-    return os.path.abspath(script) if os.path.exists(script) else script
+    return absolute_path(script) if os.path.exists(script) else script
 
 
 def _active_run() -> Any:
@@ -185,5 +197,5 @@ def absolute_uri(uri: str | Path) -> str:
     """So that the URI means the same from another working directory."""
     uri = str(uri)
     if uri.startswith(SQLITE):
-        return SQLITE + os.path.abspath(uri.removeprefix(SQLITE))
-    return uri if ":" in uri or uri == "databricks" else os.path.abspath(uri)
+        return SQLITE + absolute_path(uri.removeprefix(SQLITE))
+    return uri if ":" in uri or uri == "databricks" else absolute_path(uri)

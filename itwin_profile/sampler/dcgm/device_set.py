@@ -17,7 +17,7 @@ from itwin_profile.sampler.dcgm.history import DCGMHistories
 from itwin_profile.sampler.devices.energy import EnergyTotals
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.event_log import EventLog
-from itwin_profile.sampler.protocol import SamplerConfig
+from itwin_profile.sampler.protocol import GPUUse, SamplerConfig
 
 _MIN_POLL_S, _MAX_POLL_S = 0.25, 5.0
 _POLLS_PER_UPDATE = 6
@@ -28,7 +28,7 @@ _LAST_ANSWER_WAIT_S = 1.0
 class DCGMDeviceSet:
     """A `DeviceSet` on Prometheus. A single rank measures all the selected GPUs, and one of several its own."""
 
-    is_simulated = False
+    is_simulated, gpu_use = False, GPUUse.NONE
     driver_silent_s = 0.0  # A new sampler would not cure a silent server.
 
     def __init__(self, config: SamplerConfig, event_log: EventLog, resume: dict[int, EnergyTotals]) -> None:

@@ -1,17 +1,20 @@
 """The GPUs that this rank uses: a guess at first, corrected once the trainer shows which they are."""
 
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, Protocol
+from zlib import crc32
 
 from itwin_profile.backends.base import Device, GPUBackend, Sensor, listed_processes, read_or_none
 from itwin_profile.backends.registry import open_backend
-from itwin_profile.backends.selection import TorchDevice, foreign_pids, select_devices
+from itwin_profile.backends.selection import TorchDevice, foreign_pids, select_devices, select_for_tree
 from itwin_profile.backends.visibility import visibility
 from itwin_profile.common.log import log_error, suppress_and_log
+from itwin_profile.common.machine import announce_on_machine, announced
 from itwin_profile.common.redaction import describe
 from itwin_profile.errors import NoGPUError
 from itwin_profile.recording.profile import DeviceProfile
@@ -19,9 +22,10 @@ from itwin_profile.sampler.devices.energy import EnergyTotals
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.poller import DevicePoller
 from itwin_profile.sampler.event_log import EventLog
-from itwin_profile.sampler.protocol import SamplerConfig
+from itwin_profile.sampler.protocol import GPUUse, ProcessTree, SamplerConfig
 
 _RETRY_S = 2.0
+_MIN_BUSY_S = 1.0
 _LAST_UPDATE_WAIT_S = 0.4
 
 
@@ -36,6 +40,8 @@ class DeviceSet(Protocol):
     def histories(self) -> list[DeviceHistory]: ...
     @property
     def driver_silent_s(self) -> float: ...
+    @property
+    def gpu_use(self) -> GPUUse: ...
     def follow_torch(self, torch_devices: list[TorchDevice]) -> None: ...
     def begin(self, at: float) -> None: ...
     def end(self, at: float) -> None: ...
@@ -70,6 +76,9 @@ class DriverDeviceSet:
         self._torch_devices: list[TorchDevice] = []
         self._contexts_MiB: dict[Device, float | None] = {}  # the trainer's, as the driver has listed them
         self._seen_busy: set[int] = set()
+        self._taken: set[Device] = set()  # by processes that are not of the measured tree
+        self._is_listed_itself = False
+        self._announcements: dict[int, socket.socket] = {}
         self._started_at = time.monotonic()
         self._stopping = threading.Event()
         if config.read_gpus:
@@ -89,6 +98,13 @@ class DriverDeviceSet:
         with self._lock:
             return max((poller.silent_s for poller in self._pollers.values()), default=0.0)
 
+    @property
+    def gpu_use(self) -> GPUUse:
+        if self._confirmed:
+            return GPUUse.BY_ITSELF if self._torch_devices or self._is_listed_itself else GPUUse.BY_DESCENDANT
+        is_busy = any(history.cut(time.monotonic()).usage.busy_s > _MIN_BUSY_S for history in self.histories)
+        return GPUUse.BUSY if is_busy else GPUUse.NONE
+
     def follow_torch(self, torch_devices: list[TorchDevice]) -> None:
         with self._lock:
             self._torch_devices = torch_devices
@@ -102,6 +118,8 @@ class DriverDeviceSet:
         deadline = time.monotonic() + _LAST_UPDATE_WAIT_S
         self.is_ready.wait(_LAST_UPDATE_WAIT_S)
         self._stopping.set()
+        for announcement in list(self._announcements.values()):
+            announcement.close()
         for poller in self._mark(at):
             poller.end(at, deadline)
 
@@ -140,18 +158,21 @@ class DriverDeviceSet:
         self._event_log.backend(backend)
         doubt = backend.order_doubt()
         # So that a GPU which turns out to be the trainer's counts from the start of the call.
-        for number, device in enumerate(devices if doubt else visible):
-            if device != guess and device.uuid and number not in self._baselines:
+        for number, device in enumerate(devices if doubt or self._config.tree else visible):
+            if (device != guess or self._config.tree) and device.uuid and number not in self._baselines:
                 counter_J = read_or_none(backend, device, Sensor.COUNTER)
                 self._baselines[number] = EnergyTotals(time.monotonic(), counter_J=counter_J)
         with self._lock:
             self._backend, self._visible, self._devices = backend, visible, devices
             self.is_simulated = backend.simulated
-            for number in list(self._histories) or [visible.index(guess)]:
+            for number in list(self._histories) or [visible.index(guess)] * (not self._config.tree):
                 self._poll(number)
+        if self._config.tree:
+            self._find_tree(backend, self._config.tree)
+        with self._lock:
             self._select()
             pollers = list(self._pollers.values())
-        if doubt and not self._confirmed:
+        if doubt and not self._confirmed and not self._config.tree:
             self._event_log.incident(
                 "guess", f"measuring {guess.name} {guess.uuid} is a guess until CUDA is up: {doubt}", warn=True
             )
@@ -161,13 +182,15 @@ class DriverDeviceSet:
 
     def _survey(self, backend: GPUBackend) -> None:
         own_pids = self._trainer_pids() | {os.getpid()}
-        if not self._torch_devices:  # torch knows better: a rank often leaves an idle context on GPU 0.
+        if self._config.tree:
+            own_pids |= self._find_tree(backend, self._config.tree)
+        elif not self._torch_devices:  # torch knows better: a rank often leaves an idle context on GPU 0.
             for device in (each for each in (self._devices if backend.order_doubt() else self._visible) if each.uuid):
-                if own := [MiB or 0.0 for pid, MiB in listed_processes(backend, device).items() if pid in own_pids]:
-                    with self._lock:
-                        self._contexts_MiB[device] = max(sum(own), self._contexts_MiB.get(device) or 0.0)
-            with self._lock:
-                self._select()
+                listed = listed_processes(backend, device)
+                self._is_listed_itself |= self._config.trainer_pid in listed
+                self._note_contexts(device, [MiB for pid, MiB in listed.items() if pid in own_pids])
+        with self._lock:
+            self._select()
         for number, device in enumerate(self._devices):
             if number in self._pollers:
                 pids = listed_processes(backend, device)
@@ -177,24 +200,64 @@ class DriverDeviceSet:
                     pids, own_pids, visible_pids, min(self._config.rank.world_size, len(self._visible))
                 ):
                     self._event_log.neighbours(number, others)
-            elif number < len(self._visible) and number not in self._seen_busy and device.uuid:
+                self._look_for_other_jobs(number, device)
+            elif (
+                not self._config.tree and number < len(self._visible) and number not in self._seen_busy and device.uuid
+            ):
                 if read_or_none(backend, device, Sensor.UTILIZATION) == 0 and not listed_processes(backend, device):
                     self._event_log.unused(device, read_or_none(backend, device, Sensor.POWER), is_idle=True)
                 else:
                     self._seen_busy.add(number)
                     self._event_log.unused(device, None, is_idle=False)
 
+    def _find_tree(self, backend: GPUBackend, tree: ProcessTree) -> set[int]:
+        """Note the GPUs on which the driver lists processes of the tree, and return those processes."""
+        from itwin_profile.sampler.devices.tree import is_in_tree
+
+        found: set[int] = set()
+        for device in (each for each in self._devices if each.uuid):
+            listed = listed_processes(backend, device)
+            found |= (own := {pid for pid in listed if is_in_tree(pid, tree)})
+            self._note_contexts(device, [listed[pid] for pid in own])
+            if not own and any(map(_is_visible, listed)):
+                self._taken.add(device)
+        return found
+
+    def _note_contexts(self, device: Device, sizes_MiB: list[float | None]) -> None:
+        with self._lock:
+            if sizes_MiB:
+                self._contexts_MiB[device] = max(sum(filter(None, sizes_MiB)), self._contexts_MiB.get(device) or 0.0)
+
+    def _look_for_other_jobs(self, number: int, device: Device) -> None:
+        """Trials of one savedir that count the same GPU. The driver may list no process, or one for several trials."""
+        if self._config.tree or self.is_simulated or self._stopping.is_set():
+            return
+        topic, job = f"{self._config.settings.savedir} {device.uuid}", f"{crc32(self._config.job.job_id.encode()):x}"
+        if number not in self._announcements:
+            self._announcements[number] = announce_on_machine(topic, f"{job}-{self._config.trainer_pid}")
+        if self.gpu_use:
+            others = (word.split("-") for word in announced(topic))
+            self._event_log.neighbours(number, [int(pid) for name, pid in others if name != job], is_other_job=True)
+
     def _select(self) -> None:
         if not self._visible:
             return
         hidden = self._devices[len(self._visible) :]
-        chosen = select_devices(self._config.rank, self._visible, hidden, self._torch_devices, self._contexts_MiB)
+        if tree := self._config.tree:
+            chosen = select_for_tree(self._config.rank, self._visible, self._contexts_MiB, self._taken)
+        else:
+            chosen = select_devices(self._config.rank, self._visible, hidden, self._torch_devices, self._contexts_MiB)
         numbers = {self._devices.index(device) for device in chosen.devices}
-        if not chosen.is_confirmed or numbers == self._confirmed:
+        is_new_guess = bool(tree and tree.guesses) and numbers != set(self._pollers)
+        if not (numbers != self._confirmed if chosen.is_confirmed else is_new_guess):
             return
-        self._confirmed = numbers
-        for number in set(self._pollers) - self._confirmed:
+        self._confirmed = numbers if chosen.is_confirmed else set()
+        if not chosen.is_confirmed:
+            self._event_log.incident("guess", "the driver lists none of the job's processes, so this GPU is a guess")
+        for number in set(self._pollers) - numbers:
             self._pollers.pop(number).stop()
+            if announcement := self._announcements.pop(number, None):
+                announcement.close()
             with (history := self._histories.pop(number)).lock:
                 first = history.energy.totals_at(0.0)
             self._baselines[number] = first or EnergyTotals(time.monotonic())

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from itwin_profile.backends.base import Device, GPUBackend, Sensor, Status, probe
 from itwin_profile.common.log import log_error
-from itwin_profile.common.processes import Wakeup
 from itwin_profile.common.redaction import describe
+from itwin_profile.common.threads import Wakeup
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
 

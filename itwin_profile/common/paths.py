@@ -1,0 +1,25 @@
+"""Paths that stay right when the working directory changes, or is gone."""
+
+import os
+import tempfile
+from contextlib import suppress
+
+from itwin_profile.common.ranks import is_ray_worker
+
+
+def absolute_path(path: str | os.PathLike[str]) -> str:
+    """If the working directory has been deleted, a relative path goes below the temporary folder."""
+    expanded = os.path.expanduser(path)
+    if is_ray_worker() and "/artifacts/" in os.getcwd():  # Ray has moved into a folder where nobody would look.
+        expanded = os.path.join(os.environ.get("TUNE_ORIG_WORKING_DIR") or _raylet_folder(), expanded)
+    try:
+        return os.path.abspath(expanded)
+    except FileNotFoundError:
+        return os.path.normpath(os.path.join(tempfile.gettempdir(), f"itwin-profile-{os.getuid()}", expanded))
+
+
+def _raylet_folder() -> str:
+    """Where Ray was started on this node: with a local cluster, the script's working directory."""
+    with suppress(OSError):
+        return os.readlink(f"/proc/{os.getppid()}/cwd")
+    return os.path.expanduser("~")

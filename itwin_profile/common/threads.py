@@ -1,0 +1,102 @@
+"""Threads that a measured program does not notice.
+
+They are the system's own even after gevent or eventlet has patched `threading`. `threading.enumerate` does not
+list them, so a program that joins all its threads does not wait for ours.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, TypeVar
+
+from itwin_profile.common.log import suppress_and_log
+
+Result = TypeVar("Result")
+
+
+def unpatched(module: str, name: str) -> Any:
+    """A name of the standard library, as it was before any monkey-patching for green threads."""
+    if gevent := sys.modules.get("gevent.monkey"):
+        return gevent.get_original(module, name)
+    if eventlet := sys.modules.get("eventlet.patcher"):
+        return getattr(eventlet.original(module), name)
+    return getattr(import_module(module), name)
+
+
+thread_id: Callable[[], int] = unpatched("_thread", "get_ident")
+Lock: Callable[[], threading.Lock] = unpatched("_thread", "allocate_lock")
+RLock: Callable[[], threading.RLock] = unpatched("_thread", "RLock")
+sleep: Callable[[float], None] = unpatched("time", "sleep")
+_start_thread = unpatched("_thread", "start_new_thread")
+
+
+class Event:
+    """A flag that is set once. Waiting costs half of what `threading.Event` does."""
+
+    def __init__(self) -> None:
+        self._is_set, self._lock = False, Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        self._is_set = True
+        with suppress(RuntimeError):  # It is set already.
+            self._lock.release()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        if not self._is_set and self._lock.acquire(timeout=-1 if timeout_s is None else max(timeout_s, 0)):
+            self.set()  # For the next waiter.
+        return self._is_set
+
+
+class Wakeup:
+    """Lets one thread sleep until a time, or until another wakes it."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._lock.acquire()
+
+    def set(self) -> None:
+        with suppress(RuntimeError):  # It is set already.
+            self._lock.release()
+
+    def wait_until(self, at: float | None) -> bool:
+        """Whether it was woken before the `time.monotonic()` instant `at`."""
+        return self._lock.acquire(timeout=-1 if at is None else max(at - time.monotonic(), 0))
+
+
+class Thread:
+    """A daemon thread that starts at once. Raises RuntimeError where none can."""
+
+    def __init__(self, target: Callable[[], object]) -> None:
+        self._has_ended = Event()
+        self._id = _start_thread(self._run, (target,))
+
+    def join(self, timeout_s: float) -> bool:
+        """Whether it has ended."""
+        return self._id != thread_id() and self._has_ended.wait(timeout_s)
+
+    def _run(self, target: Callable[[], object]) -> None:
+        try:
+            with suppress_and_log("a thread failed"):
+                target()
+        finally:
+            # `threading` lists a foreign thread for good once any code has asked for `current_thread`.
+            threading._active.pop(thread_id(), None)  # type: ignore[attr-defined]
+            self._has_ended.set()
+
+
+def call_within(timeout_s: float, function: Callable[[], Result]) -> Result | None:
+    """For work on a disk that may hang. None if it fails, or takes longer."""
+    results: list[Result] = []
+    try:
+        Thread(lambda: results.append(function())).join(timeout_s)
+    except RuntimeError:  # No thread can be started, as while the interpreter exits.
+        with suppress_and_log("a call failed"):
+            return function()
+    return results[0] if results else None

@@ -1,0 +1,70 @@
+"""Each MLflow run that a script opens gets its own span, and the job counts each joule once."""
+
+import pytest
+
+from tests.support.lab import PROGRAMS
+from tests.support.programs import free_port
+
+SWEEP = PROGRAMS / "commands/sweep.py"
+
+
+def by_name(tracker):
+    return {run.info.run_name: run for run in tracker.runs()}
+
+
+def check_trials(lab, server, told, keys=("job_gpu_energy_J", "gpu_energy_J")):
+    runs = by_name(server)
+    for number in range(len(told)):
+        run = runs[f"trial-{number}"]
+        for key in keys:
+            assert run.data.metrics[key] == pytest.approx(told[f"trial-{number}"], rel=0.04)
+        assert server.values(run, "gpu_power_W")[-1] == pytest.approx(200 + 200 * number, rel=0.1)
+    return runs
+
+
+@pytest.mark.parametrize("shape", ["in turn", "nested", "monitors"])
+def test_each_trial_gets_its_own_curves_and_energy(lab, server, shape):
+    lab.gpus()
+    result = lab.run_program(SWEEP, shape) if shape == "monitors" else lab.cli("run", SWEEP, shape)
+    runs, summary = check_trials(lab, server, result.told), lab.summary()
+    job = runs["study" if shape == "nested" else summary.job_id]
+    assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(summary.gpu_energy_J)
+    true_J = sum(result.told.values()) + 122 * (summary.duration_s - 3 * 3.3)
+    assert summary.gpu_energy_J == pytest.approx(true_J, rel=0.02)
+    assert {run.info.status for run in runs.values()} == {"FINISHED"}
+    curves = {name: server.values(run, "gpu_energy_J") for name, run in runs.items()}
+    lab.cli("sync")
+    assert {name: server.values(run, "gpu_energy_J") for name, run in by_name(server).items()} == curves
+
+
+def test_a_long_first_trial_ends_with_its_own_energy(lab, server):
+    lab.gpus()
+    check_trials(lab, server, lab.cli("run", SWEEP, "in turn", SECONDS_OF_TRAINING=14).told)
+
+
+def test_scripts_that_a_shell_starts_in_turn(lab, server):
+    lab.gpus()
+    result = lab.cli("run", "--", "bash", "-c", f"for n in 0 1 2; do python {SWEEP} $n; done")
+    runs, summary = by_name(server), lab.summary()
+    for name in ("trial-1", "trial-2"):
+        assert runs[name].data.metrics["job_gpu_energy_J"] == pytest.approx(result.told[name], rel=0.04)
+    assert runs["trial-0"].data.metrics["job_gpu_energy_J"] < summary.gpu_energy_J / 3
+    assert runs[summary.job_id].data.metrics["job_gpu_energy_J"] == pytest.approx(summary.gpu_energy_J)
+
+
+def test_trials_in_threads_are_marked_as_sharing(lab, server):
+    lab.gpus()
+    lab.cli("run", SWEEP, "threads")
+    assert ["gpu_shared" in by_name(server)[f"trial-{number}"].data.tags for number in range(2)] == [True, True]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lightning_folds(lab, server, ranks):
+    lab.gpus(2, watts=[100, 300])
+    launcher = ["torchrun", "--master-port", free_port(), "--nproc-per-node", 2] if ranks > 1 else ["python"]
+    lab.cli("run", "--", *launcher, PROGRAMS / "lightning/folds.py")
+    runs, summary = by_name(server), lab.summary()
+    for fold in (runs[f"fold-{number}"].data.metrics for number in range(3)):
+        assert fold["job_mean_gpu_power_W"] == pytest.approx(100 if ranks == 1 else 400, rel=0.03)
+        assert 2.5 * ranks < 3600 * fold["job_gpu_hours"] < summary.duration_s * ranks / 3
+    assert runs[summary.job_id].data.metrics["job_gpu_energy_J"] == pytest.approx(summary.gpu_energy_J)

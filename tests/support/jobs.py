@@ -1,0 +1,24 @@
+"""What must hold of any job on boards that each draw a power of their own."""
+
+import sys
+
+import pytest
+
+from tests.support.lab import PROGRAMS, nvidia_uuid
+
+CLI = (sys.executable, "-m", "itwin_profile")
+RANKS, PLAIN, ON_GPU = (PROGRAMS / "commands" / name for name in ("ranks.py", "plain.py", "on_gpu.py"))
+WATTS = [150, 300, 450, 600]
+
+
+def check_one_job(lab, tracker, gpus, status="FINISHED"):
+    """`gpus` has each rank's board. Returns the summary."""
+    summary, job = lab.summary(), tracker.job()
+    assert len([folder for folder in lab.savedir.iterdir() if any(folder.glob("rank-*/*.bin"))]) == 1
+    assert {rank: gpu.uuid for gpu in summary.gpus for rank in gpu.ranks} == dict(enumerate(map(nvidia_uuid, gpus)))
+    true_J = sum(WATTS[int(gpu.uuid[5])] * gpu.duration_s for gpu in summary.gpus)
+    assert summary.gpu_energy_J == pytest.approx(true_J, rel=0.02)
+    assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(true_J, rel=0.02)
+    assert [run.info.run_name for run in tracker.workers()] == [f"worker_{rank}" for rank in range(len(gpus))]
+    assert (job.info.status, summary.missing_ranks) == (status, [])
+    return summary
