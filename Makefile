@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 PEERS := .venv-peers
+RAY := .venv-ray
 # Some of the pinned releases have dropped Python 3.10.
 PINS := $(if $(findstring 3.10.,$(shell $(PYTHON) --version)),,--constraint constraints.txt)
 PIP := -m pip install --quiet $(PINS)
@@ -10,7 +11,7 @@ export MLFLOW_DISABLE_TELEMETRY ?= true
 # Each sampler is a new interpreter. Without bytecode, which any installed package has, it compiles ours again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit lint test-oldest test-itwinai benchmark
+.PHONY: demo test test-unit lint test-oldest test-itwinai test-schedulers benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/itwin-profile train configs/quickstart.yaml $(ARGS)
@@ -37,6 +38,10 @@ test-oldest: $(OLDEST)/.installed
 test-itwinai: $(PEERS)/.installed
 	$(PEERS)/bin/pytest tests/compat/check_itwinai.py $(ARGS)
 
+# Slurm needs root, and the Debian packages that .ci/run installs.
+test-schedulers: $(RAY)/.installed
+	$(RAY)/bin/pytest -m schedulers tests/integration/test_slurm.py tests/integration/test_ray.py $(ARGS)
+
 benchmark: $(PEERS)/.installed
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
 
@@ -55,6 +60,13 @@ $(OLDEST)/.installed: setup.cfg tests/compat/oldest.txt
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet torch==2.13.0
 	$(OLDEST)/bin/python -m pip install --quiet --requirement tests/compat/oldest.txt --editable '.[torch,report,tensorboard,wandb]'
+	touch $@
+
+# Apart from the others, since amdsmi without ROCm breaks the import of Ray.
+$(RAY)/.installed: setup.cfg constraints.txt
+	test -x $(RAY)/bin/python || $(PYTHON) -m venv $(RAY)
+	$(RAY)/bin/python $(PIP) torch==2.13.0
+	$(RAY)/bin/python $(PIP) 'ray[train,tune]' hypothesis pytest pytest-timeout --editable '.[torch]'
 	touch $@
 
 # Zeus brings amdsmi, which without ROCm breaks the import of Ray, and so of itwinai.

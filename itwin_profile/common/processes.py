@@ -10,9 +10,9 @@ import math
 import os
 import pickle
 import select
+import signal
 import socket
 import struct
-import subprocess
 import sys
 import sysconfig
 import threading
@@ -23,6 +23,7 @@ from multiprocessing import context, current_process
 from multiprocessing import process as process_module
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from multiprocessing.util import spawnv_passfds
 from typing import Any, cast
 
 from itwin_profile.common.log import suppress_and_log
@@ -31,12 +32,13 @@ from itwin_profile.common.waiting import forget_child, hide_child
 
 # The parent's sys.path comes first, so that the child can import what the parent could.
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = filter(None, sys.path); import pickle; "
-    "sys.path[:] = pickle.load(sys.stdin.buffer); sys.exit(pickle.load(sys.stdin.buffer)._bootstrap())"
+    "import sys; sys.path[:] = filter(None, sys.path); import os, pickle; "
+    "os.dup2(int(sys.argv[1]), 0); os.close(int(sys.argv[1])); work = open(0, 'rb', closefd=False); "
+    "sys.path[:] = pickle.load(work); sys.exit(pickle.load(work)._bootstrap())"
 )
 _SOCKET_TIMEOUT = struct.pack("ll", 5, 0)
 _start_lock = Lock()
-_Popen = unpatched("subprocess", "Popen")
+_waitpid = unpatched("os", "waitpid")
 _poll = unpatched("select", "poll")
 HELPER_PREFIX = "itwin-profile-"  # of a helper's name, which is the last word of its command line
 _released: list["FreshProcess"] = []
@@ -62,46 +64,51 @@ class _Launcher:
             work = pickle.dumps(helper_search_path()) + pickle.dumps(process)
         finally:
             context.set_spawning_popen(None)
+        self.returncode: int | None = None
         self.sentinel, held_by_child = os.pipe()
-        try:
-            # The work goes through a pipe because it may hold a password.
-            self._child: subprocess.Popen[bytes] = _Popen(
-                [sys.executable, "-c", _BOOTSTRAP, process.name],
-                stdin=subprocess.PIPE,
-                pass_fds=[held_by_child, *process.shared_descriptors],
-            )
-        except OSError:
-            self.close()
-            raise
-        finally:
-            os.close(held_by_child)
-        self.pid = self._child.pid
-        hide_child(self.pid)
-        assert self._child.stdin is not None
-        with suppress(BrokenPipeError), self._child.stdin as pipe:
+        work_in, work_out = os.pipe()  # The work goes through a pipe because it may hold a password.
+        with suppress(BrokenPipeError), open(work_out, "wb") as pipe:
+            try:
+                command = [sys.executable, "-c", _BOOTSTRAP, str(work_in), process.name]
+                # Not `subprocess`, which gevent replaces with one that works on the main thread alone.
+                self.pid = spawnv_passfds(
+                    os.fsencode(sys.executable), command, [work_in, held_by_child, *process.shared_descriptors]
+                )
+            except OSError:
+                os.close(self.sentinel)
+                raise
+            finally:
+                os.close(held_by_child)
+                os.close(work_in)
+            hide_child(self.pid)
             pipe.write(work)
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
-        return self._child.poll()
+        try:
+            if self.returncode is None and (ended := _waitpid(self.pid, os.WNOHANG))[0]:
+                self.returncode = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:  # The program has reaped it, or ignores SIGCHLD.
+            self.returncode = 0
+        return self.returncode
 
     def wait(self, timeout: float | None = None) -> int | None:
-        # `Popen.wait` doubles its pauses, and so would hold up training for up to twice the time that exiting takes.
         began_at = time.monotonic()
-        while self._child.poll() is None:
+        while self.poll() is None:
             waited_s = time.monotonic() - began_at
             if timeout is not None and waited_s >= timeout:
                 break
             sleep(min(0.001 + waited_s / 20, 0.05))
-        return self._child.returncode
+        return self.returncode
 
     def kill(self) -> None:
-        self._child.kill()
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
 
     terminate = kill  # The sampler ignores SIGTERM, and multiprocessing waits without limit after sending it.
 
     def close(self) -> None:
         os.close(self.sentinel)
-        forget_child(getattr(self, "pid", 0))
+        forget_child(self.pid)
 
 
 class FreshProcess(BaseProcess):

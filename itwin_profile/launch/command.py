@@ -129,7 +129,7 @@ class CommandSession:
                         self._monitor.runs.choose(self._target)
 
     def _has_ranks(self) -> bool:
-        return bool(measured_pids(self._launch.folder) or (self._is_whole and self._launch.held_claims()))
+        return bool(measured_pids(self._launch.folder) or self._launch.claims())
 
     def _switch(self, is_whole: bool) -> None:
         self._stop(None)

@@ -167,7 +167,7 @@ def test_a_signal_arrives_once(lab, is_for_the_group):
 def test_a_killed_command_ends_as_killed_with_its_total(lab, tracker, number, status):
     process = lab.spawn(*CLI, "run", "--", "python", PLAIN, 100)
     process.wait_to_be_told("training_0")
-    wait_until(lambda: lab.summary().duration_s > 2, "some samples")
+    wait_until(lambda: lab.recorded_s() > 2, "some samples")
     process.popen.send_signal(number)
     process.finish(-number)
     wait_until(lambda: not lab.processes(), "every process to end")
@@ -224,7 +224,8 @@ def test_attach_measures_the_gpus_of_a_running_job_and_its_children(lab, server,
     job = lab.spawn("bash", "-c", f"{sys.executable} {ON_GPU} 1 100 & until [ -e enough ]; do sleep 0.1; done")
     job.wait_to_be_told("on_gpu")
     attach = lab.spawn(*CLI, "attach", "--pid", job.pid, "--experiment-name", lab.env["EXPERIMENT"])
-    wait_until(lambda: "idle causes are not available" in attach.stderr and lab.summary().duration_s > 2, "samples")
+    wait_until(lambda: lab.recorded_s() > 2, "samples")
+    assert "idle causes are not available" in attach.stderr
     attach.popen.send_signal(signal.SIGINT) if is_interrupted else (lab.folder / "enough").touch()
     attach.finish()
     (gpu,) = lab.summary().gpus

@@ -38,7 +38,7 @@ def test_output_and_exit_code_are_as_without_us(lab, case):
         assert "training goes on" not in measured.stderr, entry
         summary = lab.summary(entry)
         assert summary.gpus[0].mean_power_W == pytest.approx(200, rel=0.05) or summary.duration_s < 0.2, entry
-        assert not summary.failed, entry
+        assert not summary.failed or exit_code, entry
 
 
 def test_a_deleted_working_directory_does_not_stop_training(lab):

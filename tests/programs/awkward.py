@@ -29,10 +29,10 @@ def identify(_):
 
 
 def pools():
+    multiprocessing.set_start_method("forkserver")
     for method in ("spawn", "fork"):
         with multiprocessing.get_context(method).Pool(1) as pool:
             print(pool.map(identify, [0]))
-    multiprocessing.set_start_method("forkserver")
 
 
 def joins_everything():

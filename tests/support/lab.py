@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from itwin_profile.analysis.summary import summarize
+from itwin_profile.errors import RecordingError
 from itwin_profile.recording.reader import open_recording
 from tests.simgpu import simgpu
 from tests.support.programs import free_port, require_program
@@ -186,6 +187,11 @@ class Lab:
 
     def summary(self, job=None):
         return summarize(self.recording(job))
+
+    def recorded_s(self):
+        with suppress(RecordingError):
+            return self.summary().duration_s
+        return 0.0
 
     def processes(self):
         """All that were started in this lab and still run."""

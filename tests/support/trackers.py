@@ -47,8 +47,9 @@ class Tracker:
 class MLflowServer:
     """`mlflow server` on loopback. It can be stopped, and started again on the same port and store."""
 
-    def __init__(self, store):
-        self._store, self.port = store, free_port()
+    def __init__(self, store, inside=()):
+        """`inside` are the words that start it in another network."""
+        self._store, self.port, self._inside = store, free_port(), inside
         self.uri = f"http://127.0.0.1:{self.port}"
         self._process = None
 
@@ -74,7 +75,9 @@ class MLflowServer:
         env = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         env["PATH"] = f"{os.path.dirname(sys.executable)}{os.pathsep}{env['PATH']}"
         with open(f"{self._store}.log", "a") as log:
-            self._process = subprocess.Popen(command, env=env, stdout=log, stderr=log, cwd=self._store.parent)
+            self._process = subprocess.Popen(
+                [*self._inside, *command], env=env, stdout=log, stderr=log, cwd=self._store.parent
+            )
         wait_until(self._answers, "the MLflow server", timeout_s=180)
         return self
 
@@ -89,6 +92,9 @@ class MLflowServer:
 
     def _answers(self):
         assert self._process.poll() is None, f"the server exited; see {self._store}.log"
+        if self._inside:
+            ask = f"import urllib.request; urllib.request.urlopen('{self.uri}/health')"
+            return subprocess.run([*self._inside, sys.executable, "-c", ask], capture_output=True).returncode == 0
         with suppress(OSError), urllib.request.urlopen(f"{self.uri}/health", timeout=5):
             return True
 
