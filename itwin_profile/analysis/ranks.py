@@ -52,13 +52,16 @@ class RankData:
         stream = self.calls[-1].stream
         return "raised" in (stream.outcome, (stream.last("command") or {}).get("outcome"))
 
-    @property
-    def restarts(self) -> int:
-        """How often a new process took over from one that did not end well."""
-        pairs = itertools.pairwise(call.stream for call in self.calls)
-        return sum(
-            one.outcome != "returned" and not one.is_live and one.start.pid != then.start.pid for one, then in pairs
-        )
+    @cached_property
+    def replaced(self) -> list[Call]:
+        """The calls that did not end well, and after which a new process took over."""
+        return [
+            call
+            for call, following in itertools.pairwise(self.calls)
+            if call.stream.outcome != "returned"
+            and call.host.start + call.duration_s < following.host.start
+            and call.stream.start.pid != following.stream.start.pid
+        ]
 
     @property
     def working_s(self) -> float:
@@ -89,7 +92,9 @@ class RankData:
         return RankSummary(
             rank=self.rank,
             host=self.calls[-1].stream.start.host,
-            complete=all(call.is_complete or _is_cut_off(call) for call in self.calls) and self.calls[-1].is_complete,
+            complete=all(
+                call.is_complete or (call in self.replaced and not call.stream.damaged_files) for call in self.calls
+            ),
             duration_s=self.duration_s,
             gpu_energy_J=total([trace.added_after("energy_J", 0) for trace in self.gpus]),
             gpu_utilization_percent=ratio(busy, seen_s),
@@ -104,11 +109,6 @@ class RankData:
     def _utilization(self, integral: Callable[[Trace], tuple[float, float]]) -> tuple[float, float]:
         pairs = [integral(trace) for trace in self.gpus]
         return sum(busy for busy, _ in pairs), sum(seconds for _, seconds in pairs)
-
-
-def _is_cut_off(call: Call) -> bool:
-    """Whether it was killed. A later call may still complete the job."""
-    return call.stream.outcome in (None, "killed") and not call.stream.is_live and not call.stream.damaged_files
 
 
 def missing_ranks(calls: list[Call]) -> list[int]:

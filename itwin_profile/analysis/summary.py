@@ -66,7 +66,7 @@ def summarize_calls(
     gpus, missing = summarize_gpus(calls), missing_ranks(calls)
     duration_s, energy_J = span_s(call.host for call in calls), total([gpu.energy_J for gpu in gpus])
     is_simulated = any(event["simulated"] for call in calls for event in call.stream.events("backend"))
-    is_running = any(call.stream.is_live for call in calls)
+    is_running = any(call.stream.is_live for rank in ranks for call in rank.calls if call not in rank.replaced)
     spent = [each for rank in ranks for each in rank.spent]
     idle = rank_causes(spent, duration_s, len(ranks))
     time_spent = rank_causes(spent, duration_s, len(ranks), idle_only=False)
@@ -117,7 +117,7 @@ def summarize_calls(
         warmup_s=max((call.host.skipped_s for call in calls), default=0.0),
         gpu_utilization_coverage=weighted_mean([(gpu.utilization_coverage, gpu.duration_s) for gpu in gpus]),
         name=latest.job.name if latest else None,
-        restarts=max((rank.restarts for rank in ranks), default=0),
+        restarts=max((len(rank.replaced) for rank in ranks), default=0),
         knows_all_ranks=not any(
             event["kind"] == UNKNOWN_RANKS for call in calls for event in call.stream.events("incident")
         ),
@@ -215,7 +215,7 @@ def _quality(ranks: list[RankData], gpus: list[GPUSummary], missing: list[int], 
         notes.append(
             f"{format_ranks(unfinished)}: {'still running' if is_running else 'stopped before the call ended'}"
         )
-    if restarts := max((rank.restarts for rank in ranks), default=0):
+    if restarts := max((len(rank.replaced) for rank in ranks), default=0):
         notes.append(f"restarted {restarts} time(s): the totals include every attempt, and not the time between them")
     if unmetered := [gpu for gpu in gpus if gpu.energy_J is None and not gpu.shared]:
         notes.append(

@@ -100,7 +100,7 @@ class Trace:
         return float(values[-1] - (np.interp(elapsed_s, np.r_[0, times], np.r_[0, values]) if elapsed_s > 0 else 0))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     """One rank's measured call: a trace of its host, and one of each GPU."""
 

@@ -1,10 +1,12 @@
 """A process's place in its job, from its launcher's environment and its process group."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,13 @@ def _is_slurm_shell(env: Mapping[str, str]) -> bool:
     """A batch script and an interactive shell have SLURM_PROCID and SLURM_NTASKS too, but are one process."""
     step = _number(env, "SLURM_STEP_ID")
     is_batch_script = env.get("ENVIRONMENT") == "BATCH" and step is None
-    return is_batch_script or "SLURM_PTY_PORT" in env or (step or 0) > 2**31  # salloc's step has the highest numbers.
+    if is_batch_script or (step or 0) > 2**31:  # salloc's step has one of the highest numbers.
+        return True
+    # Under `srun --pty bash`, the other tasks' shells have no input and end at once. Under `--pty python`, all run.
+    with suppress(OSError):
+        task = Path(f"/proc/{env.get('SLURM_TASK_PID')}/cmdline").read_bytes() if "SLURM_PTY_PORT" in env else b""
+        return bool(re.fullmatch(rb"[^\0]*sh\0(-[^c\0]+\0|--\w+\0)*", task))
+    return True
 
 
 def _spawn() -> tuple[int, int] | None:

@@ -12,7 +12,7 @@ from itwin_profile.backends.registry import check_backend
 from itwin_profile.common.log import Warn, WarnOnce, log, warn, warn_once
 from itwin_profile.common.ranks import JobIdentity, Rank, discover_rank, is_ray_worker
 from itwin_profile.common.retry import FailurePolicy
-from itwin_profile.common.threads import call_within, thread_id
+from itwin_profile.common.threads import call_within, sleep, thread_id
 from itwin_profile.delivery.exporters import TRACKER, LoggerExporter
 from itwin_profile.delivery.worker import FAILED_RANK_WAIT_S, ExportWorker, flush, sync_notice
 from itwin_profile.errors import ConfigError, ProfileError
@@ -22,6 +22,7 @@ from itwin_profile.monitor.finalizer import PendingJob
 from itwin_profile.monitor.local_loggers import CollectLogger, OnCollect, RelayQueue, pickle_for_sampler
 from itwin_profile.monitor.runs import RunChoice
 from itwin_profile.monitor.supervisor import Supervisor
+from itwin_profile.monitor.termination import hold_sigterm
 from itwin_profile.recording.claims import Launch, announce_measured, this_thread
 from itwin_profile.recording.job_id import identify_job
 from itwin_profile.sampler.protocol import COLLECTOR, Attach, ProcessTree, RunEdge, Track
@@ -31,12 +32,23 @@ if TYPE_CHECKING:
     from itwin_profile.analysis.results import Summary
 
 _running: dict[int, "GPUMonitor"] = {}  # by the thread that started each
-os.register_at_fork(after_in_child=_running.clear)
+_unstopped: set["GPUMonitor"] = set()  # also those that are stopping
+os.register_at_fork(after_in_child=lambda: (_running.clear(), _unstopped.clear()))
 
 
 def running_monitor() -> "GPUMonitor | None":
     """The monitor that this thread is inside."""
     return _running.get(thread_id())
+
+
+def _stop_all_as_killed() -> None:
+    for monitor in list(_unstopped):
+        monitor.was_killed = True
+        monitor.runs.fall_back()
+        monitor.stop()
+    while _unstopped:  # The training thread was faster.
+        sleep(0.05)
+    finalizer.finalize()
 
 
 class GPUMonitor:
@@ -77,7 +89,7 @@ class GPUMonitor:
         self._given_rank, self._strategy, self._job = rank, strategy, job
         self._supervisor: Supervisor | None = None
         self._outer: GPUMonitor | None = None
-        self._is_running = self.has_had_inner = False
+        self._is_running = self.has_had_inner = self.was_killed = False
         self._claimant = ""
         self.rank: Rank = rank or Rank()  # settled by `start`
 
@@ -115,10 +127,13 @@ class GPUMonitor:
         self._collect_for(self._on_collect)
         self._pid, self._thread_id = os.getpid(), self._training_thread()
         _running[self._thread_id] = self
+        _unstopped.add(self)
         self._at_exit = Finalize(None, self.stop, exitpriority=20)
         finalizer.postpone()
         try:
             self._supervisor.start(self._thread_id)
+            if self._tree is None:
+                hold_sigterm(_stop_all_as_killed)
         except RuntimeError as error:  # No thread can be started.
             self._warn(f"cannot monitor ({error}); training goes on")
         except BaseException:
@@ -151,19 +166,25 @@ class GPUMonitor:
                 self._outer.runs.close(self._own_target)
         if self._outer is not None or self._pid != os.getpid():
             return
-        supervisor, outcome = self._started(), self._outcome(failed)
-        _running.pop(self._thread_id, None)
-        self._at_exit.cancel()
-        self.runs.close_all()
-        hands_over = failed and self.rank.world_size > 1
-        deadline = time.monotonic() + (FAILED_RANK_WAIT_S if hands_over else self.settings.flush_timeout)
-        supervisor.stop(outcome, hands_over)
-        late = flush(self._workers, outcome, deadline + 0.2 - time.monotonic())
-        self._report(late + (supervisor.done.undelivered if supervisor.done else []), outcome, hands_over)
+        try:
+            self._stop_sampling("killed" if self.was_killed else "raised" if failed else "returned")
+        finally:
+            _unstopped.discard(self)
         if self._job is None and (launch := Launch.from_environment()):
             call_within(1.0, partial(launch.release, self._claimant))
         if is_ray_worker():  # Ray kills it, and its children, as soon as the function returns.
             self.finish()
+
+    def _stop_sampling(self, outcome: str) -> None:
+        supervisor = self._started()
+        _running.pop(self._thread_id, None)
+        self._at_exit.cancel()
+        self.runs.close_all()
+        hands_over = outcome == "raised" and self.rank.world_size > 1
+        deadline = time.monotonic() + (FAILED_RANK_WAIT_S if hands_over else self.settings.flush_timeout)
+        supervisor.stop(outcome, hands_over)
+        late = flush(self._workers, outcome, deadline + 0.2 - time.monotonic())
+        self._report(late + (supervisor.done.undelivered if supervisor.done else []), outcome, hands_over)
 
     def finish(self) -> None:
         """Upload the recording and write the job's totals and report now, and not at interpreter exit."""
@@ -206,9 +227,6 @@ class GPUMonitor:
 
     def _training_thread(self) -> int:
         return thread_id()
-
-    def _outcome(self, failed: bool) -> str:
-        return "raised" if failed else "returned"
 
     def _tell(self, message: Track | RunEdge) -> None:
         self._started().tell(message)

@@ -23,7 +23,7 @@ class LaunchedMonitor(GPUMonitor):
         strategy: str | None = None,
     ) -> None:
         super().__init__([], rank=rank, job=job, strategy=strategy, resolved_settings=settings)
-        self.job, self.is_quiet, self.was_killed = job, False, False
+        self.job, self.is_quiet = job, False
         self._thread = training_thread or thread_id()
 
     @property
@@ -37,9 +37,6 @@ class LaunchedMonitor(GPUMonitor):
 
     def _training_thread(self) -> int:
         return self._thread
-
-    def _outcome(self, failed: bool) -> str:
-        return "killed" if self.was_killed else super()._outcome(failed)
 
     def _say_result(self, line: str) -> None:
         if not self.is_quiet:

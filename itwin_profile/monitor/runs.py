@@ -50,6 +50,10 @@ class RunChoice:
             if target != self._track.fallback:
                 self._set(self._track._replace(fallback=target))
 
+    def fall_back(self) -> None:
+        if self._track.fallback is not None:
+            self.choose(self._track.fallback)
+
     def withdraw(self) -> bool:
         """Deliver nothing after all. False if it is too late for that."""
         with self._lock:

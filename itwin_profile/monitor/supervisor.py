@@ -52,6 +52,7 @@ _FROZEN_AFTER_S = 8.0
 _DRIVER_HUNG_AFTER_S = 30.0
 _MAX_BACKOFF_S = 30.0
 _STOP_MARGIN_S = 1.2  # beyond flush_timeout, for closing the recording
+_HAND_OVER_S = 2.0
 _BLOCKED_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE}
 
 
@@ -143,7 +144,7 @@ class Supervisor:
         self._wake.set()
         try:
             if self._thread is not None:
-                self._thread.join(_STOP_MARGIN_S + (0 if hands_over else self._settings.flush_timeout))
+                self._thread.join(_HAND_OVER_S if hands_over else self._settings.flush_timeout + _STOP_MARGIN_S)
         finally:
             self._is_abandoned = True
             if (sampler := self._sampler) is not None and not hands_over:

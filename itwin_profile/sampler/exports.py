@@ -1,27 +1,24 @@
 """The sampler's export workers: one for MLflow, and one for each other member of the `LoggersCollection`."""
 
 import functools
-import os
 import pickle
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.retry import FailurePolicy
-from itwin_profile.common.threads import Thread
 from itwin_profile.delivery.cursor import Position, RecordingCursor
 from itwin_profile.delivery.exporters import TRACKER, LoggerExporter
 from itwin_profile.delivery.series import SeriesOffset, offset_on_disk
 from itwin_profile.delivery.worker import INCOMPLETE, TRACKER_PERIOD_S, ExportWorker, flush, sync_notice
 from itwin_profile.loggers.base import Logger
 from itwin_profile.loggers.entries import Entry, Metrics, Params
-from itwin_profile.loggers.mlflow.client import configure_own_process, connect, needs_sdk
+from itwin_profile.loggers.mlflow.client import configure_own_process, connect
 from itwin_profile.loggers.mlflow.runs import RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.recording.events import Start
@@ -42,6 +39,10 @@ class ExportManager:
         self._tracker: TrackerExporter | None = None
         self._track_message = Track(None)
         self._offset = functools.cache(self._find_offset)
+
+    @property
+    def has_tracker(self) -> bool:
+        return self._target is not None
 
     def attach(self, message: Attach | Track) -> None:
         if isinstance(message, Track):
@@ -65,18 +66,18 @@ class ExportManager:
             )
             self._workers.append(ExportWorker(feeder, min(settings.logged_interval_s, 1.0), policy))
 
-    def fall_back(self) -> None:
-        """The trainer has gone, and will choose no run any more."""
+    def fall_back(self, is_urgent: bool) -> None:
+        """The trainer is going, and will choose no run any more. If `is_urgent`, do not wait for the first rank's."""
         target, _, fallback = self._track_message
         if target is None and fallback is not None:
             self._track(Track(fallback))
-        self._takes_over = self._target is not None and self._start.rank.global_rank == self._target.first_rank
+        self._takes_over = is_urgent or self._start.rank.global_rank == (self._target.first_rank if self._target else 0)
 
     def flush(self, outcome: str, deadline: float) -> list[str]:
         """Deliver the rest, and return the destinations that did not get it by `deadline`."""
         return flush(self._workers, outcome, deadline - time.monotonic())
 
-    def finalize(self, job_folder: Path, deadline: float) -> None:
+    def finalize(self, job_folder: Path, deadline: float, on_totals: Callable[[], None]) -> None:
         """Do the finalizer's work, for a trainer that starts none."""
         if self._target is None:
             if (target := self._track_message.target) and self._start.rank.local_rank == 0:
@@ -92,6 +93,7 @@ class ExportManager:
                 finalizer = JobFinalizer(*arguments, self._channel.warn)
                 finalizer.deliver_totals()
                 has_totals.set()
+                on_totals()
                 finalizer.deliver_artifacts()
 
         (thread := threading.Thread(target=run, name="itwin-profile-finalizer", daemon=True)).start()
@@ -102,8 +104,6 @@ class ExportManager:
     def _track(self, message: Track) -> None:
         earlier, self._track_message = self._track_message, message
         target, settings = message.target, self._start.settings
-        if target is None and message.fallback and "SLURM_JOB_ID" in os.environ and not settings.offline:
-            self._prepare_for(message.fallback)
         if target == earlier.target:
             return
         if target is not None:
@@ -118,12 +118,6 @@ class ExportManager:
             if self._tracker is None:
                 self._tracker = tracker
                 self._workers.append(ExportWorker(tracker, TRACKER_PERIOD_S, policy))
-
-    def _prepare_for(self, target: MLflowTarget) -> None:
-        """Slurm leaves a cancelled job about 4 s, which is less than importing mlflow takes."""
-        if needs_sdk(target.tracking_uri) and not target.reason_to_only_record(self._start.settings, self._start.rank):
-            configure_own_process(target.tracking_uri)
-            Thread(partial(import_module, "mlflow.store.tracking.sqlalchemy_store"))
 
     def _open_runs(self, target: MLflowTarget) -> RunTree:
         if isinstance(self._channel, TrainerChannel):

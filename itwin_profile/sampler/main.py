@@ -3,6 +3,7 @@
 Training waits for the first reading, so whatever that does not need is imported after it.
 """
 
+import functools
 import gc
 import math
 import os
@@ -128,15 +129,18 @@ def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin:
 
 def _end(channel: Channel, recorder: "Recorder", exports: "ExportManager", last: Update | None, outcome: str) -> None:
     settings, ended_at = channel.config.settings, last.at if last else time.monotonic()
-    is_awaited = last is not None and not last.hands_over
-    if not is_awaited:
-        exports.fall_back()
+    if last and not last.hands_over:
+        job_folder = recorder.end(ended_at, outcome)
+        undelivered = exports.flush(outcome, ended_at + settings.flush_timeout - _TIME_TO_REPORT_S)
+        return channel.send(Done(job_folder, recorder.brief(), undelivered, recorder.devices.gpu_use))
+    # No trainer will finalize the job. Slurm kills us with the trainer, which therefore waits a moment for the total.
+    is_urgent = last is not None and "SLURM_JOB_ID" in os.environ
+    exports.fall_back(is_urgent)
     job_folder, deadline = recorder.end(ended_at, outcome), ended_at + settings.flush_timeout
-    undelivered = exports.flush(outcome, deadline - _TIME_TO_REPORT_S) if is_awaited else []
-    if last:
-        channel.send(Done(job_folder, recorder.brief(), undelivered, recorder.devices.gpu_use))
-    if not is_awaited:  # No trainer will finalize the job.
-        exports.flush(outcome, deadline)
-        while last and not channel.is_trainer_gone and time.monotonic() < ended_at + _TRAINER_EXIT_S:
-            time.sleep(0.05)  # It may still be closing its own log.
-        exports.finalize(job_folder, deadline + settings.finish_timeout * (outcome != "killed"))
+    release_trainer = functools.cache(lambda: channel.send(Done(job_folder, recorder.brief(), [])))
+    if not (is_urgent and exports.has_tracker):
+        release_trainer()
+    exports.flush(outcome, deadline)
+    while last and not (is_urgent or channel.is_trainer_gone) and time.monotonic() < ended_at + _TRAINER_EXIT_S:
+        time.sleep(0.05)  # It may still be closing its own log.
+    return exports.finalize(job_folder, deadline + settings.finish_timeout * (outcome != "killed"), release_trainer)

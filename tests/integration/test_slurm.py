@@ -133,7 +133,7 @@ def test_an_offline_array_and_sync_all(lab, batch):
     [
         (f"srun {RUN} {RANKS} spawn", [0, 1, 2, 3]),
         (f"itwin-profile run -- srun ./on-node python {PLAIN} 3", [0, 2]),
-        (f"mpirun.openmpi --allow-run-as-root --bind-to none {RUN} {PLAIN} 3", [0, 2]),
+        (f"mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo --bind-to none {RUN} {PLAIN} 3", [0, 2]),
         (
             "for node in 0 1; do srun -N1 -n1 -r$node ./on-node torchrun --nnodes 2 --node-rank $node "
             f"--master-addr n1 --no-python itwin-profile run {PLAIN} 3 & done; wait",
@@ -168,8 +168,7 @@ def test_two_steps_of_several_nodes_at_once(lab, batch):
 
 @pytest.mark.schedulers
 def test_one_process_in_an_interactive_shell(lab, batch):
-    command = f"srun --ntasks=4 --nodes=1 --pty bash -c '{RUN} {PLAIN} 2'"
-    lab.spawn(
-        *batch.slurm.inside(lab.folder), "script", "--quiet", "--return", "--command", command, "/dev/null"
-    ).finish()
+    typed = lab.write("typed", f"{RUN} {PLAIN} 2; exit\n")
+    command = "srun --ntasks=4 --nodes=1 --pty bash --norc"
+    lab.spawn(*batch.slurm.inside(lab.folder), "sh", "-c", f"script -qec '{command}' /dev/null < {typed}").finish()
     check_one_job(lab, batch.tracker, [0])

@@ -140,7 +140,7 @@ def _mean(cumulative, end, window_s):
 class _Devices:
     """Stands in for the threads that open the driver and poll it."""
 
-    is_simulated, driver_silent_s = False, 0.0
+    is_simulated, driver_silent_s, gpu_use = False, 0.0, 0
 
     def __init__(self, run, event_log):
         self._run = run
@@ -234,7 +234,7 @@ class Run:
             if at == devices.due:
                 devices.poll()
             elif at == update_due:
-                recorder.observe(self._update(recorder.wants_dense_samples))
+                recorder.observe(self._update(recorder.heartbeat(False).wants_dense_samples))
                 update_due = math.floor(self.now) + 1
             else:
                 due = recorder.advance() + 1e-4

@@ -22,7 +22,11 @@ _START = """
 set -e
 ip link set lo up && ip addr add 127.0.0.2/8 dev lo
 hostname login && mount --bind hosts /etc/hosts
-if [ "$TRACKING" = cgroup ]; then {mount_freezer}; fi
+if [ "$TRACKING" = cgroup ]; then
+  {mount_freezer}
+  own=/sys/fs/cgroup/freezer/$(basename $PWD)  # Another cluster may be running, with the same node names and job ids.
+  mkdir $own && mount --bind $own /sys/fs/cgroup/freezer
+fi
 munged --force --socket=$PWD/munge.sock --key-file=$PWD/munge.key --pid-file=$PWD/munge.pid \\
   --log-file=$PWD/munge.log --seed-file=$PWD/munge.seed
 slurmctld
@@ -73,7 +77,8 @@ class Slurm:
     def close(self):
         self.ask("scancel", "--user=root")
         self.wait_for_jobs()
-        self.ask("sh", "-c", "kill $(cat n1.pid n2.pid); sleep 1; find /sys/fs/cgroup/freezer/slurm_n? -type d -delete")
+        self.ask("sh", "-c", "kill $(cat n1.pid n2.pid); sleep 1; umount /sys/fs/cgroup/freezer")
+        self.ask("find", f"/sys/fs/cgroup/freezer/{self.folder.name}", "-type", "d", "-delete")
         self._init.kill()
         self._process.wait()
         shutil.rmtree(self.folder)

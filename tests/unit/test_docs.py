@@ -17,7 +17,7 @@ def test_commands_and_their_flags_exist():
     assert len(lines) > 10
     for name, rest in lines:
         flags = {flag for parameter in commands[name].params for flag in parameter.opts}
-        assert set(re.findall(r"--[\w-]+", re.split(r"\.py\b", rest)[0])) <= flags
+        assert set(re.findall(r"--[\w-]+", re.split(r"\.py\b| -- ", rest)[0])) <= flags
     assert [name for name in commands if f"`{name}" not in PAGES[ROOT / "docs/commands.md"]] == []
 
 

@@ -1,0 +1,47 @@
+"""Lets a process that Slurm terminates live until its job has a status and a total.
+
+Slurm kills all that is left of a step, the sampler included, as soon as the task has exited.
+"""
+
+import faulthandler
+import os
+import signal
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+
+from itwin_profile.common.threads import Event, Thread, call_within, sleep, unpatched
+
+MAX_DELAY_S = 20.0  # Slurm's own limit, KillWait, is 30 s by default.
+_is_held = False
+
+
+def hold_sigterm(before_dying: Callable[[], None]) -> None:
+    """Does nothing outside Slurm, or for a script that handles the signal itself and so decides when it ends."""
+    global _is_held
+    if _is_held or "SLURM_JOB_ID" not in os.environ or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        return
+    arrivals, dump = os.pipe()
+    has_arrived = Event()
+
+    def wait_and_die() -> None:
+        unpatched("os", "read")(arrivals, 1)
+        has_arrived.set()
+        call_within(MAX_DELAY_S, before_dying)
+        faulthandler.unregister(signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    Thread(wait_and_die)
+    # This handler is in C, so it runs even inside a collective. The script does not see it, and its own replaces it.
+    faulthandler.register(signal.SIGTERM, dump, all_threads=False)
+    Finalize(None, lambda: sleep(MAX_DELAY_S + 1) if has_arrived.is_set() else None, exitpriority=0)
+    _is_held = True
+
+
+def _release_in_child() -> None:
+    global _is_held
+    if _is_held and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        faulthandler.unregister(signal.SIGTERM)
+    _is_held = False
+
+
+os.register_at_fork(after_in_child=_release_in_child)
