@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
+from itwin_profile.common.carbon import REGIONS, find_region
 from itwin_profile.common.paths import absolute_path
 from itwin_profile.errors import ConfigError, did_you_mean
 
@@ -56,6 +57,13 @@ def _prefix(value: Any) -> str:
     if not re.fullmatch(r"(\w[\w .-]*/)*(\w[\w .-]*)?", text := _text(value)) or len(text) > 100:
         raise ValueError(f"starts a key, so use up to 100 letters, digits, '.', '-', '_' and '/', not {value!r}")
     return text + "/" * text[-1].isalnum()
+
+
+def _region(value: Any) -> str:
+    if (region := find_region("NO" if value is False else _text(value))) is None:  # YAML reads Norway's code as false.
+        hint = did_you_mean(str(value).title(), (each.names[0] for each in REGIONS))
+        raise ValueError(f"has no figure for {value!r}, so give carbon_intensity or another country. {hint}")
+    return region.names[0]
 
 
 def _path(value: Any) -> str:
@@ -125,6 +133,11 @@ class Settings:
     prometheus_ca_file: str | None = _setting(None, _path, "The certificates to trust for Prometheus, as PEM.")
     prometheus_timeout: float = _setting(10.0, _number(0.1), "Longest wait for an answer from Prometheus, in seconds.")
     metric_prefix: str | None = _setting(None, _prefix, "Put before our metrics' keys, such as system/.")
+    auto_steps: bool = _setting(True, parse_bool, "Count the steps of torch's optimisers, until step() is called.")
+    cuda_events: bool = _setting(False, parse_bool, "Time steps, phases and loading on the GPU, with CUDA events.")
+    peak_tflops: float | None = _setting(None, _number(0.001), "One GPU's peak in TFLOP/s, for MFU.")
+    gpu_hour_price: float | None = _setting(None, _number(0), "Price of one GPU for an hour, in your currency.")
+    carbon_region: str | None = _setting(None, _region, "A country, whose mean gives carbon_intensity.")
 
     def __post_init__(self) -> None:
         if self.log_interval is not None and self.log_interval < self.probing_interval:

@@ -1,13 +1,18 @@
 """Jobs side by side, and the gates that make a comparison a CI check."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from itwin_profile.analysis.gpus import summarize_gpus
-from itwin_profile.analysis.results import Summary, ratio, total, weighted_mean
+from itwin_profile.analysis.results import Finding, Summary, ratio, total, weighted_mean
 from itwin_profile.analysis.traces import Call
 
+UNITS = ("token", "sample", "step")
 _MIN_COVERAGE = 0.95
+_SAME_WORK = 0.01
+_STANDARD_ERRORS, _MIN_NOISE_PERCENT = 2.5, 1.0
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,13 @@ class Compared:
     energy_change_percent: float | None
     speedup: float | None
     efficiency_percent: float | None
+    # In the steady state, for each step, sample or token:
+    unit: str | None = None
+    steady_speedup: float | None = None
+    steady_energy_change_percent: float | None = None
+    noise_percent: float | None = None  # A smaller change may be chance.
+    mended: Sequence[Finding] = ()  # the first job's findings that this one no longer has
+    warnings: Sequence[str] = ()
 
 
 class SweepTotal(NamedTuple):
@@ -40,7 +52,7 @@ def sweep_total(calls: list[Call]) -> SweepTotal:
     return SweepTotal(sum(gpu.duration_s for gpu in gpus) / 3600, percent, total([gpu.energy_J for gpu in gpus]))
 
 
-def compare(jobs: list[tuple[str, Summary]]) -> list[Compared]:
+def compare(jobs: list[tuple[str, Summary]], per: str | None = None) -> list[Compared]:
     first, has_sizes = jobs[0][1], len({_size(summary) for _, summary in jobs}) > 1
     rows = []
     for label, summary in jobs:
@@ -59,14 +71,73 @@ def compare(jobs: list[tuple[str, Summary]]) -> list[Compared]:
                 ratio(speedup, _size(summary), 100 * _size(smallest)),
             )
         )
-    return rows
+    return [rows[0], *(_against(row, rows[0], per) for row in rows[1:])]
 
 
-def failed_gates(rows: list[Compared], max_energy_increase: float | None, min_utilization: float | None) -> list[str]:
+def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
+    """With no `per`, the unit is the finest that both jobs have counted."""
+    ours, theirs = row.summary.steady, baseline.summary.steady
+    kinds = {each.kind for each in row.summary.findings}
+    can_judge = row.summary.idle_s is not None and not row.summary.simulated
+    mended = [each for each in baseline.summary.findings if each.kind not in kinds and can_judge]
+    row = replace(row, mended=mended, warnings=_work_differences(row, baseline))
+    rates = {
+        unit: [getattr(each, f"{unit}s_per_s", None) for each in (ours, theirs)] for unit in ([per] if per else UNITS)
+    }
+    if ours is None or theirs is None or (unit := next((each for each in rates if all(rates[each])), None)) is None:
+        return replace(row, unit=per)
+    energies_J = [getattr(each, f"energy_per_{unit}_J") for each in (ours, theirs)]
+    noise_percent = max(_STANDARD_ERRORS * math.hypot(ours.noise_percent, theirs.noise_percent), _MIN_NOISE_PERCENT)
+    return replace(
+        row,
+        unit=unit,
+        steady_speedup=ratio(rates[unit][0], rates[unit][1]),
+        steady_energy_change_percent=_change_percent(*energies_J),
+        noise_percent=noise_percent,
+    )
+
+
+def _work_differences(row: Compared, baseline: Compared) -> list[str]:
+    for name in ("tokens", "samples", "steps"):
+        ours, theirs = getattr(row.summary, name), getattr(baseline.summary, name)
+        if ours and theirs:
+            counts = f"{row.label} did {ours:,} {name}, and {baseline.label} {theirs:,}"
+            warning = f"the jobs did different work: {counts}, so compare them with --per {name[:-1]} and not in total"
+            return [warning] * (abs(ours / theirs - 1) > _SAME_WORK)
+    return []
+
+
+def _steady_failures(row: Compared, baseline: Compared, limit_percent: float, of_energy: bool) -> list[str]:
+    """A change that may be chance does not fail."""
+    figure, unit = "energy" if of_energy else "speed", row.unit or "step"
+    change = row.steady_energy_change_percent if of_energy else row.steady_speedup and 100 / row.steady_speedup - 100
+    doubts = [f"{each.label}: {doubt}" for each in (baseline, row) if (doubt := _doubt(each.summary, figure))]
+    if of_energy and row.summary.simulated != baseline.summary.simulated:
+        doubts.append("simulated readings cannot be compared with measured ones")
+    if doubts or change is None:
+        reason = "; ".join(doubts) or f"both jobs need a steady state with a count of {unit}s"
+        return [f"cannot judge the {figure} of {row.label} ({reason})"]
+    if change <= max(limit_percent, (row.noise_percent or 0.0) if change > 0 else -math.inf):
+        return []
+    what = f"used {change:.1f}% more energy" if of_energy else f"took {change:.1f}% longer"
+    return [f"{row.label} {what} per {unit} than {baseline.label}; the limit is {limit_percent:g}%"]
+
+
+def failed_gates(
+    rows: list[Compared],
+    max_energy_increase: float | None,
+    min_utilization: float | None,
+    max_slowdown: float | None = None,
+    per: str | None = None,
+) -> list[str]:
     """Why the jobs after the first do not pass. A figure that is missing or partial never passes."""
     baseline, failures = rows[0], []
     for row in rows[1:] or rows:
-        if max_energy_increase is not None:
+        if max_slowdown is not None:
+            failures += _steady_failures(row, baseline, max_slowdown, of_energy=False)
+        if max_energy_increase is not None and per:
+            failures += _steady_failures(row, baseline, max_energy_increase, of_energy=True)
+        elif max_energy_increase is not None:
             doubts = [f"{each.label}: {doubt}" for each in (baseline, row) if (doubt := _doubt(each.summary, "energy"))]
             if row.summary.simulated != baseline.summary.simulated:
                 doubts.append("simulated readings cannot be compared with measured ones")
@@ -89,6 +160,8 @@ def failed_gates(rows: list[Compared], max_energy_increase: float | None, min_ut
 def _doubt(summary: Summary, figure: str) -> str | None:
     if not summary.complete or summary.failed:
         return "the job failed" if summary.failed else "its recording is incomplete"
+    if figure == "speed":
+        return None
     if set(range(summary.world_size)) - {rank for gpu in summary.gpus for rank in gpu.ranks}:
         return "a rank measured no GPU"
     if figure == "energy":

@@ -1,31 +1,23 @@
 """What is worth changing: each finding with its evidence, its cost, and what to try."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from itwin_profile.analysis.advice import complete, finding, matters, speedup_without, whose
+from itwin_profile.analysis.diagnosis import diagnose
 from itwin_profile.analysis.idle import LocationTime, group_key
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding, ratio, total
 from itwin_profile.analysis.traces import Trace, grouped
 from itwin_profile.backends.base import Throttle
-from itwin_profile.common.units import format_duration, format_energy, format_number, format_ranks
-from itwin_profile.recording.profile import BACKWARD, CHECKPOINTING, DATA_LOADING, WAITING_FOR_RANKS
+from itwin_profile.common.units import format_duration, format_number, format_ranks
+from itwin_profile.recording.profile import BACKWARD, WAITING_FOR_RANKS
 
-_MIN_SHARE, _MIN_SECONDS = 0.1, 1.5  # of the run; less is not worth a reader's time
 _MIN_RUN_S = 3.0
 _GROWTH_PARTS = 6
 _MIN_GROWTH_MIB = {"memory_used_MiB": 200, "host_memory_used_MiB": 1024}
-_IDLE_KINDS = {
-    DATA_LOADING: (
-        "input_bound",
-        "Load in parallel (DataLoader num_workers, persistent_workers), or preprocess once, ahead of training.",
-    ),
-    CHECKPOINTING: (
-        "checkpoint_bound",
-        "Save less often, to a faster disk, or in the background (torch.distributed.checkpoint.async_save).",
-    ),
-}
 _THROTTLE_ADVICE = {
     Throttle.POWER: (
         "a lowered power limit",
@@ -38,85 +30,67 @@ _MIN_SLOWDOWN = 0.03
 _MAX_DURATION_SPREAD = 0.1
 
 
-def find(ranks: list[RankData], sees_whole_job: bool) -> list[Finding]:
-    """The most costly first. Findings with the same advice are merged, and the worst rank speaks for all."""
-    stragglers = list(_straggler(ranks))
-    checks = [_idle_causes, _throttling, _memory_growth, _stalls, _idle_own_gpu]
-    each_rank = [finding for rank in ranks for check in checks for finding in check(rank)]
-    if not stragglers:  # A straggler is what the others wait for.
-        each_rank += [finding for rank in ranks for finding in _waiting(rank, ranks)]
-    findings = [_merge(same) for same in grouped(each_rank, lambda finding: finding.advice).values()]
-    findings += stragglers
-    findings += _unused_gpus(ranks) if sees_whole_job else ()
-    return sorted(findings, key=lambda finding: (finding.kind != "stalled", -(finding.seconds or 0)))
+def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | None = None) -> list[Finding]:
+    """The greatest gain first. Findings with the same advice are merged, and the worst rank speaks for all."""
+    straggler = next(_straggler(ranks), None)
+    each_rank = []
+    for rank in ranks:
+        own = [*diagnose(rank, waits_for_others=straggler is not None and straggler.rank != rank.rank)]
+        own += [*_throttling(rank), *_memory_growth(rank), *_stalls(rank), *_idle_own_gpu(rank, own)]
+        if straggler is None:  # A straggler is what the others wait for.
+            own += _waiting(rank, ranks)
+        elif straggler.rank == rank.rank:
+            straggler, own = _without_overlap(straggler, own)
+        each_rank += own
+    findings = [_merge(same) for same in grouped(each_rank, lambda each: (each.kind, each.advice)).values()]
+    findings += [*filter(None, [straggler]), *(_unused_gpus(ranks) if sees_whole_job else ())]
+    duration_s = max((rank.duration_s for rank in ranks), default=0.0)
 
+    def gain(found: Finding) -> float:
+        """As a share of the time. With no forecast, the cost stands in, after all that have one."""
+        return 2 - 1 / found.expected_speedup if found.expected_speedup else (found.seconds or 0) / (duration_s + 1)
 
-def _finding(
-    kind: str,
-    rank: int | None,
-    evidence: str,
-    advice: str,
-    seconds: float | None = None,
-    energy_J: float | None = None,
-    stack: list[str] | None = None,
-) -> Finding:
-    costs = [format_duration(seconds)] * (seconds is not None) + [format_energy(energy_J)] * (energy_J is not None)
-    cost = f" Cost: about {' and '.join(costs)}." if costs else ""
-    return Finding(kind, rank, f"{evidence}{cost} {advice}", evidence, advice, seconds, energy_J, stack)
+    findings.sort(key=lambda each: (each.kind != "stalled", -gain(each)))
+    return [complete(each, ranks, gpu_hour_price) for each in findings]
 
 
 def _merge(same: list[Finding]) -> Finding:
-    worst = max(same, key=lambda finding: finding.seconds or 0)
-    others = {finding.rank for finding in same if finding.rank is not None} - {worst.rank}
+    worst = max(same, key=lambda each: each.seconds or 0)
+    others = {each.rank for each in same if each.rank is not None} - {worst.rank}
     evidence = worst.evidence + (f" The same holds for {format_ranks(others)}." if others else "")
-    energy_J = total([finding.energy_J for finding in same])
-    return _finding(worst.kind, worst.rank, evidence, worst.advice, worst.seconds, energy_J, worst.stack)
+    return replace(worst, evidence=evidence, energy_J=total([each.energy_J for each in same]))
 
 
-def _matters(seconds: float, duration_s: float) -> bool:
-    return duration_s > 0 and seconds >= max(_MIN_SHARE * duration_s, _MIN_SECONDS)
+def _without_overlap(straggler: Finding, own: list[Finding]) -> tuple[Finding, list[Finding]]:
+    """What keeps the slowest rank's GPU idle is what the others wait for. The straggler alone is charged for it."""
+    causes = [each for each in own if each.expected_speedup and (each.seconds or 0) >= (straggler.seconds or 0) / 2]
+    if (cause := max(causes, key=lambda each: each.seconds or 0, default=None)) is None:
+        return straggler, own
+    straggler = replace(straggler, advice=cause.advice, location=cause.location, source=cause.source)
+    evidence = f"{cause.evidence} These seconds overlap with those of the straggler finding, and are counted there."
+    uncharged = replace(cause, evidence=evidence, seconds=None, energy_J=None, expected_speedup=None)
+    return straggler, [uncharged if each is cause else each for each in own]
 
 
 def _median(values: Iterable[float]) -> float:
     return float(np.median(list(values)))
 
 
-def _whose(rank: RankData) -> str:
-    return "The GPU" if rank.calls[0].stream.start.rank.world_size == 1 else f"Rank {rank.rank}'s GPU"
-
-
-def _idle_causes(rank: RankData) -> Iterator[Finding]:
-    for cause, (kind, advice) in _IDLE_KINDS.items():
-        lines = [each for each in rank.summary.idle if each.cause == cause]
-        seconds = sum(each.seconds for each in lines)
-        least_s = sum(each.cause_min_idle_s for each in rank.spent if each.site.cause == cause)
-        # An estimate that rests on no reading is no ground for advice.
-        if _matters(seconds, rank.duration_s) and least_s >= _MIN_SHARE / 2 * rank.duration_s:
-            worst = lines[0]
-            where = worst.location + (f", mostly inside {worst.inside}" if worst.inside else "")
-            share = f"{'an estimated ' if worst.estimated else ''}{seconds / rank.duration_s:.0%}"
-            evidence = f"{_whose(rank)} sat idle during {cause} for {share} of the run ({where})."
-            energy_J = None if rank.idle_power_W is None else seconds * rank.idle_power_W
-            yield _finding(kind, rank.rank, evidence, advice, seconds, energy_J)
-
-
 def _waiting(rank: RankData, ranks: list[RankData]) -> Iterator[Finding]:
     seconds = rank.summary.waiting_s or 0.0
-    stalled_s = sum(finding.seconds or 0 for finding in _stalls(rank))  # That finding has them already.
-    if not _matters(seconds - stalled_s, rank.duration_s):
+    stalled_s = sum(each.seconds or 0 for each in _stalls(rank))  # That finding has them already.
+    if not matters(seconds - stalled_s, rank.duration_s):
         return
     trace = max(rank.gpus, key=lambda each: each.waiting_s or 0)
     power_W = trace.profile.power.mean_W_of_lowest(trace.waiting_s or 0)
     evidence = (
-        f"{_whose(rank)} read as busy for {seconds / rank.duration_s:.0%} of the run "
+        f"{whose(rank)} read as busy for {seconds / rank.duration_s:.0%} of the run "
         f"while it drew only {format_number(power_W, 'W')}, about its idle power."
     )
     if stopped := [each.rank for each in ranks if each.has_stopped_early]:
         evidence += f" The recording of {format_ranks(stopped)} stopped before the call ended."
     advice = "A GPU spins like this in a collective. Look for a slow or dead rank, or a slow network between the ranks."
-    yield _finding(
-        "waiting", rank.rank, evidence, advice, seconds, ratio(power_W, 1, seconds * len(rank.calls[0].gpus))
-    )
+    yield finding("waiting", rank.rank, evidence, advice, seconds, ratio(power_W, 1, seconds * len(rank.calls[0].gpus)))
 
 
 def _throttling(rank: RankData) -> Iterator[Finding]:
@@ -130,18 +104,19 @@ def _throttling(rank: RankData) -> Iterator[Finding]:
         )
         for reason, (name, advice) in _THROTTLE_ADVICE.items():
             is_held = ((bits & int(reason)) != 0) & is_working
-            if not _matters(held_s := float(trace["duration_s"][is_held].sum()), trace.duration_s):
+            if not matters(held_s := float(trace["duration_s"][is_held].sum()), trace.duration_s):
                 continue
-            evidence = f"{_whose(rank)} was slowed by {name} for {held_s / trace.duration_s:.0%} of the run"
+            evidence = f"{whose(rank)} was slowed by {name} for {held_s / trace.duration_s:.0%} of the run"
             held_MHz = ratio(*trace.integral("sm_clock_MHz", is_held))
             if not (held_MHz and free_MHz):
                 evidence += "; it never worked at full speed, so the cost is unknown."
-                yield _finding("throttled", rank.rank, evidence, advice)
+                yield finding("throttled", rank.rank, evidence, advice)
             elif (slowed := 1 - held_MHz / free_MHz) >= _MIN_SLOWDOWN:
                 evidence += f", to {held_MHz:.0f} MHz from {free_MHz:.0f} MHz."
                 joules, known_s = trace.integral("power_W", is_held)
                 energy_J = slowed * joules if known_s else None
-                yield _finding("throttled", rank.rank, evidence, advice, slowed * held_s, energy_J)
+                speedup = speedup_without(slowed * held_s, trace.duration_s)
+                yield finding("throttled", rank.rank, evidence, advice, slowed * held_s, energy_J, speedup=speedup)
 
 
 def _memory_growth(rank: RankData) -> Iterator[Finding]:
@@ -150,13 +125,13 @@ def _memory_growth(rank: RankData) -> Iterator[Finding]:
     for call in rank.calls:
         for trace in call.gpus:
             if growth := _steady_growth(trace, "memory_used_MiB"):
-                evidence = f"{_whose(rank)} memory grew steadily, {growth[0]}."
+                evidence = f"{whose(rank)} memory grew steadily, {growth[0]}."
                 if capacity_MiB := trace.device.get("memory_total_MiB"):
                     left_s = max(capacity_MiB - float(np.nanmax(trace["memory_used_MiB"])), 0) / growth[1]
                     evidence += f" At that rate it is full in {format_duration(left_s)}, which would end the job."
-                yield _finding("memory_growth", rank.rank, evidence, advice)
+                yield finding("memory_growth", rank.rank, evidence, advice)
         if growth := _steady_growth(call.host, "host_memory_used_MiB"):
-            yield _finding(
+            yield finding(
                 "memory_growth", rank.rank, f"Rank {rank.rank}'s host memory grew steadily, {growth[0]}.", host_advice
             )
 
@@ -188,16 +163,18 @@ def _stalls(rank: RankData) -> Iterator[Finding]:
             where = f", at {stall['location']}" if stall["location"] else ""
             evidence = f"Rank {rank.rank} made no step for {format_duration(seconds)} while its GPU was busy{where}."
             energy_J = ratio(stall["energy_J"], stall["seconds"], seconds)
-            yield _finding("stalled", rank.rank, evidence, advice, seconds, energy_J, stall["stack"])
+            yield finding("stalled", rank.rank, evidence, advice, seconds, energy_J, stall["stack"])
 
 
-def _idle_own_gpu(rank: RankData) -> Iterator[Finding]:
+def _idle_own_gpu(rank: RankData, others: list[Finding]) -> Iterator[Finding]:
     for trace in rank.gpus:
         busy, seen_s = trace.integral("utilization_percent")
         if seen_s >= _MIN_RUN_S and busy == 0:
-            evidence = f"{_whose(rank)} ({trace.device['uuid']}) did no work at all."
+            evidence = f"{whose(rank)} ({trace.device['uuid']}) did no work at all."
             advice = "Check that the model and the batches are moved to the GPU."
-            yield _finding("unused_gpu", rank.rank, evidence, advice, seen_s, trace.added_after("energy_J", 0))
+            rest_s = max(seen_s - sum(each.seconds or 0 for each in others), 0.0)
+            energy_J = ratio(trace.added_after("energy_J", 0), seen_s, rest_s)
+            yield finding("unused_gpu", rank.rank, evidence, advice, rest_s, energy_J)
 
 
 def _unused_gpus(ranks: list[RankData]) -> Iterator[Finding]:
@@ -211,7 +188,7 @@ def _unused_gpus(ranks: list[RankData]) -> Iterator[Finding]:
         evidence = f"{len(unused)} GPU(s) that the job can see stayed idle, and are not in its totals: {names}."
         advice = "Start one rank per GPU, or ask for fewer GPUs."
         energy_J = ratio(total(list(unused.values())), 1, duration_s)
-        yield _finding("unused_gpu", None, evidence, advice, duration_s, energy_J)
+        yield finding("unused_gpu", None, evidence, advice, duration_s, energy_J)
 
 
 def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
@@ -226,14 +203,15 @@ def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
     slowest = min(ranks, key=lambda rank: waited[rank.rank][1])
     others = [rank for rank in ranks if rank is not slowest]
     lost_s = _median(waited[rank.rank][0] for rank in others) - waited[slowest.rank][1]
-    if _matters(lost_s, slowest.duration_s):
+    if matters(lost_s, slowest.duration_s):
         evidence = (
             f"Rank {slowest.rank} on {slowest.summary.host} holds the others up for "
             f"{min(lost_s / slowest.duration_s, 1):.0%} of the run: {_why_slower(slowest, others)}."
         )
         energy_J = total([ratio(rank.idle_power_W, 1, lost_s) for rank in others])
         advice = "Even out the work between ranks, or check that rank's data, disk and GPU."
-        yield _finding("straggler", slowest.rank, evidence, advice, lost_s, energy_J)
+        speedup = speedup_without(lost_s, slowest.judged_s)
+        yield finding("straggler", slowest.rank, evidence, advice, lost_s, energy_J, speedup=speedup)
 
 
 def _waited_s(rank: RankData) -> tuple[float, float]:
@@ -243,9 +221,9 @@ def _waited_s(rank: RankData) -> tuple[float, float]:
     """
     if rank.summary.idle_s is None:  # With no utilisation, only a collective that blocks the host shows.
         return (rank.summary.collective_s or 0.0,) * 2
-    lines = [each for each in rank.spent if each.site.cause in (WAITING_FOR_RANKS, BACKWARD)]
-    spun_s = rank.summary.waiting_s or 0.0
-    return spun_s + sum(each.cause_min_idle_s for each in lines), spun_s + sum(each.idle_s for each in lines)
+    causes, spun_s = (WAITING_FOR_RANKS, BACKWARD), rank.summary.waiting_s or 0.0
+    likely_s = sum(each.idle_s for each in rank.judged_lines if each.site.cause in causes)
+    return spun_s + rank.least_idle_s(lambda site: site.cause in causes), spun_s + likely_s
 
 
 def _why_slower(slowest: RankData, others: list[RankData]) -> str:
@@ -256,8 +234,8 @@ def _why_slower(slowest: RankData, others: list[RankData]) -> str:
     def lost_s(lines: Iterable[LocationTime]) -> float:
         return sum(each.idle_s if has_gpus else each.seconds for each in lines)
 
-    own = grouped(slowest.spent, lambda each: group_key(each.site))
-    theirs = [grouped(rank.spent, lambda each: group_key(each.site)) for rank in others[:32]]
+    own = grouped(slowest.judged_lines, lambda each: group_key(each.site))
+    theirs = [grouped(rank.judged_lines, lambda each: group_key(each.site)) for rank in others[:32]]
     excess_s = {
         key: lost_s(lines) - _median(lost_s(each.get(key, [])) for each in theirs) for key, lines in own.items()
     }

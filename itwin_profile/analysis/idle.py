@@ -1,6 +1,6 @@
 """Shares the GPU's idle time out among the lines of code. docs/idle-causes.md has the method."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from itwin_profile.analysis.excerpts import Estimate, PowerScale, estimate_idle_shares
 from itwin_profile.analysis.results import Cause
 from itwin_profile.analysis.traces import Array, Call, grouped
-from itwin_profile.recording.profile import TOP_LEVEL, CodeLocation, LocationTotals, from_known_keys
+from itwin_profile.recording.profile import GARBAGE_COLLECTION, START_UP, TOP_LEVEL, CodeLocation, LocationTotals, Sites
 
 # How likely an activity is to leave the GPU idle. It decides only what the sensors cannot.
 _PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "compute": 0.2}
@@ -37,57 +37,47 @@ class LocationTime(NamedTuple):
     estimated_idle_s: float  # the part of idle_s that is inferred from partly idle windows
     min_idle_s: float
     max_idle_s: float
-    # The least idle time at all lines of its cause. That can exceed the sum of their own least times.
-    cause_min_idle_s: float = 0.0
 
 
-def attribute(call: Call) -> list[LocationTime]:
+class Attribution:
     """Idle windows count for their lines. The idle time of partly idle windows is estimated, with a range."""
-    profile = call.stream.profile
-    sites = [
-        (CodeLocation(*each["site"]), from_known_keys(LocationTotals, each["totals"]))
-        for each in profile.get("sites", [])
-    ]
-    if not sites:
-        return []
-    idle_s = sum(totals.mixed_idle_s for _, totals in sites)
-    # Waiting for the GPU means that it has work, unless no other line has room for the idle time.
-    mixed_s = np.array([totals.mixed_s for _, totals in sites])
-    room_s = np.where([site.activity == "gpu_wait" for site, _ in sites], 0.0, mixed_s)
-    by_site = {site: estimate for estimate in (_estimates(call) if idle_s else ()) for site in estimate.sites}
-    shares, sds = np.array([by_site[site][1:] if site in by_site else (0.5, np.inf) for site, _ in sites]).T
-    priors = np.array([_prior(site, totals, profile.get("mixed_power_range_W")) for site, totals in sites])
 
-    # A fit that contradicts the utilisation is less sure than it claims.
-    sds *= next(
-        factor
-        for factor in (1, 2, 4, np.inf)
-        if factor == np.inf or _bound(room_s, shares, factor * sds).allows(idle_s)
-    )
-    likely, possible = _bound(room_s, shares, sds), _bound(room_s, shares, sds, _SDS_IN_RANGE)
-    weights = 1 / (1 + (sds / _PRIOR_SD) ** 2)
-    estimates_s = _fill(idle_s, room_s, weights * shares, 1 - weights, priors, *likely)
+    def __init__(self, call: Call, sites: Sites) -> None:
+        self._sites, self._mixed_idle_s = sites, sum(totals.mixed_idle_s for totals in sites.values())
+        self.lines = self._attribute(call) if sites else []
 
-    causes, spent = np.array([site.cause for site, _ in sites]), []
-    for index, (site, totals) in enumerate(sites):
-        estimate_s, is_own, is_same_cause = (
-            float(estimates_s[index]),
-            np.arange(len(sites)) == index,
-            causes == site.cause,
+    def least_idle_s(self, matches: Callable[[CodeLocation], bool]) -> float:
+        """What the readings prove of some lines together. That can exceed the sum of their own least times."""
+        if not (is_chosen := np.array([matches(site) for site in self._sites], bool)).any():
+            return 0.0
+        certain_s = sum(totals.idle_s for site, totals in self._sites.items() if matches(site))
+        return certain_s + self._likely.range_s(is_chosen, self._mixed_idle_s)[0]
+
+    def _attribute(self, call: Call) -> list[LocationTime]:
+        sites, idle_s = self._sites, self._mixed_idle_s
+        # Waiting for the GPU means that it has work, unless no other line has room for the idle time.
+        room_s = np.array([totals.mixed_s * (site.activity != "gpu_wait") for site, totals in sites.items()])
+        by_site = {site: estimate for estimate in (_estimates(call) if idle_s else ()) for site in estimate.sites}
+        shares, sds = np.array([by_site[site][1:] if site in by_site else (0.5, np.inf) for site in sites]).T
+        power_range_W = call.stream.profile.get("mixed_power_range_W")
+        priors = np.array([_prior(site, totals, power_range_W) for site, totals in sites.items()])
+
+        # A fit that contradicts the utilisation is less sure than it claims.
+        sds *= next(
+            factor
+            for factor in (1, 2, 4, np.inf)
+            if factor == np.inf or _bound(room_s, shares, factor * sds).allows(idle_s)
         )
-        least_s, most_s = possible.range_s(is_own, idle_s)
-        cause_least_s = likely.range_s(is_same_cause, idle_s)[0] if index == is_same_cause.argmax() else 0.0
-        figures_s = (min(least_s, estimate_s), max(most_s, estimate_s), cause_least_s)
-        spent.append(
-            LocationTime(
-                site,
-                totals.seconds,
-                totals.idle_s + estimate_s,
-                estimate_s,
-                *(totals.idle_s + each for each in figures_s),
-            )
-        )
-    return spent
+        self._likely, possible = _bound(room_s, shares, sds), _bound(room_s, shares, sds, _SDS_IN_RANGE)
+        weights = 1 / (1 + (sds / _PRIOR_SD) ** 2)
+        estimates_s = _fill(idle_s, room_s, weights * shares, 1 - weights, priors, *self._likely)
+        lines = []
+        for index, (site, totals) in enumerate(sites.items()):
+            estimate_s = float(estimates_s[index])
+            least_s, most_s = possible.range_s(np.arange(len(sites)) == index, idle_s)
+            bounds_s = (totals.idle_s + min(least_s, estimate_s), totals.idle_s + max(most_s, estimate_s))
+            lines.append(LocationTime(site, totals.seconds, totals.idle_s + estimate_s, estimate_s, *bounds_s))
+        return lines
 
 
 class _Bounds(NamedTuple):
@@ -164,12 +154,18 @@ def _prior(site: CodeLocation, totals: LocationTotals, power_range_W: list[float
 
 def group_key(site: CodeLocation) -> tuple[str, str]:
     """A function of the user's is one cause, whichever of its lines runs."""
+    if site.cause in (START_UP, GARBAGE_COLLECTION):
+        return site.cause, ""
     is_by_line = site.has_known_cause or site.cause == TOP_LEVEL
     return site.cause, site.location if is_by_line else site.location.rpartition(":")[0]
 
 
 def rank_causes(
-    spent: Iterable[LocationTime], duration_s: float, ranks: int = 1, idle_only: bool = True
+    spent: Iterable[LocationTime],
+    duration_s: float,
+    ranks: int = 1,
+    idle_only: bool = True,
+    sources: Mapping[str, str] = {},
 ) -> list[Cause]:
     """The longest first. Over several ranks the seconds are their mean, so that they compare with the duration."""
 
@@ -183,8 +179,9 @@ def rank_causes(
             by_line = grouped(items, lambda each: (each.site.location, each.site.inside))
             location, inside = max(by_line, key=lambda line: seconds_of(by_line[line]))
             is_estimate = idle_only and sum(each.estimated_idle_s for each in items) > _ESTIMATED_SHARE * seconds
-            bounds_s = _widened(items, ranks) if idle_only else (None, None)
-            causes.append(Cause(cause, location, seconds / ranks, inside or None, is_estimate, *bounds_s))
+            least_s, most_s = _widened(items, ranks) if idle_only else (None, None)
+            source = sources.get(inside or location) or None
+            causes.append(Cause(cause, location, seconds / ranks, inside or None, is_estimate, least_s, most_s, source))
     return sorted(causes, key=lambda cause: -cause.seconds)[:_MAX_CAUSES]
 
 

@@ -8,6 +8,7 @@ from itwin_profile.analysis.traces import Call
 from itwin_profile.common.units import format_duration, mean
 from itwin_profile.recording.events import Event
 from itwin_profile.recording.profile import MIN_COVERAGE, Usage
+from itwin_profile.recording.steps import GPUTimes, StepRecord
 
 
 @dataclass
@@ -58,6 +59,10 @@ def summarize_phases(calls: list[Call]) -> list[PhaseSummary]:
         for record in call.stream.profile.get("phases", []):
             if record["count"]:
                 tallies[tuple(record["path"])].add(call, record)
+    gpu_times_s: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))  # by path and rank
+    for call in calls:
+        for name, seconds in (StepRecord.from_profile(call.stream.profile).gpu_times or GPUTimes()).phases_s.items():
+            gpu_times_s[name][call.rank] += seconds
     has_energy = any(trace["covered_s"].any() for call in calls for trace in call.gpus)
     shortest_s = max((call.stream.profile.get("shortest_span_s", 0.0) for call in calls), default=0.0)
     order = {path: position for position, path in enumerate(tallies)}
@@ -68,9 +73,11 @@ def summarize_phases(calls: list[Call]) -> list[PhaseSummary]:
         count, reason = max(tally.counts.values()), None
         if not has_energy:
             reason = "no GPU energy was measured"
-        elif energy_J is None and tally.duration_s / count < 2 * shortest_s:
-            mean = format_duration(tally.duration_s / count)
-            reason = f"too short for the sensor: {mean} on average, and it needs {format_duration(shortest_s)}"
+        elif energy_J is None and (mean_s := tally.duration_s / count) < 2 * shortest_s:
+            needed = (
+                f"it needs {format_duration(shortest_s)}" if mean_s < 0.95 * shortest_s else "too much lies at its ends"
+            )
+            reason = f"too short for the sensor: {format_duration(mean_s)} on average, and {needed}"
         elif energy_J is None:
             reason = f"the sensor covered only {coverage:.0%} of it"
         utilization = tally.utilization_percent()
@@ -85,6 +92,7 @@ def summarize_phases(calls: list[Call]) -> list[PhaseSummary]:
                 utilization,
                 coverage,
                 reason,
+                mean(gpu_times_s[key].values()) if (key := "/".join(path)) in gpu_times_s else None,
             )
         )
     return summaries

@@ -7,8 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from itwin_profile.analysis.idle import LocationTime, attribute, rank_causes
+from itwin_profile.analysis.idle import LocationTime, rank_causes
 from itwin_profile.analysis.results import RankSummary, ratio, total
+from itwin_profile.analysis.stages import Stages
 from itwin_profile.analysis.traces import Call, Trace
 from itwin_profile.recording.events import OUTSIDE
 from itwin_profile.recording.profile import CodeLocation
@@ -25,7 +26,31 @@ class RankData:
 
     @cached_property
     def spent(self) -> list[LocationTime]:
-        return [each for call in self.calls for each in attribute(call)]
+        return [each for stages in self.stages for each in stages.whole]
+
+    @cached_property
+    def stages(self) -> list[Stages]:
+        return [Stages(call) for call in self.calls]
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        return {line: text for call in self.calls for line, text in call.stream.profile.get("sources", {}).items()}
+
+    @cached_property
+    def judged(self) -> list[Stages]:
+        """The calls that findings are about: those with a steady state, if any has one."""
+        return [each for each in self.stages if each.steady] or self.stages
+
+    @property
+    def judged_s(self) -> float:
+        return sum(each.judged_s for each in self.judged)
+
+    @cached_property
+    def judged_lines(self) -> list[LocationTime]:
+        return [line for each in self.judged for line in each.judged.lines]
+
+    def least_idle_s(self, matches: Callable[[CodeLocation], bool]) -> float:
+        return sum(each.judged.least_idle_s(matches) for each in self.judged)
 
     def seconds_where(self, matches: Callable[[CodeLocation], bool]) -> float:
         return sum(each.seconds for each in self.spent if matches(each.site))
@@ -101,7 +126,7 @@ class RankData:
             idle_s=max(1 - all_busy / 100 / all_seen_s, 0) * measured_s if measured_s else None,
             collective_s=self.seconds_where(lambda site: site.activity == "collective") if self.spent else None,
             steps=self.count("steps"),
-            idle=rank_causes(self.spent, self.duration_s),
+            idle=rank_causes(self.spent, self.duration_s, sources=self.sources),
             waiting_s=ratio(total([trace.waiting_s for trace in self.gpus]), gpus_per_call),
             unmeasured_s=self.duration_s - measured_s if measured_s else None,
         )

@@ -58,6 +58,7 @@ class PhaseSummary:
     gpu_utilization_percent: float | None
     coverage: float
     reason: str | None  # why there is no energy
+    gpu_time_s: float | None = None  # from CUDA events
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Cause:
     estimated: bool = False  # The stalls were shorter than the sensor's window.
     min_seconds: float | None = None
     max_seconds: float | None = None
+    source: str | None = None  # the text of the innermost line, with its string literals blanked
 
     @property
     def is_undecided(self) -> bool:
@@ -120,6 +122,36 @@ class Finding:
     seconds: float | None
     energy_J: float | None
     stack: list[str] | None = None
+    expected_speedup: float | None = None  # of the steady state, if the advice is followed
+    location: str | None = None  # the line to change,
+    source: str | None = None  # and its text
+    # What the speed-up would save in a job like this one:
+    saved_gpu_hours: float | None = None
+    saved_energy_J: float | None = None
+    saved_cost: float | None = None
+
+
+@dataclass(frozen=True)
+class Steady:
+    """A job's figures after its start-up and first steps, and up to its last step."""
+
+    steps: int
+    duration_s: float
+    step_time_s: float | None  # the median
+    step_time_p95_s: float | None
+    steps_per_s: float
+    samples_per_s: float | None
+    tokens_per_s: float | None
+    energy_per_step_J: float | None
+    energy_per_sample_J: float | None
+    energy_per_token_J: float | None
+    gpu_utilization_percent: float | None
+    mfu_percent: float | None
+    mfu_basis: str | None  # the peak that it is a share of, or why there is no figure
+    tensor_activity_percent: float | None
+    gpu_step_time_s: float | None  # the median, from CUDA events
+    noise_percent: float  # the standard error of the rates
+    time_spent: list[Cause]  # by the training thread
 
 
 @dataclass(frozen=True)
@@ -179,10 +211,17 @@ class Summary:
     name: str | None = None
     restarts: int = 0  # after a requeue, a kill or a failure
     knows_all_ranks: bool = True  # False where the job may have had ranks that nothing measured
+    startup_s: float | None = None  # until the first step; None with no steps
+    steady: Steady | None = None
+    gpu_cost: float | None = None  # at gpu_hour_price
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
-        return dict(_tidy(asdict(self)))
+        return to_json(self)
+
+
+def to_json(result: Any) -> dict[str, Any]:
+    return dict(_tidy(asdict(result)))
 
 
 def format_cause_time(cause: Cause) -> str:

@@ -22,7 +22,9 @@ from itwin_profile.analysis.results import (
     total,
     weighted_mean,
 )
+from itwin_profile.analysis.steady import summarize_steady
 from itwin_profile.analysis.traces import Call, grouped, load_call, span_s, without_overlap
+from itwin_profile.common.carbon import SOURCE, find_region
 from itwin_profile.common.units import JOULES_PER_KWH, format_duration, format_ranks
 from itwin_profile.errors import RecordingError
 from itwin_profile.recording.events import UNKNOWN_RANKS
@@ -32,6 +34,7 @@ from itwin_profile.recording.warmup import EPSILON_S
 from itwin_profile.settings import Settings
 
 _BUSY_ENOUGH = 0.9
+_LOW_TENSOR_PERCENT = 30  # Two jobs on H100s that both read 100% busy had 11% and 58%.
 _FIRST_WRITE_TIMEOUT_S = 2.0
 _MAX_DAMAGE_NOTES = 10
 _NOTED_SHARE, _NOTED_S = 0.05, 1.0
@@ -42,7 +45,7 @@ def load_calls(recording: Recording) -> list[Call]:
 
 
 def summarize(recording: Recording, prices: Mapping[str, Any] | None = None) -> Summary:
-    """`prices` overrides the recorded `carbon_intensity`, `electricity_price` and `pue`."""
+    """`prices` overrides the recorded `carbon_intensity`, the other prices, `pue` and `peak_tflops`."""
     return summarize_calls(recording.job_id, load_calls(recording), prices)
 
 
@@ -67,14 +70,17 @@ def summarize_calls(
     duration_s, energy_J = span_s(call.host for call in calls), total([gpu.energy_J for gpu in gpus])
     is_simulated = any(event["simulated"] for call in calls for event in call.stream.events("backend"))
     is_running = any(call.stream.is_live for rank in ranks for call in rank.calls if call not in rank.replaced)
+    sources = {line: text for rank in ranks for line, text in rank.sources.items()}
     spent = [each for rank in ranks for each in rank.spent]
-    idle = rank_causes(spent, duration_s, len(ranks))
-    time_spent = rank_causes(spent, duration_s, len(ranks), idle_only=False)
+    idle = rank_causes(spent, duration_s, len(ranks), sources=sources)
+    time_spent = rank_causes(spent, duration_s, len(ranks), idle_only=False, sources=sources)
     idle_s = weighted_mean([(rank.summary.idle_s, 1) for rank in ranks])
     steps = max((rank.count("steps") for rank in ranks), default=0)  # Ranks step together.
     samples, tokens = (sum(rank.count(what) for rank in ranks) for what in ("samples", "tokens"))
     cpu_energy_J = _cpu_energy_J(calls)
     latest = calls[-1].stream.start if calls else None
+    settings = _with_prices(latest.settings if latest else Settings(), prices or {})
+    gpu_hours = sum(gpu.duration_s for gpu in gpus) / 3600
     summary = Summary(
         job_id=job_id,
         complete=bool(ranks) and all(rank.summary.complete for rank in ranks) and (one_rank or not missing),
@@ -87,7 +93,7 @@ def summarize_calls(
         world_size=max((call.stream.start.rank.world_size for call in calls), default=0),
         missing_ranks=[] if one_rank else missing,
         duration_s=duration_s,
-        gpu_hours=sum(gpu.duration_s for gpu in gpus) / 3600,
+        gpu_hours=gpu_hours,
         gpu_energy_J=energy_J,
         gpu_utilization_percent=weighted_mean([(gpu.utilization_percent, gpu.duration_s) for gpu in gpus]),
         cpu_energy_J=cpu_energy_J,
@@ -102,27 +108,37 @@ def summarize_calls(
         energy_per_step_J=ratio(energy_J, steps),
         energy_per_sample_J=ratio(energy_J, samples),
         energy_per_token_J=ratio(energy_J, tokens),
-        footprint=_footprint(energy_J, cpu_energy_J, replace(latest.settings, **(prices or {}))) if latest else None,
+        footprint=_footprint(energy_J, cpu_energy_J, settings),
         gpus=gpus,
         ranks=[rank.summary for rank in ranks],
         phases=summarize_phases(calls),
         epochs=summarize_epochs(calls),
         idle=idle,
         time_spent=time_spent,
-        findings=[] if is_simulated else find(ranks, sees_whole_job=not missing),
+        findings=[] if is_simulated else find(ranks, not missing, settings.gpu_hour_price),
         quality=_quality(ranks, gpus, [] if one_rank else missing, is_running),
         waiting_s=weighted_mean([(rank.summary.waiting_s, 1) for rank in ranks]),
         unmeasured_s=weighted_mean([(rank.summary.unmeasured_s, 1) for rank in ranks]),
         gpu_energy_coverage=_energy_coverage(gpus, len(ranks), [] if one_rank else missing),
         warmup_s=max((call.host.skipped_s for call in calls), default=0.0),
         gpu_utilization_coverage=weighted_mean([(gpu.utilization_coverage, gpu.duration_s) for gpu in gpus]),
+        startup_s=max(
+            (each.startup_s for rank in ranks for each in rank.stages[:1] if each.startup_s is not None), default=None
+        ),
+        steady=summarize_steady(ranks, settings),
+        gpu_cost=ratio(settings.gpu_hour_price, 1, gpu_hours) if gpus else None,
         name=latest.job.name if latest else None,
         restarts=max((len(rank.replaced) for rank in ranks), default=0),
         knows_all_ranks=not any(
             event["kind"] == UNKNOWN_RANKS for call in calls for event in call.stream.events("incident")
         ),
     )
-    return replace(summary, verdict=_verdict(summary))
+    return replace(summary, verdict=_with_steady_state(_verdict(summary), summary))
+
+
+def _with_prices(settings: Settings, prices: Mapping[str, Any]) -> Settings:
+    """A region that is given now beats an intensity that was recorded."""
+    return replace(replace(settings, carbon_intensity=None) if "carbon_region" in prices else settings, **prices)
 
 
 def _energy_coverage(gpus: list[GPUSummary], ranks: int, missing: list[int]) -> float | None:
@@ -150,6 +166,8 @@ def _footprint(gpu_energy_J: float | None, cpu_energy_J: float | None, settings:
         settings.carbon_intensity,
         settings.electricity_price,
     )
+    region = find_region(settings.carbon_region or "") if intensity is None else None
+    intensity = region.g_per_kWh if region else intensity
     if energy_J is None or (intensity is None and price is None):
         return None
     kWh = energy_J / JOULES_PER_KWH * settings.pue
@@ -159,7 +177,12 @@ def _footprint(gpu_energy_J: float | None, cpu_energy_J: float | None, settings:
         kWh,
         None if intensity is None else kWh * intensity,
         None if price is None else kWh * price,
-        f"{counted}, times a PUE of {settings.pue:g}; not the rest of the node, the network, storage or manufacture",
+        f"{counted}, times a PUE of {settings.pue:g}; not the rest of the node, the network, storage or manufacture"
+        + (
+            f". The intensity is the mean of {region.names[0]} in {region.year}, {intensity:g} g/kWh, from {SOURCE}"
+            if region
+            else ""
+        ),
     )
 
 
@@ -203,6 +226,19 @@ def _verdict(summary: Summary) -> str:
         return f"GPU busy {1 - idle_share - waiting_share:.0%} {span}{waiting}.{rest}"
     causes = f": {listed(idle)}" + "." * is_partial if listed(idle) else "."
     return f"GPU idle {idle_share:.0%} {span}{waiting}{causes}{rest}"
+
+
+def _with_steady_state(verdict: str, summary: Summary) -> str:
+    steady, whole_s = summary.steady, summary.duration_s - (summary.unmeasured_s or 0.0)
+    if steady is None or steady.gpu_utilization_percent is None or summary.simulated or summary.idle_s is None:
+        return verdict
+    percent, tensor_percent = steady.gpu_utilization_percent, steady.tensor_activity_percent
+    if percent >= 100 * _BUSY_ENOUGH and tensor_percent is not None and tensor_percent < _LOW_TENSOR_PERCENT:
+        work = f"but its tensor cores were active only {tensor_percent:.0f}% of the time, so it does little work"
+        return f"{verdict.rstrip('.')}. In the steady state it read {percent:.0f}% busy, {work}."
+    if abs(percent / 100 - 1 + summary.idle_s / max(whole_s, EPSILON_S)) >= _NOTED_SHARE:
+        return f"{verdict.rstrip('.')}. In the steady state it was busy {percent:.0f}% of the time."
+    return verdict
 
 
 def _quality(ranks: list[RankData], gpus: list[GPUSummary], missing: list[int], is_running: bool) -> list[str]:

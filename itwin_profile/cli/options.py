@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from itwin_profile.recording.reader import Recording
 
 Command = Callable[..., None]
-PRICE_SETTINGS = ("carbon_intensity", "electricity_price", "pue")
+PRICE_SETTINGS = ("carbon_intensity", "carbon_region", "electricity_price", "gpu_hour_price", "pue", "peak_tflops")
 PROMETHEUS_SETTINGS = (
     "pods", "namespace", "node_names", "gpu_uuids", *(name for name in SETTING_NAMES if name.startswith("prometheus_")),
 )  # fmt: skip

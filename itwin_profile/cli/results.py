@@ -113,36 +113,52 @@ def compare(
     min_utilization: Annotated[
         float | None, typer.Option(min=0, max=100, help="Fail if a job after the first is less busy, in percent.")
     ] = None,
+    max_slowdown: Annotated[
+        float | None, typer.Option(help="Fail if a job's steady state is more than this many percent slower.")
+    ] = None,
+    per: Annotated[
+        str | None, typer.Option(help="step, sample or token: judge the steady state for each, and not the totals.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write plots to this HTML file.")] = None,
     as_json: AsJson = False,
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Compare jobs' time, energy and scaling; with a limit, as a CI gate."""
     from itwin_profile.analysis import comparison
+    from itwin_profile.analysis.results import to_json
     from itwin_profile.analysis.summary import summarize
-    from itwin_profile.views.tables import comparison_tables
+    from itwin_profile.views.tables import comparison_sentences, comparison_tables
     from itwin_profile.views.terminal import make_console, render_table
+    from itwin_profile.views.terminal import plain as plain_text
 
-    if len(jobs) < 2 and (min_utilization is None or max_energy_increase is not None):
+    if len(jobs) < 2 and (min_utilization is None or max_energy_increase is not None or max_slowdown is not None):
         raise ConfigError("compare needs two jobs or more")
-    if any(limit is not None and not math.isfinite(limit) for limit in (max_energy_increase, min_utilization)):
+    if any(
+        limit is not None and not math.isfinite(limit) for limit in (max_energy_increase, min_utilization, max_slowdown)
+    ):
         raise ConfigError("a limit must be a finite number")
+    if (per := per and per.lower().removesuffix("s")) not in (None, *comparison.UNITS):
+        raise ConfigError("--per must be step, sample or token")
     labelled = []
     for job in jobs:
         with open_job(job, tracking_uri) as recording:
             labelled.append((job, summarize(recording)))
-    rows = comparison.compare(labelled)
-    failures = comparison.failed_gates(rows, max_energy_increase, min_utilization)
+    rows = comparison.compare(labelled, per)
+    failures = comparison.failed_gates(rows, max_energy_increase, min_utilization, max_slowdown, per)
+    warnings = [warning for row in rows for warning in row.warnings]
     if as_json:
         plain = [{each.name: getattr(row, each.name) for each in fields(row)} for row in rows]
-        print(json.dumps({"jobs": plain, "failures": failures}, indent=2, default=lambda summary: summary.to_dict()))
+        print(json.dumps({"jobs": plain, "failures": failures, "warnings": warnings}, indent=2, default=to_json))
     else:
         make_console().print(*(render_table(table) for table in comparison_tables(rows) if table.rows))
+        make_console().print(*(plain_text(f"\n{sentence}") for sentence in comparison_sentences(rows)))
     if output is not None:
         from itwin_profile.views.report import write_comparison
 
         with writing(output):
             warn(f"wrote {write_comparison(rows, output)}")
+    for warning in warnings if per is None else ():
+        warn(f"warning: {warning}")
     for failure in failures:
         warn(f"FAILED: {failure}")
     raise typer.Exit(1 if failures else 0)

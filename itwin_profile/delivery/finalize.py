@@ -186,6 +186,8 @@ class JobFinalizer:
         with machine_lock(self.runs.job.run_id):
             self._view = (summary, calls) if write_totals(self._job_writer(), summary, calls) else None
         self.missing_ranks = summary.missing_ranks
+        if summary.failed and summary.world_size > 1:  # The others were killed for it, and may have said so later.
+            self.runs.end_job("raised", max(call.stream.ended_at for call in calls))
         if not summary.missing_ranks and not summary.running:
             write_run_totals(lambda start: SpanWriter(start, self._client, self._policy), calls, self.runs.job.run_id)
 

@@ -23,6 +23,14 @@ from itwin_profile.recording.reader import Stream
 _SHARE_TAG = "itwin_profile.share."
 _DESCRIBED_TAG = "itwin_profile.description"  # a checksum, which tells our description from the user's
 _MAX_DESCRIPTION_LENGTH = 4000
+_STEADY_FIGURES = (
+    "step_time_s",
+    "samples_per_s",
+    "tokens_per_s",
+    "energy_per_sample_J",
+    "energy_per_token_J",
+    "mfu_percent",
+)
 _CURVE_KEYS = ("job_gpu_power_W", "job_gpu_utilization_percent")
 _ORDER_KEY = "job_gpu_hours"  # Every job has it, so its step shows how much of the job the totals take in.
 
@@ -44,6 +52,7 @@ def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool
         "job_carbon_g": footprint.carbon_g if footprint else None,
         "job_cost": footprint.cost if footprint else None,
     }
+    values.update({f"job_{name}": getattr(summary.steady, name, None) for name in _STEADY_FIGURES})
     totals, run = _point(values, _share(calls), prefix), writer.client.get_run(writer.run.run_id)
     written = run.latest.get(prefix + _ORDER_KEY)
     order = (totals.step, totals.timestamp_ms)

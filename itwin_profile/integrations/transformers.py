@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.common.ranks import Rank, discover_rank
 from itwin_profile.errors import import_extra
-from itwin_profile.integrations.batches import count_samples, count_tokens
 from itwin_profile.integrations.callback_session import CallbackSession, never_raises, with_settings_signature
 from itwin_profile.integrations.tracking_config import LoggerSpec, TrackingConfig
 from itwin_profile.integrations.transformers_exits import ExitWatcher, clear_up_after_exceptions
 from itwin_profile.loggers.mlflow.target import MLflowTarget, resolve_target
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.monitor.phases import step
+from itwin_profile.monitor.batches import count_samples, count_tokens, precision_name
+from itwin_profile.monitor.phases import note_precision, step
 
 __all__ = ["GPUMonitorCallback"]
 
@@ -52,6 +52,7 @@ class GPUMonitorCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         self._mlflow = None
         self._start(args)
+        note_precision(_precision(args, model))
         self._inputs = _InputCounter(self._exits and self._exits.trainer, state)
 
     @never_raises
@@ -140,6 +141,14 @@ class GPUMonitorCallback(TrainerCallback):
         return TrackingConfig(self._mlflow, tuple(specs))
 
 
+def _precision(args: Any, model: Any) -> str | None:
+    if args.bf16 or args.fp16:
+        return "bf16" if args.bf16 else "fp16"
+    if args.deepspeed or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":  # They have settings of their own.
+        return None
+    return precision_name(str(getattr(model, "dtype", "")))
+
+
 class _InputCounter:
     """Counts what the trainer's `training_step` is given, because callbacks see no batches.
 
@@ -150,7 +159,8 @@ class _InputCounter:
     def __init__(self, trainer: Any, state: Any) -> None:
         self._samples = self._tokens = 0
         self._job_tokens = state.num_input_tokens_seen
-        self._undo = ExitStack()
+        self._undo, self._trainer = ExitStack(), trainer
+        self._flops: float | None = None  # The first step's are left out, and no steady state has that.
         if (training_step := getattr(trainer, "training_step", None)) is None:
             return
 
@@ -169,15 +179,20 @@ class _InputCounter:
             self._undo.callback(vars(trainer).pop, "training_step", None)
         trainer.training_step = counted_step
 
-    def take(self, args: Any, state: Any) -> tuple[int, int]:
-        """This rank's samples and tokens since the last step."""
+    def take(self, args: Any, state: Any) -> tuple[int, int, float]:
+        """This rank's samples, tokens and FLOPs since the last step."""
         samples, tokens = self._samples or args.train_batch_size * args.gradient_accumulation_steps, self._tokens
         before, now = self._job_tokens, state.num_input_tokens_seen
         if now > before:  # Shared out so that the ranks' parts add up to the trainer's count.
             rank, ranks = args.process_index, args.world_size
             tokens = (now + rank) // ranks - (before + rank) // ranks
         self._samples, self._tokens, self._job_tokens = 0, 0, now
-        return samples, tokens
+        flops_before, self._flops = self._flops, self._count_flops(state, args.world_size)
+        return samples, tokens, 0.0 if flops_before is None else max(self._flops - flops_before, 0.0)
+
+    def _count_flops(self, state: Any, ranks: int) -> float:
+        """The trainer moves its rank's count into that of all ranks whenever it logs."""
+        return float(state.total_flos / ranks + getattr(self._trainer, "current_flos", 0))
 
     def close(self) -> None:
         self._undo.close()

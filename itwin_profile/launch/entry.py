@@ -9,11 +9,11 @@ import sys
 import sysconfig
 from typing import NamedTuple
 
+from itwin_profile.common.imports import before_import
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.common.ranks import launcher_rank
 from itwin_profile.launch import hooks
 from itwin_profile.launch.config import LaunchConfig
-from itwin_profile.launch.imports import before_import
 from itwin_profile.launch.shadowing import forget_shadowed
 
 # By command or top-level module. They start ranks, or serve them, and train nothing themselves.

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from itwin_profile.common.imports import after_import
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.common.ranks import Rank, discover_rank, is_ray_worker, rank_in_group
 from itwin_profile.launch.config import LaunchConfig, entry_environment
 from itwin_profile.launch.exits import Exit, call_at_exit
-from itwin_profile.launch.imports import after_import
 from itwin_profile.launch.trainers import follow_trainers
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from itwin_profile.common.imports import after_import
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.launch.config import LaunchConfig
-from itwin_profile.launch.imports import after_import
 
 _LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINER_MODULES = [*(f"{package}.trainer.trainer" for package in _LIGHTNING_PACKAGES), "transformers.trainer"]

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 
 _running: dict[int, "GPUMonitor"] = {}  # by the thread that started each
 _unstopped: set["GPUMonitor"] = set()  # also those that are stopping
-os.register_at_fork(after_in_child=lambda: (_running.clear(), _unstopped.clear()))
+os.register_at_fork(after_in_child=_running.clear)
+os.register_at_fork(after_in_child=_unstopped.clear)
 
 
 def running_monitor() -> "GPUMonitor | None":

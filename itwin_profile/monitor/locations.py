@@ -3,6 +3,7 @@
 import linecache
 import os
 import re
+import sys
 import sysconfig
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,7 +13,9 @@ from typing import NamedTuple
 from itwin_profile.recording.profile import (
     BACKWARD,
     CHECKPOINTING,
+    COMPILATION,
     DATA_LOADING,
+    START_UP,
     TOP_LEVEL,
     WAITING_FOR_RANKS,
     CodeLocation,
@@ -20,7 +23,7 @@ from itwin_profile.recording.profile import (
 
 # Matched against "<file>:<function>". The first cause with a matching frame anywhere in the stack wins.
 _CAUSES = {
-    "compilation": r"/torch/_dynamo/convert_frame\.py|/torch/_inductor/(compile_fx|async_compile)\.py|/triton/compiler/"
+    COMPILATION: r"/torch/_dynamo/convert_frame\.py|/torch/_inductor/(compile_fx|async_compile)\.py|/triton/compiler/"
     r"|/torch/jit/_(script|trace)\.py:(script|trace)$|/jax/_src/compiler\.py",
     WAITING_FOR_RANKS: r"/torch/distributed/(distributed_c10d|c10d_logger)\.py|/horovod/torch/mpi_ops|/deepspeed/comm/",
     DATA_LOADING: r"/torch/utils/data/|/accelerate/data_loader\.py|/loops/fetchers\.py|/nvidia/dali/"
@@ -37,7 +40,15 @@ _COMPUTE = {
 }
 # These have no Python frame, so only the calling line shows them.
 _WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|synchronize|block_until_ready)\(")
-_WRAPPERS = re.compile(r"/(tqdm/|contextlib\.py|torch/utils/_contextlib\.py|itwin_profile/phases\.py)")
+_WAITING_FUNCTIONS = {"item", "cpu", "tolist", "synchronize", "block_until_ready", "__float__", "__bool__"}
+_WRAPPERS = re.compile(r"/(tqdm/|contextlib\.py|torch/utils/_contextlib\.py|itwin_profile/monitor/)")
+# What calls the user's own hooks, autograd functions and optimisers.
+_CALLERS = {
+    BACKWARD: re.compile(r"/torch/autograd/(graph|function|__init__)\.py"),
+    "optimizer step": re.compile(r"/torch/optim/optimizer\.py:wrapper$"),
+}
+_LITERAL_OR_COMMENT = re.compile(r"""(\"{3}|'{3}|["'])(?:\\.|(?!\1).)*(?:\1|$)|\s*#.*""")
+_MAX_SOURCE_LENGTH = 160
 # Code that a compiler or `exec` made. Inductor and Triton name their files by hash, in a folder that users can move.
 _GENERATED = re.compile(
     r"^<(?!stdin>|console>|cell |ipython-input-|python-input-|command-)|/torchinductor_|/c[a-z2-7]{51}\.py$"
@@ -61,7 +72,20 @@ class Frame(NamedTuple):
 
     @property
     def location(self) -> str:
-        return f"{os.path.basename(self.code.co_filename)}:{self.line}"
+        return f"{_short_name(self.code.co_filename)}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        """The line's text. String literals and comments may hold secrets, and are left out."""
+        text = linecache.getline(self.code.co_filename, self.line).strip()[: 10 * _MAX_SOURCE_LENGTH]
+        return _LITERAL_OR_COMMENT.sub(lambda found: '"..."' if found[1] else "", text)[:_MAX_SOURCE_LENGTH]
+
+
+def _short_name(filename: str) -> str:
+    """A notebook's cell goes by its number."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda name: None)(filename)
+    return " ".join(cell) if cell else os.path.basename(filename)
 
 
 @lru_cache(maxsize=4096)
@@ -77,13 +101,22 @@ def _cause_of(frame_name: str) -> str | None:
     return next((cause for cause, pattern in _PATTERNS.items() if pattern.search(frame_name)), None)
 
 
+def users_frame(frames: Sequence[Frame]) -> Frame:
+    """The innermost of the user's own, or else the innermost."""
+    return next((frame for frame in frames if _is_users(frame.code.co_filename)), frames[0])
+
+
 def classify(frames: Sequence[Frame]) -> CodeLocation:
     """`frames` run from the innermost outwards."""
+    waits = next((depth for depth, frame in enumerate(frames[:-1]) if frame.code.co_name not in _WAITING_FUNCTIONS), 0)
+    frames = frames[waits:]  # A wait counts for the line that asked for it.
     users = [depth for depth, frame in enumerate(frames) if _is_users(frame.code.co_filename)]
     # Where all code is installed, the nearest thing to the user's line is whatever called torch.
     written = [depth for depth, frame in enumerate(frames) if not _GENERATED.search(frame.code.co_filename)]
     own_depth = next(iter(users or [depth for depth in written if "/torch/" not in frames[depth].name] or written), 0)
     own, called = frames[own_depth], frames[: own_depth if users else None]
+    if any(frame.code.co_filename.startswith("<frozen importlib") for frame in called):
+        return CodeLocation("host", START_UP, own.location)
     causes = [_cause_of(frame.name) for frame in frames]
     for cause in _CAUSES:
         if depths := [depth for depth, each in enumerate(causes) if each == cause]:
@@ -93,9 +126,7 @@ def classify(frames: Sequence[Frame]) -> CodeLocation:
 
     function = TOP_LEVEL if own.code.co_name == "<module>" else _RESUMED_FUNCTION.sub(r"\1", own.code.co_name)
     innermost = frames[0]
-    if innermost.code.co_name == "synchronize" or _WAITS_FOR_GPU.search(
-        linecache.getline(innermost.code.co_filename, innermost.line)
-    ):
+    if waits or _WAITS_FOR_GPU.search(linecache.getline(innermost.code.co_filename, innermost.line)):
         return CodeLocation("gpu_wait", function, own.location)
     is_in_model = any("/torch/nn/modules/module.py" in frame.name for frame in frames[own_depth:])
     for frame in called:  # The innermost library decides: MLflow's autologging, say, wraps all of training.
@@ -104,6 +135,10 @@ def classify(frames: Sequence[Frame]) -> CodeLocation:
         for name, pattern in _COMPUTE.items():
             if pattern.search(frame.name):
                 return CodeLocation("compute", function if is_in_model else name, own.location)
+    caller = next((frame for depth, frame in enumerate(frames) if depth > own_depth and depth not in users), own)
+    for name, pattern in _CALLERS.items():
+        if pattern.search(caller.name):
+            return CodeLocation("compute", name, own.location)
     return CodeLocation("compute" if is_in_model else "host", function, own.location)
 
 

@@ -10,10 +10,15 @@ import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from time import monotonic
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from itwin_profile.common.threads import RLock
+from itwin_profile.monitor.steps import StepCounter
+from itwin_profile.recording.steps import StepRecord
 from itwin_profile.sampler.protocol import PhasePath, Progress, Span
+
+if TYPE_CHECKING:
+    from itwin_profile.monitor.cuda_events import CudaTimer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,6 +29,7 @@ MIN_SPAN_S = 0.1
 
 MAX_PHASES, MAX_DEPTH = 1000, 16  # Further phases count as OTHER_PHASES.
 OTHER_PHASES = "(other phases)"
+_MAX_FLOPS = 1e30
 
 
 class _Node:
@@ -42,11 +48,12 @@ class _Node:
 class PhaseTracker:
     """Counts the phases and steps of one measured call. Threads with no monitor of their own use the oldest."""
 
-    def __init__(self) -> None:
+    def __init__(self, auto_steps: bool = False, timer: "CudaTimer | None" = None) -> None:
         self.lock = RLock()  # A signal handler may mark a phase too.
         self.root, self.is_closed = _Node((), None), False
-        self.steps = self.samples = self.tokens = 0
-        self.last_step_at = 0.0
+        self.counter, self.timer = StepCounter(auto_steps), timer
+        self.auto_steps: Any = None  # the state of `auto_steps.py`
+        self.worker_address: str | None = None  # to which DataLoader workers send their stack samples
         self.ended: list[Span] = []
         self._nodes: list[_Node] = []
 
@@ -71,18 +78,32 @@ class PhaseTracker:
 
     def span(self, node: _Node, end: float) -> Span:
         start, steps, samples, tokens = node.entered
-        return Span(node.path, node.spans, start, end, self.steps - steps, self.samples - samples, self.tokens - tokens)
+        counter = self.counter
+        counts = (counter.steps - steps, counter.samples - samples, counter.tokens - tokens)
+        steps, samples, tokens = (max(count, 0) for count in counts)  # `step` may have taken over meanwhile.
+        return Span(node.path, node.spans, start, end, steps, samples * counter.knows_samples, tokens)
 
     def totals(self) -> Progress:
         with self.lock:
             tallies = {node.path: (node.count, node.seconds) for node in self._nodes}
-            return Progress(self.steps, self.samples, self.tokens, self.last_step_at, tallies)
+            counter = self.counter
+            samples, tokens = (count * counter.knows_samples for count in (counter.samples, counter.tokens))
+            return Progress(counter.steps, samples, tokens, counter.last_step_at, tallies)
 
     def collect(self, now: float) -> Progress:
         """The totals, the open spans, and the spans that have ended since the last call."""
         with self.lock:
             progress = self.totals()
             progress.ended, self.ended = self.ended, []
+            counter, gpu_times = self.counter, self.timer.times() if self.timer else None
+            progress.flops, progress.batches, progress.is_automatic = (
+                counter.flops,
+                counter.batches,
+                counter.is_automatic,
+            )
+            progress.record = StepRecord(
+                counter.first[:], [], dict(counter.bins), {}, 0.0, counter.precision, counter.loader, gpu_times
+            )
             progress.running = [self.span(node, now) for node in self._nodes if node.open and node.entered[0] <= now]
         return progress
 
@@ -101,6 +122,17 @@ _innermost: ContextVar[tuple[str, _Node, PhaseTracker, Any] | None] = ContextVar
 
 def _oldest_tracker() -> PhaseTracker | None:
     return next(iter(_open_trackers[:1]), None)
+
+
+def current_tracker() -> PhaseTracker | None:
+    tracker = _this_thread.tracker
+    return _oldest_tracker() if tracker is None or tracker.is_closed else tracker
+
+
+def note_precision(precision: str | None) -> None:
+    """Say in which precision the matrix products run: bf16, fp16, tf32, fp32 or fp8."""
+    if precision and (tracker := current_tracker()) is not None:
+        tracker.counter.precision = precision
 
 
 def _remove_outer(name: str) -> Any:
@@ -152,7 +184,10 @@ class phase:  # noqa: N801 - used as a function is
             node = parent.children.get(self._name) or tracker.child(parent, self._name)
             node.open += 1
             if node.open == 1:
-                node.entered = (monotonic(), tracker.steps, tracker.samples, tracker.tokens)
+                counter = tracker.counter
+                node.entered = (monotonic(), counter.steps, counter.samples, counter.tokens)
+                if tracker.timer is not None:
+                    tracker.timer.enter(node.path)
         self._entry = entry = (self._name, node, tracker, outer)
         _innermost.set(entry)
 
@@ -176,6 +211,8 @@ class phase:  # noqa: N801 - used as a function is
                     tracker.ended.append(tracker.span(node, now))
                 node.seconds += now - node.entered[0]
                 node.spans += 1
+                if tracker.timer is not None:
+                    tracker.timer.leave(node.path)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
@@ -186,19 +223,21 @@ class phase:  # noqa: N801 - used as a function is
         return marked
 
 
-def step(samples: int = 0, tokens: int = 0) -> None:
-    """Count one training step of this rank, and what it consumed. Does nothing while no monitor runs."""
-    if not _open_trackers:
+def step(samples: int = 0, tokens: int = 0, flops: float = 0) -> None:
+    """Count one training step of this rank, with what it consumed and computed. Does nothing while no monitor runs.
+
+    The first call takes over from the automatic count.
+    """
+    if not _open_trackers or (tracker := current_tracker()) is None:
         return
-    tracker = _this_thread.tracker
-    if (tracker is None or tracker.is_closed) and (tracker := _oldest_tracker()) is None:
-        return
-    samples, tokens = int(samples or 0), int(tokens or 0)  # Tensors and NumPy scalars must not reach the sampler.
+    # Tensors and NumPy scalars must not reach the sampler.
+    samples, tokens, flops = int(samples or 0), int(tokens or 0), float(flops or 0)
     with tracker.lock:
-        tracker.steps += 1
-        tracker.samples += samples
-        tracker.tokens += tokens
-        tracker.last_step_at = monotonic()
+        if tracker.counter.is_automatic:
+            tracker.counter.take_over()
+        tracker.counter.add(samples, tokens, flops if 0 < flops < _MAX_FLOPS else 0.0)
+        if tracker.timer is not None:
+            tracker.timer.step(tracker.counter.steps)
 
 
 def _forget_trackers() -> None:

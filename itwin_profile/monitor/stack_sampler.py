@@ -1,18 +1,21 @@
 """Samples the training thread's Python stack from inside its process, which needs no privileges."""
 
+import math
 import random
 import sys
 import time
 import traceback
+from collections import deque
 from itertools import islice
 from types import FrameType
 
 from itwin_profile.monitor.locations import Frame, classify
-from itwin_profile.recording.profile import DENSE_SAMPLE_PERIOD_S, CodeLocation
+from itwin_profile.recording.profile import DENSE_SAMPLE_PERIOD_S, GARBAGE_COLLECTION, CodeLocation
 from itwin_profile.sampler.protocol import StackSample
 
 _MIN_PERIOD_S, _MAX_PERIOD_S = 0.065, 0.5  # Each sample takes the interpreter from training for about 0.25 ms.
 _SAMPLES_WANTED = 400  # The period grows with the call's age: a long call has samples enough.
+_MIN_COLLECTION_S = 0.002
 _MAX_CACHED_STACKS = 5000
 _MAX_DEPTH = 200  # A deeper stack is named by its inner frames.
 
@@ -30,18 +33,46 @@ class StackSampler:
         self.is_dense = False  # The sampler asks for this while it cannot tell the lines of a step apart.
         self.has_seen_spawn = False  # whether the thread has waited for ranks that it started
         self._random = random.Random()  # Not the global one, whose sequence the user may have seeded.
+        self._collecting_since = math.inf
+        self._collections: deque[tuple[float, float]] = deque(maxlen=1000)
+        self._new_sources: dict[str, str] = {}
         self._samples: list[StackSample] = []
         self._sites: dict[tuple[int, ...], tuple[CodeLocation, list[Frame]]] = {}
 
     def sample(self) -> None:
         frame, now = sys._current_frames().get(self._thread_id), time.monotonic()
+        while frame is not None and frame.f_code is self.note_collection.__code__:
+            frame = frame.f_back
         if frame is not None:
-            self._samples.append(StackSample(now, now - self._sampled_at, self._site(frame)))
+            site = self._site(frame)
+            paused_s = self._sample_collections(site)
+            self._samples.append(StackSample(now, max(now - self._sampled_at - paused_s, 0.0), site))
         period_s = sample_period_s(now - self._origin, self.is_dense)
         # At a random point of each slot, so as not to beat with a loop of the same period.
         slot_start = max(self._slot_end, now)
         self._sampled_at, self._slot_end = now, slot_start + period_s
         self.due = slot_start + self._random.uniform(0, period_s)
+
+    def note_collection(self, phase: str, details: object) -> None:
+        """For `gc.callbacks`. No stack can be sampled during a collection, so long ones are timed."""
+        if phase == "start":
+            self._collecting_since = time.monotonic()
+        elif (now := time.monotonic()) - self._collecting_since > _MIN_COLLECTION_S:
+            self._collections.append((max(self._collecting_since, self._sampled_at), now))
+
+    def take_sources(self) -> dict[str, str]:
+        """The text of each line that has been seen since the last call."""
+        sources, self._new_sources = self._new_sources, {}
+        return sources
+
+    def _sample_collections(self, after: CodeLocation) -> float:
+        """Add the samples that the collections since the last one have held up. Returns their seconds."""
+        site, total_s = CodeLocation("host", GARBAGE_COLLECTION, after.inside or after.location), 0.0
+        for start, end in [self._collections.popleft() for _ in range(len(self._collections))]:
+            count = min(math.ceil((end - start) / DENSE_SAMPLE_PERIOD_S), 100)
+            each_s, total_s = (end - start) / max(count, 1), total_s + end - start
+            self._samples += [StackSample(start + (number + 0.5) * each_s, each_s, site) for number in range(count)]
+        return total_s
 
     def take(self) -> list[StackSample]:
         samples, self._samples = self._samples, []
@@ -67,5 +98,7 @@ class StackSampler:
                 Frame(each.f_code, line or 0) for each, line in islice(traceback.walk_stack(innermost), _MAX_DEPTH)
             ]
             self.has_seen_spawn |= any(each.name.endswith("/torch/multiprocessing/spawn.py:join") for each in frames)
-            known = self._sites[tuple(key)] = (classify(frames), frames)
+            known = self._sites[tuple(key)] = ((site := classify(frames)), frames)
+            lines = (each for each in reversed(frames) if each.location in (site.location, site.inside))
+            self._new_sources.update({each.location: each.source for each in lines})
         return known[0]

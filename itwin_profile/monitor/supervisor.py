@@ -3,6 +3,7 @@
 The training thread only ever waits for this one, and only for a bounded time.
 """
 
+import gc
 import itertools
 import math
 import os
@@ -20,6 +21,9 @@ from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import Event, Thread, Wakeup
 from itwin_profile.loggers.entries import Entry
 from itwin_profile.loggers.mlflow.client import credentials
+from itwin_profile.monitor import auto_steps
+from itwin_profile.monitor.cuda_events import CudaTimer
+from itwin_profile.monitor.loader_workers import WorkerSamples
 from itwin_profile.monitor.phases import PhaseTracker
 from itwin_profile.monitor.stack_sampler import StackSampler
 from itwin_profile.monitor.torch_devices import TorchDevices
@@ -86,7 +90,8 @@ class Supervisor:
         self.gpu_use = GPUUse.NONE
         self.config: SamplerConfig | None = None
         self.done: Done | None = None
-        self._phases = PhaseTracker()
+        self._phases = PhaseTracker(settings.auto_steps, CudaTimer() if settings.cuda_events else None)
+        self._workers = WorkerSamples()
         self._torch_devices = TorchDevices()
         self._attached: dict[str, Attach] = {}
         self._relays: dict[str, list[Callable[[Entry], None]]] = {}
@@ -108,12 +113,17 @@ class Supervisor:
 
     def start(self, training_thread: int) -> None:
         self._phases.open()
+        self._phases.worker_address = self._workers.address if self._settings.idle_causes else None
+        if self._settings.auto_steps and self._tree is None:
+            auto_steps.install()
         try:
             self._thread = Thread(self._run)
             self._is_ready.wait(self._settings.start_timeout)
         finally:
             self.begin = Begin(time.monotonic(), time.time())
             self._stacks = StackSampler(training_thread, self.begin.at)
+            if self._settings.idle_causes:
+                gc.callbacks.append(self._stacks.note_collection)
             self._has_begun.set()
 
     def attach(self, message: Attach, relay: Callable[[Entry], None] | None = None) -> None:
@@ -140,6 +150,8 @@ class Supervisor:
         """With `hands_over`, it returns once the recording is closed, and the sampler does the rest by itself."""
         self._ended_at, self._outcome, self._hands_over = time.monotonic(), outcome, hands_over
         self._phases.close()
+        with suppress(ValueError, AttributeError):  # It was never added.
+            gc.callbacks.remove(self._stacks.note_collection)
         self._is_ending.set()
         self._wake.set()
         try:
@@ -170,6 +182,7 @@ class Supervisor:
             while not self._is_ending.wait(1.0):
                 self._phases.collect(time.monotonic())
         finally:
+            self._workers.close()
             if self._hands_over and self._sampler is not None:
                 self._sampler.release()
             else:
@@ -268,7 +281,10 @@ class Supervisor:
         marks = [self._marks.popleft() for _ in range(sum(mark.at <= now for mark in list(self._marks)))]
         edges = [self._run_edges.popleft() for _ in range(len(self._run_edges))]
         update = Update(now, progress, samples, stack, self._torch_devices.look(), marks=marks, run_edges=edges)
-        return update._replace(has_unmeasured_ranks=self._has_unmeasured_ranks())
+        sources = {**self._stacks.take_sources(), **self._workers.receive()}
+        return update._replace(
+            has_unmeasured_ranks=self._has_unmeasured_ranks(), sources=sources, worker_lines=dict(self._workers.seconds)
+        )
 
     def _has_unmeasured_ranks(self) -> bool:
         with suppress_and_log("torch does not tell its process group"):

@@ -23,6 +23,9 @@ CHECKPOINTING = "checkpointing"
 WAITING_FOR_RANKS = "waiting for other ranks"
 BACKWARD = "backward pass"
 TOP_LEVEL = "top-level code"
+START_UP = "start-up"
+COMPILATION = "compilation"
+GARBAGE_COLLECTION = "garbage collection"
 DENSE_SAMPLE_PERIOD_S = 0.02
 MAX_DENSE_SAMPLE_GAP_S = 0.09
 
@@ -38,7 +41,7 @@ class CodeLocation(NamedTuple):
     @property
     def has_known_cause(self) -> bool:
         """Whether `cause` names a kind of work, and not one of the user's functions."""
-        return self.cause in (CHECKPOINTING, "logging", "compilation") or (
+        return self.cause in (START_UP, "logging", CHECKPOINTING, COMPILATION) or (
             " " in self.cause and self.cause != TOP_LEVEL
         )
 
@@ -71,6 +74,17 @@ class LocationTotals:
     # Only in recordings without excerpts: instantaneous readings taken while the thread was here, in such windows.
     power_readings: int = 0
     power_sum_W: float = 0.0
+
+
+Sites = dict[CodeLocation, LocationTotals]
+
+
+def sites_to_json(sites: Sites) -> list[dict[str, Any]]:
+    return [{"site": site, "totals": asdict(totals)} for site, totals in sites.items()]
+
+
+def sites_from_json(entries: list[dict[str, Any]]) -> Sites:
+    return {CodeLocation(*each["site"]): from_known_keys(LocationTotals, each["totals"]) for each in entries}
 
 
 @dataclass(frozen=True)

@@ -68,12 +68,23 @@ _SENSORS = _record(
     read_cost_s=_map(_AMOUNT),
     power_swing_W=_AMOUNT,
 )
+_SITES = _list(
+    _record({"site": _LOCATION, "totals": _record({}, **{each.name: _AMOUNT for each in fields(LocationTotals)})})
+)
+_STEP_MARKS = _list(_list(_number(-60, 1e40), 5, 5))
+_BINS = _map(_COUNT, lambda key: _is_digits(key) and int(key) < 5000)
+_STEP_RECORD = _record(
+    {"first": _STEP_MARKS, "marks": _STEP_MARKS, "step_bins": _BINS, "usage": _USAGE, "metered_s": _AMOUNT},
+    precision=_NAME,
+    loader=_or_null(
+        _record(workers=_COUNT, cores=_number(0.01, 1e6), first_batch_wait_s=_AMOUNT, other_wait_s=_AMOUNT)
+    ),
+    gpu_times=_or_null(_record(step_bins=_BINS, phases_s=_map(_AMOUNT), loading_s=_AMOUNT)),
+)
 _TOTALS = {
     **_PROGRESS,
     "phases": _list(_record({"path": _PATH, "count": _COUNT, "seconds": _AMOUNT, "usage": _USAGE})),
-    "sites": _list(
-        _record({"site": _LOCATION, "totals": _record({}, **{each.name: _AMOUNT for each in fields(LocationTotals)})})
-    ),
+    "sites": _SITES,
 }
 _ENTRIES = {
     "Metrics": _record(
@@ -152,6 +163,10 @@ _EVENTS: dict[str, Check] = {
         **_TOTALS,
         shortest_span_s=_AMOUNT,
         excerpts_s=_AMOUNT,
+        step_record=_STEP_RECORD,
+        stage_sites=_map(_SITES),
+        worker_lines=_map(_AMOUNT),
+        sources=_map(_TEXT),
         devices=_map(_record({"power": _POWER, "sensors": _SENSORS})),
         lowest_power_W=_map(_FIGURE),
         mixed_power_range_W=_or_null(lambda pair: pair == [] or _list(_AMOUNT, 2, 2)(pair)),

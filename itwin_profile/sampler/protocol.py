@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from itwin_profile.backends.selection import TorchDevice
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.recording.profile import CodeLocation
+from itwin_profile.recording.steps import StepRecord
 from itwin_profile.settings import Settings
 
 if TYPE_CHECKING:
@@ -47,6 +48,10 @@ class Progress:
     tallies: dict[PhasePath, tuple[int, float]] = field(default_factory=dict)  # count, seconds
     ended: list[Span] = field(default_factory=list)
     running: list[Span] = field(default_factory=list)
+    flops: float = 0.0
+    batches: int = 0
+    is_automatic: bool = False  # whether the steps are those of the optimisers, as against the script's own
+    record: StepRecord = field(default_factory=StepRecord)  # as far as the trainer knows it
 
 
 class StackSample(NamedTuple):
@@ -140,6 +145,8 @@ class Update(NamedTuple):
     marks: Sequence[Mark] = ()
     credentials: Mapping[str, str | None] = {}  # variables that have changed in the trainer; None where unset
     run_edges: Sequence[RunEdge] = ()
+    sources: Mapping[str, str] = {}  # the text of each line that is new
+    worker_lines: Mapping[str, float] = {}  # the seconds that DataLoader workers have spent at each line
     has_unmeasured_ranks: bool = False
     hands_over: bool = False  # in the last update: the trainer does not wait, and the sampler finalizes the job
 

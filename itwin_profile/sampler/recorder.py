@@ -27,6 +27,7 @@ from itwin_profile.sampler.totals.call import CallTotals
 from itwin_profile.sampler.totals.idle import IdleTracker
 from itwin_profile.sampler.totals.phases import PhaseTotals
 from itwin_profile.sampler.totals.stalls import StallDetector
+from itwin_profile.sampler.totals.steps import StepTotals
 
 if TYPE_CHECKING:
     from itwin_profile.backends.host import HostReading, HostSource
@@ -78,6 +79,7 @@ class Recorder:
         epoch_starts_s = {each["start_s"] for each in map(events.decode, recorded) if each and each["event"] == "epoch"}
         self._phases = PhaseTotals(begin, self.event_log, self._last_profile, epoch_starts_s)
         self._idle = IdleTracker(begin.at, self.event_log, self._last_profile)
+        self._steps = StepTotals(begin.at, self._last_profile)
         self._stalls = StallDetector(begin.at, self._settings.stall_timeout, self.event_log)
         self._written_s = self._profile_due_s = 0.0
         if config.resumes:
@@ -94,7 +96,8 @@ class Recorder:
     def observe(self, update: Update) -> None:
         self.devices.follow_torch(update.torch_devices)
         self._phases.add(update.progress)
-        self._idle.add(update.stack_samples)
+        self._steps.add(update.progress)
+        self._idle.add(update)
         self._marks.extend(update.marks)
         self._run_edges.extend(update.run_edges)
         if update.has_unmeasured_ranks and not self._has_noted_ranks:
@@ -172,6 +175,7 @@ class Recorder:
             usage = {history.number: history.cut(at).usage for history in histories}
             self.event_log.event("run", **edge, elapsed_s=max(at - self._origin, 0), sampler=os.getpid(), usage=usage)
         self._phases.settle(histories, until)
+        self._steps.settle(histories, until)
         self._idle.settle([] if self.devices.is_simulated else histories, until)  # Made-up idleness has no cause.
 
     def _end_intervals(self, elapsed_s: float) -> float:
@@ -206,7 +210,9 @@ class Recorder:
         devices = {history.number: history.profile() for history in histories}
         content = {
             **self._phases.snapshot(histories),
+            **self._steps.snapshot(),
             **self._idle.snapshot(),
+            **self._idle.details(),
             **self._totals.snapshot(self.writer.samples.size),
         }
         self.writer.profile({"elapsed_s": elapsed_s, "devices": devices, **content})

@@ -61,20 +61,33 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
             with_coverage(format_percent(summary.gpu_utilization_percent), summary.gpu_utilization_coverage),
         ),
     ]
-    footprint = summary.footprint
+    footprint, steady = summary.footprint, summary.steady
+    rates, label = (steady, ", steady") if steady else (summary, "")
+    if steady:
+        figures.append(("Start-up", format_duration(summary.startup_s)))
+        figures.append(
+            ("Step time (95% under)", f"{_step_time(steady.step_time_s)} ({_step_time(steady.step_time_p95_s)})")
+        )
     optional = [
+        ("Steps", summary.steps or None, ""),
+        (f"Samples per second{label}", rates.samples_per_s, ""),
+        (f"Tokens per second{label}", rates.tokens_per_s, ""),
+        ("MFU, steady", steady.mfu_percent if steady else None, "%"),
+        (f"Energy per step{label}", rates.energy_per_step_J, "J"),
+        (f"Energy per sample{label}", rates.energy_per_sample_J, "J"),
+        (f"Energy per token{label}", rates.energy_per_token_J, "J"),
         ("CPU energy", summary.cpu_energy_J, "J"),
-        ("Samples per second", summary.samples_per_s, ""),
-        ("Tokens per second", summary.tokens_per_s, ""),
-        ("Energy per step", summary.energy_per_step_J, "J"),
-        ("Energy per sample", summary.energy_per_sample_J, "J"),
-        ("Energy per token", summary.energy_per_token_J, "J"),
+        ("GPU rent", summary.gpu_cost, ""),
         ("GPU waiting", summary.waiting_s if (summary.waiting_s or 0) >= 0.01 * summary.duration_s > 0 else None, "s"),
         ("In collectives", summary.collective_s or None, "s"),
         ("Carbon", footprint.carbon_g if footprint else None, "g CO2e"),
         ("Electricity cost", footprint.cost if footprint else None, ""),
     ]
     return figures + [(name, format_number(value, unit)) for name, value, unit in optional if value is not None]
+
+
+def _step_time(seconds: float | None) -> str:
+    return format_number(1e3 * seconds, "ms") if seconds is not None and seconds < 1 else format_duration(seconds)
 
 
 def quality_notes(summary: Summary) -> list[str]:
@@ -85,6 +98,8 @@ def quality_notes(summary: Summary) -> list[str]:
     ]
     who = "every rank reported" if summary.world_size > 1 else "one process was measured"
     counted = [f"carbon and cost count {summary.footprint.counted}"] if summary.footprint else []
+    if summary.steady and summary.steady.mfu_basis:
+        counted.append(f"MFU: {summary.steady.mfu_basis}")
     return (summary.quality + by_gpu or [f"{who}, with no gaps and no shared sensors"]) + counted
 
 
@@ -211,6 +226,7 @@ def comparison_tables(rows: list[Compared]) -> list[Table]:
         marks = ["SIMULATED"] * row.summary.simulated + [state(row.summary)] * (state(row.summary) != "complete")
         return row.label + "".join(f" [{mark}]" for mark in marks)
 
+    unit = rows[-1].unit or "sample"
     figures = [
         [
             label(row),
@@ -218,7 +234,10 @@ def comparison_tables(rows: list[Compared]) -> list[Table]:
             changed(format_duration(row.summary.duration_s), row.duration_change_percent, row),
             changed(job_energy(row.summary), row.energy_change_percent, row),
             format_percent(row.summary.gpu_utilization_percent),
-            format_number(row.summary.energy_per_sample_J),
+            format_number(
+                getattr(row.summary.steady, f"{unit}s_per_s", None) or getattr(row.summary, f"{unit}s_per_s")
+            ),
+            format_number(getattr(row.summary.steady or row.summary, f"energy_per_{unit}_J")),
         ]
         for row in rows
     ]
@@ -235,6 +254,42 @@ def comparison_tables(rows: list[Compared]) -> list[Table]:
         if row.speedup is not None
     ]
     return [
-        Table("Comparison", ["Job", "GPUs", "Time", "Energy", "Busy", "J/sample"], figures),
+        Table(
+            "Comparison",
+            ["Job", "GPUs", "Time", "Energy", "Busy", f"{unit.capitalize()}s/s", f"J/{unit}"],
+            figures,
+            "The last two columns are of the steady state." * all(row.summary.steady for row in rows),
+        ),
         Table("Scaling", ["Job", "Strategy", "GPUs", "Speed-up", "Efficiency", "Energy"], scaling),
     ]
+
+
+def comparison_sentences(rows: list[Compared]) -> list[str]:
+    """What changed in the steady state, and which findings went away."""
+    sentences = []
+    for row in rows[1:]:
+        parts, speedup = [], row.steady_speedup
+        if speedup is not None and row.noise_percent is not None:
+            is_noise = abs(100 * speedup - 100) <= row.noise_percent
+            change = "as fast as" if is_noise else f"{speedup:.2f} times as fast as"
+            noise = f"the difference, {100 * speedup - 100:+.1f}%, is within the noise" if is_noise else "the noise is"
+            parts.append(
+                f"In the steady state, {row.label} is {change} {rows[0].label} per {row.unit} "
+                f"({noise} {'of ' * is_noise}{row.noise_percent:.1f}%)."
+            )
+        if row.steady_energy_change_percent is not None:
+            parts.append(f"Its energy per {row.unit} changed by {row.steady_energy_change_percent:+.1f}%.")
+        if speedup is None and row.unit:
+            parts.append(
+                f"{row.label} cannot be compared per {row.unit}: both jobs need a steady state that counts them."
+            )
+        for found in row.mended:
+            came = f", and {speedup:.2f} came" if speedup else ""
+            forecast = (
+                f" Its forecast was {found.expected_speedup:.2f} times the speed{came}."
+                if found.expected_speedup
+                else ""
+            )
+            parts.append(f"The finding {found.kind} is gone in {row.label}.{forecast}")
+        sentences += [" ".join(parts)] * bool(parts)
+    return sentences

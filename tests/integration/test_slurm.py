@@ -85,8 +85,8 @@ def test_a_cancelled_job_is_killed_with_its_total(lab, batch, words):
 
 @pytest.mark.schedulers
 def test_a_cancelled_job_reaches_a_local_store(lab, batch, store):
-    job = batch.submit(f"{RUN} {PLAIN} 200")
-    wait_until(lambda: lab.recorded_s() > 12, "training")
+    job = batch.submit(f"exec {RUN} {PLAIN} 200")
+    wait_until(lambda: lab.recorded_s() > 3, "training")
     batch.slurm.ask("scancel", job)
     batch.slurm.wait_for_jobs()
     check_one_job(lab, store, [0], "KILLED")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from itwin_profile.integrations.batches import count_samples, count_tokens
 from itwin_profile.loggers.mlflow.target import MLflowTarget
+from itwin_profile.monitor.batches import count_samples, count_tokens
 
 
 def test_batches_are_counted_by_shape():

@@ -70,7 +70,7 @@ class RunTree:
                 self.client.set_status(run.run_id, status, round(unix_time * 1e3))
 
     def end_job(self, outcome: str, unix_time: float) -> None:
-        """For a command that has failed or was killed, whatever its ranks did."""
+        """For a job that has failed or was killed, whatever the first rank did."""
         if MADE_TAG in self.job.tags and self.job.tags.get(JOB_TAG) == self._start.job.job_id:
             self.client.set_status(self.job.run_id, _STATUSES.get(outcome, "KILLED"), round(unix_time * 1e3))
 

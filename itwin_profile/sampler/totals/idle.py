@@ -1,17 +1,26 @@
 """Sets the training thread's stack samples against the GPU's idle time. docs/idle-causes.md has the method."""
 
+import copy
 import math
 from collections import deque
-from dataclasses import asdict
+from collections.abc import Mapping
 from typing import Any
 
-from itwin_profile.recording.profile import MAX_DENSE_SAMPLE_GAP_S, CodeLocation, LocationTotals
+from itwin_profile.recording.profile import (
+    MAX_DENSE_SAMPLE_GAP_S,
+    CodeLocation,
+    LocationTotals,
+    sites_from_json,
+    sites_to_json,
+)
+from itwin_profile.recording.steps import AFTER_STEPS, FIRST_STEPS, UNTIL_FIRST_STEP, UNTIL_STEADY
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import INSTANT_WINDOW_S
 from itwin_profile.sampler.event_log import EventLog
-from itwin_profile.sampler.protocol import StackSample
+from itwin_profile.sampler.protocol import StackSample, Update
 
-_MAX_SITES = 300
+_MAX_SITES, _MAX_SOURCES = 300, 2000
+_STAGE_STEPS = {UNTIL_FIRST_STEP: 1, UNTIL_STEADY: FIRST_STEPS}
 _CERTAIN = 0.97  # A window this idle, or this busy, was so throughout.
 _MAX_SAMPLE_S, _PIECE_S = 1.2, 0.2
 _MIN_EXCERPT_S, _MAX_EXCERPT_S = 1.0, 5.0
@@ -32,9 +41,13 @@ class IdleTracker:
     def __init__(self, origin: float, event_log: EventLog, profile: dict[str, Any]) -> None:
         self._origin, self._event_log = origin, event_log
         self._waiting: deque[StackSample] = deque()
-        self._sites = {
-            CodeLocation(*each["site"]): LocationTotals(**each["totals"]) for each in profile.get("sites", [])
-        }
+        self._sites = sites_from_json(profile.get("sites", []))
+        # The totals until the first step and until the steady state, and those since the last step.
+        self._stages = {name: sites_from_json(each) for name, each in profile.get("stage_sites", {}).items()}
+        self._stage_ends: dict[str, float] = {}
+        self._last_step_at = math.inf
+        self._sources: dict[str, str] = profile.get("sources", {})
+        self._worker_lines: Mapping[str, float] = {}
         self._excerpts_s: float = profile.get("excerpts_s", 0.0)
         self._excerpt: list[tuple[float, CodeLocation | str]] = []  # Outside mixed windows, the line is of no interest.
         self._mixed_at = self._blurred_at = -math.inf
@@ -50,8 +63,17 @@ class IdleTracker:
         needed_at = self._mixed_at if is_young else min(self._mixed_at, self._blurred_at)
         return has_room and self._settled_at - needed_at < _DENSE_FOR_S
 
-    def add(self, samples: list[StackSample]) -> None:
-        self._waiting.extend(samples)
+    def add(self, update: Update) -> None:
+        self._waiting.extend(update.stack_samples)
+        self._worker_lines = update.worker_lines
+        self._sources.update(update.sources if len(self._sources) < _MAX_SOURCES else {})
+        first = update.progress.record.first
+        ends = {name: first[count - 1].at for name, count in _STAGE_STEPS.items() if len(first) >= count}
+        for name in [name for name, at in self._stage_ends.items() if ends.get(name) != at]:
+            self._stages.pop(name, None)  # The script has begun to count its own steps.
+        self._stage_ends = ends
+        if first and update.progress.last_step_at != self._last_step_at:
+            self._last_step_at, self._stages[AFTER_STEPS] = update.progress.last_step_at, {}
 
     def note_suspension(self, at: float) -> None:
         self._suspended_at = at
@@ -61,6 +83,8 @@ class IdleTracker:
         while self._waiting and self._waiting[0].at <= until:
             at, seconds, site = self._waiting.popleft()
             self._settled_at = at
+            for name in [name for name, end in self._stage_ends.items() if end < at and name not in self._stages]:
+                self._stages[name] = copy.deepcopy(self._sites)
             if site not in self._sites and len(self._sites) >= _MAX_SITES:
                 site = CodeLocation(site.activity, "other code", "")
             if seconds > _MAX_SAMPLE_S:
@@ -77,12 +101,25 @@ class IdleTracker:
             self._close_excerpt(histories)
 
     def snapshot(self) -> dict[str, Any]:
-        sites = [{"site": site, "totals": asdict(totals)} for site, totals in self._sites.items()]
-        return {"sites": sites, "excerpts_s": self._excerpts_s}
+        return {"sites": sites_to_json(self._sites), "excerpts_s": self._excerpts_s}
+
+    def details(self) -> dict[str, Any]:
+        """What the whole call's profile has beside the totals."""
+        seen = {*self._worker_lines, *(line for site in self._sites for line in (site.location, site.inside))}
+        return {
+            "stage_sites": {name: sites_to_json(sites) for name, sites in self._stages.items()},
+            "worker_lines": self._worker_lines,
+            "sources": {line: text for line, text in self._sources.items() if line in seen},
+        }
 
     def _count(self, site: CodeLocation, seconds: float, idle_share: float | None) -> str:
         """Returns the kind of window that the time fell in."""
-        totals = self._sites.get(site) or self._sites.setdefault(site, LocationTotals())
+        if self._settled_at > self._last_step_at:
+            self._add(self._stages[AFTER_STEPS].setdefault(site, LocationTotals()), seconds, idle_share)
+        return self._add(self._sites.get(site) or self._sites.setdefault(site, LocationTotals()), seconds, idle_share)
+
+    @staticmethod
+    def _add(totals: LocationTotals, seconds: float, idle_share: float | None) -> str:
         totals.seconds += seconds
         if idle_share is None:
             return "unknown"

@@ -14,8 +14,8 @@ class StallDetector:
 
     def __init__(self, origin: float, timeout_s: float, event_log: EventLog) -> None:
         self._origin, self._timeout_s, self._event_log = origin, timeout_s, event_log
-        self._last_step_at = self._longest_pause_s = 0.0
-        self._marks: tuple[int, int] = (0, 0)  # steps and ended phases: signs of life
+        self._last_step_at = self._longest_pause_s = self._waiting_then_s = 0.0
+        self._marks: tuple[int, int] = (0, 0)  # steps, and batches and ended phases: signs of life
         self._site: CodeLocation | None = None
         self._still_since = origin
         self._usage_then: dict[int, Usage] = {}
@@ -23,7 +23,7 @@ class StallDetector:
 
     def observe(self, update: Update, histories: list[DeviceHistory]) -> None:
         progress = update.progress
-        marks = (progress.steps, sum(count for count, _ in progress.tallies.values()))
+        marks = (progress.steps, progress.batches + sum(count for count, _ in progress.tallies.values()))
         sites = {sample.site for sample in update.stack_samples}
         has_moved = marks != self._marks or bool(sites - {self._site})
         if self._stack is not None and (has_moved or update.outcome):
@@ -36,6 +36,7 @@ class StallDetector:
         if has_moved:
             self._site = update.stack_samples[-1].site if update.stack_samples else None
             self._still_since = update.at
+            self._waiting_then_s = _waiting_s(histories) if progress.is_automatic else 0.0
             self._usage_then = {history.number: history.cut(update.at).usage for history in histories}
         elif self._stack is None and not update.outcome and self._is_stalled(update, histories):
             self._stack = update.stack
@@ -50,6 +51,9 @@ class StallDetector:
         if update.progress.steps < 2 or still_s < max(self._timeout_s, _USUAL_PAUSES * self._longest_pause_s):
             return False
         if not (self._site and self._site.activity == "collective"):
+            # A loop that marks nothing may be validating, unless its GPU draws no more than one that waits.
+            if update.progress.is_automatic and _waiting_s(histories) - self._waiting_then_s < still_s / 2:
+                return False
             # Validation makes no steps either. It is stalled only once it takes far longer than it used to.
             for span in update.progress.running:
                 count, seconds = update.progress.tallies.get(span.path, (0, 0.0))
@@ -77,3 +81,7 @@ class StallDetector:
             stack=self._stack,
         )
         return seconds
+
+
+def _waiting_s(histories: list[DeviceHistory]) -> float:
+    return max((each.power.levels.waiting_s(each.default_power_limit_W) or 0.0 for each in histories), default=0.0)

@@ -1,0 +1,296 @@
+"""Why one rank's GPU was idle: a finding for each kind of work that kept it waiting, and one for what is left.
+
+Each line of code belongs to one kind, so no two findings charge the same seconds.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from itwin_profile.analysis.advice import MIN_SHARE, finding, matters, speedup_without, whose
+from itwin_profile.analysis.idle import LocationTime, rank_causes
+from itwin_profile.analysis.ranks import RankData
+from itwin_profile.analysis.results import Finding, ratio, weighted_mean
+from itwin_profile.analysis.steady import idle_share
+from itwin_profile.analysis.traces import grouped
+from itwin_profile.common.units import format_duration
+from itwin_profile.recording.profile import (
+    CHECKPOINTING,
+    COMPILATION,
+    DATA_LOADING,
+    GARBAGE_COLLECTION,
+    START_UP,
+    CodeLocation,
+    Sites,
+)
+from itwin_profile.recording.steps import LoaderFacts
+
+# Any job leaves some gaps between kernels and does some work on the host, so those need more than MIN_SHARE.
+_MIN_HOST_SHARE, _MIN_LAUNCH_SHARE, _MIN_UNEXPLAINED_SHARE = 0.15, 0.25, 0.25
+_MIN_STAGE_SHARE, _MIN_STAGE_S, _MIN_IMPORTS_S = 0.3, 5.0, 60.0  # for the start-up, and what follows the last step
+_RECOVERED = 0.94  # of the idle time. Handing batches over, or replaying a graph, takes a little too.
+_MIN_OVERLAP = 0.6  # of the host's idle work, which the GPU's must be able to hide
+_FULL_CORES = 0.85
+_MAX_ADVISED_WORKERS = 8  # beyond the number of cores, for loading that mostly waits
+_LOADER_NAME = re.compile(r"batch|load|fetch|read|data|augment|preprocess|tokeni[sz]e", re.IGNORECASE)
+_MAY_WAIT = re.compile(r"\b(float|int|bool|print|isnan|isfinite)\(|\.(to|cuda|numpy|nonzero|any|all)\(")
+_KNOWN = (DATA_LOADING, CHECKPOINTING, COMPILATION, GARBAGE_COLLECTION, START_UP)
+
+
+class _Idleness:
+    """A rank's idle time at the lines that match."""
+
+    def __init__(self, rank: RankData, matches: Callable[[CodeLocation], bool], least_s: float = 0.0) -> None:
+        self.rank, self.lines = rank, [each for each in rank.judged_lines if matches(each.site)]
+        self.least_s = max(rank.least_idle_s(matches), least_s)
+        self.seconds = max(sum(each.idle_s for each in self.lines), least_s)
+        self.host_s = sum(each.seconds for each in self.lines)
+
+    def matters(self, min_share: float = MIN_SHARE) -> bool:
+        """An estimate that rests on no reading is no ground for advice."""
+        duration_s = self.rank.judged_s
+        return (
+            bool(self.lines)
+            and matters(self.seconds, duration_s, min_share)
+            and self.least_s >= min_share / 2 * duration_s
+        )
+
+    @property
+    def worst(self) -> CodeLocation:
+        by_site = grouped(self.lines, lambda each: each.site)
+        return max(by_site, key=lambda site: sum(each.idle_s + 1e-6 * each.seconds for each in by_site[site]))
+
+    def evidence(self, doing: str) -> str:
+        is_estimate = sum(each.estimated_idle_s for each in self.lines) > 0.3 * self.seconds
+        share = f"{'an estimated ' * is_estimate}{min(self.seconds / self.rank.judged_s, 1):.0%}"
+        where = _quote(self.rank, self.worst.location)
+        where = (
+            f"{self.worst.location}, mostly inside {_quote(self.rank, self.worst.inside)}"
+            if self.worst.inside
+            else where
+        )
+        return f"{whose(self.rank)} sat idle {doing} for {share} of {_span(self.rank)} ({where})."
+
+    def finding(self, kind: str, evidence: str, advice: str, gain_s: float | None = None, line: str = "") -> Finding:
+        gain_s = min(_RECOVERED * self.seconds, math.inf if gain_s is None else gain_s)
+        speedup = speedup_without(gain_s, self.rank.judged_s)
+        energy_J, line = (
+            ratio(self.rank.idle_power_W, 1, self.seconds),
+            line or self.worst.inside or self.worst.location,
+        )
+        found = finding(kind, self.rank.rank, evidence, advice, self.seconds, energy_J, speedup=speedup)
+        return replace(found, location=line or None, source=self.rank.sources.get(line) or None)
+
+
+def diagnose(rank: RankData, waits_for_others: bool) -> Iterator[Finding]:
+    """With `waits_for_others`, a straggler explains the idle time in the model's code."""
+    if (share := idle_share(rank)) is None:
+        return
+    found = [*_input(rank), *_checkpoints(rank), *_recompiling(rank), *_collections(rank)]
+    if any(trace.integral("utilization_percent")[0] for trace in rank.gpus):  # Else it is `unused_gpu`.
+        found += [*_host(rank), *(() if waits_for_others else _launches(rank))]
+        rest_s = share * (rank.judged_s - _unmeasured_s(rank)) - sum(each.seconds or 0 for each in found)
+        if not waits_for_others and matters(rest_s, rank.judged_s, _MIN_UNEXPLAINED_SHARE):
+            found.append(_unexplained(rank, rest_s, {each.location for each in found}))
+        found += [*_startup(rank), *_tail(rank)]
+    yield from found
+
+
+def _span(rank: RankData) -> str:
+    return "the steady state" if rank.judged[0].steady else "the run"
+
+
+def _unmeasured_s(rank: RankData) -> float:
+    return min(rank.summary.unmeasured_s or 0.0, rank.judged_s)
+
+
+def _quote(rank: RankData, location: str) -> str:
+    return f"{location}: `{source}`" if (source := rank.sources.get(location)) else location
+
+
+def _input(rank: RankData) -> Iterator[Finding]:
+    timed_s = sum(each.record.gpu_times.loading_s for each in rank.judged if each.record.gpu_times)
+    if not (idle := _Idleness(rank, lambda site: site.cause == DATA_LOADING, timed_s)).matters():
+        return
+    evidence, loader = idle.evidence("during data loading"), rank.judged[-1].record.loader
+    if loader is None:
+        advice = "Load in parallel (DataLoader num_workers, persistent_workers), or preprocess once, ahead of training."
+        yield idle.finding("input_bound", evidence, advice)
+    elif not loader.workers:
+        # The workers can deliver no faster than they share the loading.
+        count = _advised_workers(rank, loader, idle.host_s / max(rank.judged_s - idle.seconds, 1e-6))
+        advice = f"The DataLoader has no workers. Give it num_workers={count} and persistent_workers=True."
+        yield idle.finding("input_bound", evidence, advice, rank.judged_s - idle.host_s / count)
+    elif not loader.is_persistent and loader.other_wait_s < 0.4 * idle.host_s:
+        advice = "The DataLoader starts its workers anew for each epoch. Give it persistent_workers=True."
+        yield idle.finding("input_bound", evidence, advice, line=idle.worst.location)
+    else:
+        yield _slow_workers(idle, evidence, loader)
+
+
+def _slow_workers(idle: _Idleness, evidence: str, loader: LoaderFacts) -> Finding:
+    rank, lines = idle.rank, idle.rank.judged[-1].call.stream.profile.get("worker_lines", {})
+    line, line_share = "", 0.0
+    if sum(lines.values()) > 0:
+        line = max(lines, key=lambda each: lines[each])
+        line_share = lines[line] / sum(lines.values())
+        evidence += f" The DataLoader's workers spend {line_share:.0%} of their time at {_quote(rank, line)}."
+    cheaper = f"Make {'that line' if line else 'the Dataset'} cheaper: do it once ahead of training, or on the GPU."
+    if loader.workers >= loader.cores or _cores_in_use(rank) >= _FULL_CORES * loader.cores:
+        full = f"Its {loader.workers} workers already fill the {loader.cores:g} core(s) of this rank."
+        return idle.finding("input_bound", evidence, f"{cheaper} {full}", line_share * rank.judged_s, line)
+    count = _advised_workers(rank, loader, loader.workers * rank.judged_s / max(rank.judged_s - idle.seconds, 1e-6))
+    advice = (
+        f"{cheaper} Or raise num_workers from {loader.workers} to {count}, since this rank has {loader.cores:g} cores."
+    )
+    return idle.finding(
+        "input_bound", evidence, advice, max(1 - loader.workers / count, line_share) * rank.judged_s, line
+    )
+
+
+def _advised_workers(rank: RankData, loader: LoaderFacts, needed: float) -> int:
+    mostly_waits = _cores_in_use(rank) < 0.4 * max(loader.workers, 1)
+    most = max(loader.cores, _MAX_ADVISED_WORKERS) if mostly_waits else loader.cores
+    return max(min(math.ceil(1.25 * needed), int(most)), loader.workers + 1)
+
+
+def _cores_in_use(rank: RankData) -> float:
+    means = []
+    for each in rank.judged:
+        host, start_s = each.call.host, each.record.first[-1].at if each.steady else 0.0
+        amount, seconds = host.integral("cpu_utilization_percent", np.asarray(host["elapsed_s"] > start_s + 1))
+        means.append((ratio(amount, seconds, 0.01), seconds))
+    return 1.0 if (cores := weighted_mean(means)) is None else cores
+
+
+def _checkpoints(rank: RankData) -> Iterator[Finding]:
+    if (idle := _Idleness(rank, lambda site: site.cause == CHECKPOINTING)).matters():
+        advice = "Save less often, to a faster disk, or in the background (torch.distributed.checkpoint.async_save)."
+        yield idle.finding("checkpoint_bound", idle.evidence("during checkpointing"), advice)
+
+
+def _recompiling(rank: RankData) -> Iterator[Finding]:
+    if rank.judged[0].steady and (idle := _Idleness(rank, lambda site: site.cause == COMPILATION)).matters():
+        advice = (
+            "Keep shapes and Python arguments the same from step to step, or compile with dynamic=True. "
+            "TORCH_LOGS=recompiles shows what changes."
+        )
+        yield idle.finding("recompiling", idle.evidence("while the model was compiled again"), advice)
+
+
+def _collections(rank: RankData) -> Iterator[Finding]:
+    if (idle := _Idleness(rank, lambda site: site.cause == GARBAGE_COLLECTION)).matters():
+        is_asked_for = "gc.collect" in rank.sources.get(idle.worst.location, "")
+        advice = "Call gc.collect() less often. " * is_asked_for
+        advice += "Call gc.freeze() once the data and the model are built, so that collections pass them over."
+        yield idle.finding("gc_pauses", idle.evidence("during Python's garbage collection"), advice)
+
+
+def _host(rank: RankData) -> Iterator[Finding]:
+    waits = [each for each in rank.judged_lines if _is_wait(rank, each)]
+    others = {each.site for each in rank.judged_lines if each.site.activity == "host"} - {each.site for each in waits}
+    if not (idle := _Idleness(rank, lambda site: site in others and site.cause not in _KNOWN)).matters(_MIN_HOST_SHARE):
+        return
+    worst, waited_s = idle.worst, sum(each.seconds for each in waits)
+    evidence = idle.evidence("during logging" if worst.cause == "logging" else f"while the host ran {worst.cause}")
+    if worst.cause == "logging":
+        yield idle.finding("host_bound", evidence, "Log less often, or from a background thread.")
+    elif not worst.has_known_cause and _LOADER_NAME.search(worst.cause):
+        advice = "Prepare the next batch while the GPU works: in a DataLoader with workers, or on a background thread."
+        yield idle.finding("host_bound", evidence, advice)
+    elif rank.judged[0].steady and (line := _explicit_wait(rank, waits)) and waited_s >= _MIN_OVERLAP * idle.seconds:
+        evidence = f"The host waits for the GPU at {_quote(rank, line)}, so their work cannot overlap. {evidence}"
+        advice = (
+            "Do not wait there in every step. Keep the value on the GPU with .detach(), read it every 50 steps, "
+            "and copy batches with non_blocking=True."
+        )
+        yield idle.finding("sync_bound", evidence, advice, waited_s, line)
+    else:
+        advice = (
+            "Make that code faster, run it less often, or move it to a background thread or a DataLoader's workers."
+        )
+        yield idle.finding("host_bound", evidence, advice)
+
+
+def _is_wait(rank: RankData, line: LocationTime) -> bool:
+    """A known wait for the GPU, or a line that may be one and at which the GPU was nearly always busy."""
+    may_wait = line.site.activity == "host" and _MAY_WAIT.search(rank.sources.get(line.site.location, ""))
+    return line.site.activity == "gpu_wait" or bool(may_wait and line.idle_s < 0.25 * line.seconds)
+
+
+def _explicit_wait(rank: RankData, waits: list[LocationTime]) -> str | None:
+    """The longest wait, if its line shows what asks for it."""
+    location = max(waits, key=lambda each: each.seconds).site.location if waits else ""
+    source = rank.sources.get(location, "")
+    return location if _MAY_WAIT.search(source) or re.search(r"\.(item|cpu|tolist|synchronize)\(", source) else None
+
+
+def _launches(rank: RankData) -> Iterator[Finding]:
+    if (idle := _Idleness(rank, lambda site: site.activity == "compute")).matters(_MIN_LAUNCH_SHARE):
+        evidence = idle.evidence("inside the forward pass, the backward pass and the optimiser")
+        advice = (
+            "The host launches kernels more slowly than the GPU runs them. Use a larger batch, "
+            'torch.compile(mode="reduce-overhead") or CUDA graphs, and a fused optimiser.'
+        )
+        yield idle.finding("launch_bound", evidence, advice)
+
+
+def _unexplained(rank: RankData, seconds: float, named: set[str | None]) -> Finding:
+    lines = (each for each in rank.judged_lines if each.site.activity != "gpu_wait" and each.site.location not in named)
+    suspects = rank_causes(lines, rank.judged_s, idle_only=False)[:3]
+    evidence = f"{whose(rank)} sat idle for {seconds / rank.judged_s:.0%} of {_span(rank)}, and no one cause is proved."
+    advice = "Start the job with `itwin-profile run` and idle_causes on, to see where the training thread is meanwhile."
+    if suspects:
+        listed = ", ".join(f"{each.cause} ({_quote(rank, each.location)})" for each in suspects)
+        evidence += f" The training thread spent most time in {listed}."
+        advice = "Try those lines one at a time, set cuda_events, or trace some steps with torch.profiler."
+    return finding("unexplained_idle", rank.rank, evidence, advice, seconds, ratio(rank.idle_power_W, 1, seconds))
+
+
+def _startup(rank: RankData) -> Iterator[Finding]:
+    """Every job imports its libraries, so that alone must take very long."""
+    for stages in (each for each in rank.stages[:1] if each.startup_s is not None):
+        sites, duration_s = stages.startup_sites, rank.duration_s
+        own = {site: totals for site, totals in sites.items() if site.cause != START_UP}
+        if (_idle_s(own) >= _MIN_STAGE_S or _idle_s(sites) >= _MIN_IMPORTS_S) and _idle_s(
+            sites
+        ) >= _MIN_STAGE_SHARE * duration_s:
+            sites = own if _idle_s(own) >= _MIN_STAGE_S else sites
+            advice = {
+                COMPILATION: "Keep the compiler's cache between jobs: set TORCHINDUCTOR_CACHE_DIR to a lasting folder.",
+                START_UP: "Install the environment on a local disk or in an image, where imports are fast.",
+            }.get(
+                _longest(sites).cause,
+                "Do that work once, ahead of the job or on a machine with no GPU, and load its result.",
+            )
+            yield _stage_finding(rank, "slow_startup", "before the first step", stages.startup_sites, sites, advice)
+
+
+def _tail(rank: RankData) -> Iterator[Finding]:
+    sites = rank.stages[-1].tail_sites
+    if _idle_s(sites) >= max(_MIN_STAGE_S, _MIN_STAGE_SHARE * rank.duration_s):
+        kind = {CHECKPOINTING: "checkpoint_bound", DATA_LOADING: "input_bound"}.get(_longest(sites).cause, "host_bound")
+        advice = "Speed that work up, or do it after the job has given its GPUs back."
+        yield _stage_finding(rank, kind, "after the last step", sites, sites, advice)
+
+
+def _stage_finding(rank: RankData, kind: str, when: str, sites: Sites, blamed: Sites, advice: str) -> Finding:
+    seconds, site = _idle_s(sites), _longest(blamed)
+    line = site.inside or site.location
+    evidence = (
+        f"{whose(rank)} sat idle for {format_duration(seconds)} {when}, which is {seconds / rank.duration_s:.0%} "
+        f"of the run, mostly in {'imports' if site.cause == START_UP else site.cause} ({_quote(rank, line)})."
+    )
+    found = finding(kind, rank.rank, evidence, advice, seconds, ratio(rank.idle_power_W, 1, seconds))
+    return replace(found, location=line, source=rank.sources.get(line) or None)
+
+
+def _idle_s(sites: Sites) -> float:
+    return sum(totals.idle_s + totals.mixed_idle_s for totals in sites.values())
+
+
+def _longest(sites: Sites) -> CodeLocation:
+    return max(sites, key=lambda site: sites[site].idle_s + sites[site].mixed_idle_s)

@@ -1,0 +1,149 @@
+"""A job's figures in its steady state."""
+
+import math
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+
+from itwin_profile.analysis.idle import rank_causes
+from itwin_profile.analysis.peaks import peak_tflops
+from itwin_profile.analysis.ranks import RankData
+from itwin_profile.analysis.results import Steady, ratio, total, weighted_mean
+from itwin_profile.analysis.stages import Stages
+from itwin_profile.recording.profile import MIN_COVERAGE, Usage
+from itwin_profile.recording.steps import Histogram, StepMark, quantile_s, seconds_of
+from itwin_profile.settings import Settings
+
+_MIN_METERED_S = 1.0
+_MIN_STRETCHES = 4
+
+
+def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None:
+    """Ranks step together, so their samples add up and their steps do not."""
+    stepping = [(rank, _sum(rank.judged)) for rank in ranks if rank.judged[0].steady]
+    if not stepping:
+        return None
+    lead, done = max(stepping, key=lambda pair: pair[1].steps)
+    stages = [each for rank, _ in stepping for each in rank.judged]
+    steps_per_s, power_W = done.steps / done.at, _power_W([rank for rank, _ in stepping])
+    samples_per_s, tokens_per_s, flops_per_s = (
+        sum(getattr(own, name) / own.at for _, own in stepping) or None for name in ("samples", "tokens", "flops")
+    )
+    usages = [usage for each in stages for usage in _usages(each).values()]
+    bins, gpu_bins = _merge([each.record.step_bins for each in stages]), _gpu_bins(stages)
+    lines = [line for rank, _ in stepping for line in rank.judged_lines]
+    return Steady(
+        steps=int(done.steps),
+        duration_s=done.at,
+        step_time_s=quantile_s(bins, 0.5),
+        step_time_p95_s=quantile_s(bins, 0.95),
+        steps_per_s=steps_per_s,
+        samples_per_s=samples_per_s,
+        tokens_per_s=tokens_per_s,
+        energy_per_step_J=ratio(power_W, steps_per_s),
+        energy_per_sample_J=ratio(power_W, samples_per_s),
+        energy_per_token_J=ratio(power_W, tokens_per_s),
+        gpu_utilization_percent=ratio(
+            sum(each.busy_s for each in usages), sum(each.busy_covered_s for each in usages), 100
+        ),
+        **_mfu(flops_per_s, stages, settings),  # type: ignore[arg-type]
+        tensor_activity_percent=_tensor_activity_percent(stages),
+        gpu_step_time_s=quantile_s(gpu_bins, 0.5),
+        noise_percent=100 * _noise(lead.judged, bins),
+        time_spent=rank_causes(lines, done.at, len(stepping), idle_only=False, sources=lead.sources),
+    )
+
+
+def idle_share(rank: RankData) -> float | None:
+    """Of the time that findings are about, as the sensor alone gives it."""
+    usages = [usage for each in rank.judged if each.steady for usage in _usages(each).values()]
+    if seen_s := sum(each.busy_covered_s for each in usages):
+        return max(1 - sum(each.busy_s for each in usages) / seen_s, 0.0)
+    if (idle_s := rank.summary.idle_s) is None:
+        return None
+    startup = [totals for each in rank.stages for totals in each.startup_sites.values()]
+    startup_idle_s = sum(totals.idle_s + totals.mixed_idle_s for totals in startup)
+    measured_s = rank.judged_s - (rank.summary.unmeasured_s or 0.0)
+    return min(max(idle_s - startup_idle_s, 0.0) / measured_s, 1.0) if measured_s > 0 else None
+
+
+def _sum(stages: list[Stages]) -> StepMark:
+    return StepMark(*map(sum, zip(*(each.steady for each in stages if each.steady), strict=True)))
+
+
+def _merge(histograms: list[Histogram]) -> Histogram:
+    merged: Counter[int] = Counter()
+    for each in histograms:
+        merged.update(each)
+    return merged
+
+
+def _gpu_bins(stages: list[Stages]) -> Histogram:
+    return _merge([each.record.gpu_times.step_bins for each in stages if each.record.gpu_times])
+
+
+def _usages(stages: Stages) -> dict[str, Usage]:
+    """By the GPU's UUID."""
+    return {
+        trace.device["uuid"]: stages.record.usage.get(trace.device["number"], Usage()) for trace in stages.call.gpus
+    }
+
+
+def _power_W(ranks: list[RankData]) -> float | None:
+    """Of all sensors together. None if any is not known well."""
+    by_sensor: dict[str, float | None] = {}
+    for rank in ranks:
+        metered_s = sum(each.record.metered_s for each in rank.judged)
+        own: dict[str, Usage] = {}
+        for stages, trace in ((each, trace) for each in rank.judged for trace in each.call.gpus):
+            own[trace.sensor_uuid] = own.get(trace.sensor_uuid, Usage()).plus(_usages(stages)[trace.device["uuid"]])
+        for sensor, usage in own.items():
+            is_known = usage.energy_covered_s >= max(MIN_COVERAGE * metered_s, rank.judged_s / 2, _MIN_METERED_S)
+            by_sensor[sensor] = by_sensor.get(sensor) or (usage.energy_J / usage.energy_covered_s if is_known else None)
+    return None if None in by_sensor.values() else total(list(by_sensor.values()))
+
+
+def _mfu(flops_per_s: float | None, stages: list[Stages], settings: Settings) -> dict[str, float | str | None]:
+    gpus = {trace.device["uuid"]: trace.device for each in stages for trace in each.call.gpus}
+    precision = next((each.record.precision for each in stages if each.record.precision), None)
+    if flops_per_s is None or not gpus:
+        return {"mfu_percent": None, "mfu_basis": None}
+    peaks = [
+        settings.peak_tflops or (None if gpu["shared"] else peak_tflops(gpu["name"], precision or "bf16"))
+        for gpu in gpus.values()
+    ]
+    if None in peaks:
+        name = list(gpus.values())[peaks.index(None)]["name"]
+        return {"mfu_percent": None, "mfu_basis": f"the peak of {name} is not known, so give peak_tflops"}
+    peak = sum(filter(None, peaks))
+    how = f"in {precision}" if precision else "in bf16, which is assumed"
+    basis = f"a peak of {peak / len(peaks):g} TFLOP/s for each GPU, {'as given' if settings.peak_tflops else how}"
+    if (percent := 100 * flops_per_s / 1e12 / peak) > 100:
+        return {"mfu_percent": None, "mfu_basis": f"the FLOPs that were counted exceed {basis}"}
+    return {"mfu_percent": percent, "mfu_basis": basis}
+
+
+def _tensor_activity_percent(stages: list[Stages]) -> float | None:
+    means = []
+    for each in stages:
+        for trace in each.call.gpus:
+            starts_s = trace["elapsed_s"] - trace["duration_s"]
+            is_steady = (starts_s >= each.record.first[-1].at) & (trace["elapsed_s"] <= each.record.marks[-1].at)
+            amount, seconds = trace.integral("tensor_activity_percent", is_steady)
+            means.append((ratio(amount, seconds), seconds))
+    return weighted_mean(means)
+
+
+def _noise(stages: list[Stages], bins: Histogram) -> float:
+    """The relative standard error of the mean step time. Stretches of steps show a drift too, which steps do not."""
+    pairs = [pair for each in stages for pair in pairwise([each.record.first[-1], *each.record.marks])]
+    stretches = [(end.at - start.at, end.steps - start.steps) for start, end in pairs if end.steps > start.steps]
+    if len(stretches) >= _MIN_STRETCHES:
+        seconds, steps = np.array(stretches, float).T
+    else:
+        steps = np.array(list(bins.values()) or [1], float)
+        seconds = steps * np.array([seconds_of(number) for number in bins] or [1])
+    residuals_s = seconds - steps * seconds.sum() / steps.sum()
+    squares = residuals_s**2 if len(stretches) >= _MIN_STRETCHES else residuals_s**2 / np.maximum(steps, 1)
+    return math.sqrt(float(squares.sum())) / float(seconds.sum()) if seconds.sum() > 0 else 0.0

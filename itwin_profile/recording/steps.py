@@ -1,0 +1,94 @@
+"""What a stream's profile holds of the steps: enough for the steady state's figures, in a bounded size."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from itwin_profile.recording.profile import Usage, from_known_keys
+
+FIRST_STEPS = 3  # The steady state begins when these have ended. They allocate, tune and compile.
+BINS_PER_E_FOLD = 100  # of a histogram of step times, whose bins are thus 1% wide
+# The keys of a profile's `stage_sites`.
+UNTIL_FIRST_STEP, UNTIL_STEADY, AFTER_STEPS = "until_first_step", "until_steady", "after_steps"
+Histogram = dict[int, int]
+
+
+class StepMark(NamedTuple):
+    """The end of a step, and the totals until then."""
+
+    at: float  # in a recording, from the start of the call
+    steps: int
+    samples: int
+    tokens: int
+    flops: float
+
+
+@dataclass(frozen=True)
+class LoaderFacts:
+    """How the DataLoader that feeds the steps is set up, and how long the loop has waited for it."""
+
+    workers: int = 0
+    is_persistent: bool = False
+    cores: float = 1.0  # that this rank may use
+    first_batch_wait_s: float = 0.0  # of each epoch but the first
+    other_wait_s: float = 0.0
+
+
+@dataclass
+class GPUTimes:
+    """What CUDA events have shown."""
+
+    step_bins: Histogram = field(default_factory=dict)
+    phases_s: dict[str, float] = field(default_factory=dict)  # by path
+    loading_s: float = 0.0  # in the steady state: from the last kernel before a fetch to the fetch's end
+
+
+@dataclass
+class StepRecord:
+    """One rank's steps in one call."""
+
+    first: list[StepMark] = field(default_factory=list)
+    marks: list[StepMark] = field(default_factory=list)  # some of the later ones, evenly spread, and the last
+    step_bins: Histogram = field(default_factory=dict)  # of the steady state
+    usage: dict[int, Usage] = field(default_factory=dict)  # by device, over `metered_s` of the steady state
+    metered_s: float = 0.0
+    precision: str | None = None
+    loader: LoaderFacts | None = None
+    gpu_times: GPUTimes | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_profile(cls, profile: Mapping[str, Any]) -> "StepRecord":
+        record = from_known_keys(cls, entry := profile.get("step_record", {}))
+        record.first, record.marks = ([StepMark(*each) for each in entry.get(name, ())] for name in ("first", "marks"))
+        record.step_bins = _with_whole_keys(record.step_bins)
+        record.usage = {int(number): Usage(*usage) for number, usage in record.usage.items()}
+        record.loader = entry.get("loader") and from_known_keys(LoaderFacts, entry["loader"])
+        if entry.get("gpu_times"):
+            record.gpu_times = from_known_keys(GPUTimes, entry["gpu_times"])
+            record.gpu_times.step_bins = _with_whole_keys(record.gpu_times.step_bins)
+        return record
+
+
+def bin_of(seconds: float) -> int:
+    """Counted from a nanosecond, so that none is negative."""
+    return int(BINS_PER_E_FOLD * math.log(1e9 * seconds + 1))
+
+
+def seconds_of(bin_number: int) -> float:
+    return 1e-9 * math.exp((bin_number + 0.5) / BINS_PER_E_FOLD)
+
+
+def quantile_s(bins: Histogram, share: float) -> float | None:
+    left = share * sum(bins.values())
+    for number in sorted(bins):
+        if (left := left - bins[number]) <= 0:
+            return seconds_of(number)
+    return None
+
+
+def _with_whole_keys(bins: Mapping[Any, int]) -> Histogram:
+    return {int(number): count for number, count in bins.items()}

@@ -1,0 +1,12 @@
+"""Runs the slow and the mended job of `programs/advice/pairs.py`."""
+
+from tests.support.lab import PROGRAMS
+
+KINDS = ("input_bound", "checkpoint_bound", "sync_bound", "host_bound", "launch_bound", "gc_pauses", "recompiling")
+PAIRS = {**dict(zip(KINDS, KINDS, strict=True)), "slow_workers": "input_bound", "slow_startup": "slow_startup"}
+
+
+def run_pair(lab, name, seconds):
+    for state in ("slow", "mended"):
+        lab.cli("run", "--offline", "--job-id", state, PROGRAMS / "advice/pairs.py", name, state, seconds)
+    return [lab.summary(lab.savedir / state) for state in ("slow", "mended")]
