@@ -3,6 +3,7 @@
 Nothing is put on a model or an optimiser. The hooks stay once they are there, and do nothing while no monitor runs.
 """
 
+from itwin_profile.monitor import compiled_steps
 import functools
 import os
 import sys
@@ -123,37 +124,16 @@ def _count_optimizer_step(optimizer: Any) -> None:
         log_error("cannot count a step", error)
 
 
-class _CompiledSteps:
-    """Counts the steps of a compiled optimiser, with no graph break and no guard.
-
-    The compiler replays an assignment to `slot` after its graph has run. That releases the `_Tripwire` there.
-    """
-
-    slot: Any = None
-
-
-class _Tripwire:
-    """Counts a step when an optimiser takes its place."""
-
-    def __del__(self) -> None:
-        if not sys.is_finalizing() and (optimizer := _compiled.slot) is not None:
-            _compiled.slot = _Tripwire()
-            _count_optimizer_step(optimizer)
-
-
-_compiled = _CompiledSteps()
-
-
 def _follow_optimizers(optimizer_module: ModuleType) -> None:
     torch = sys.modules["torch"]
 
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         if getattr(torch.compiler, "is_compiling", bool)():
-            _compiled.slot = optimizer
+            compiled_steps.note(optimizer)
         elif not _is_nested(sys._getframe(1)):
             _count_optimizer_step(optimizer)
 
-    _compiled.slot = _Tripwire()
+    compiled_steps.follow(_count_optimizer_step)
     optimizer_module.register_optimizer_step_post_hook(after_step)
 
 

@@ -45,7 +45,7 @@ class StackSampler:
             frame = frame.f_back
         if frame is not None:
             site = self._site(frame)
-            paused_s = self._sample_collections(site)
+            paused_s = self._sample_collections(site, now)
             self._samples.append(StackSample(now, max(now - self._sampled_at - paused_s, 0.0), site))
         period_s = sample_period_s(now - self._origin, self.is_dense)
         # At a random point of each slot, so as not to beat with a loop of the same period.
@@ -57,20 +57,26 @@ class StackSampler:
         """For `gc.callbacks`. No stack can be sampled during a collection, so long ones are timed."""
         if phase == "start":
             self._collecting_since = time.monotonic()
-        elif (now := time.monotonic()) - self._collecting_since > _MIN_COLLECTION_S:
-            self._collections.append((max(self._collecting_since, self._sampled_at), now))
+            return
+        if (now := time.monotonic()) - self._collecting_since > _MIN_COLLECTION_S:
+            self._collections.append((self._collecting_since, now))
+        self._collecting_since = math.inf
 
     def take_sources(self) -> dict[str, str]:
         """The text of each line that has been seen since the last call."""
         sources, self._new_sources = self._new_sources, {}
         return sources
 
-    def _sample_collections(self, after: CodeLocation) -> float:
+    def _sample_collections(self, after: CodeLocation, now: float) -> float:
         """Add the samples that the collections since the last one have held up. Returns their seconds."""
         site, total_s = CodeLocation("host", GARBAGE_COLLECTION, after.inside or after.location), 0.0
-        for start, end in [self._collections.popleft() for _ in range(len(self._collections))]:
+        spans = dict(self._collections.popleft() for _ in range(len(self._collections)))
+        spans.setdefault(self._collecting_since, now)  # This thread often runs just before the last callback does.
+        for start, end in ((max(start, self._sampled_at), min(end, now)) for start, end in spans.items()):
+            if end - start <= _MIN_COLLECTION_S:
+                continue
             count = min(math.ceil((end - start) / DENSE_SAMPLE_PERIOD_S), 100)
-            each_s, total_s = (end - start) / max(count, 1), total_s + end - start
+            each_s, total_s = (end - start) / count, total_s + end - start
             self._samples += [StackSample(start + (number + 0.5) * each_s, each_s, site) for number in range(count)]
         return total_s
 
