@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-unit lint test-oldest test-itwinai test-schedulers benchmark
 
 demo: $(VENV)/.demo
-	$(BIN)/itwin-profile train configs/quickstart.yaml $(ARGS)
+	@$(BIN)/python examples/demo.py $(ARGS)
 
 # Most tests wait on other processes, so more workers than cores pay off.
 test: $(VENV)/.dev

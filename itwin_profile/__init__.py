@@ -33,6 +33,11 @@ _HOMES = {
 }
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext itwin_profile` calls. It adds the cell magic `%%gpu_profile`."""
+    shell.register_magics(import_module(f"{__name__}.integrations.ipython").ProfileMagics)
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,6 +13,7 @@ from itwin_profile.common.paths import absolute_path
 from itwin_profile.errors import ConfigError, did_you_mean
 
 ENV_PREFIX = "ITWIN_PROFILE_"
+DEMO_BACKEND = "demo"  # Unlike other simulated readings, its own follow the job, and so can give findings.
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -108,7 +109,7 @@ class Settings:
     probing_interval: float = _setting(1.0, _number(0.05), "Seconds between logged samples.")
     warmup_time: float = _setting(5.0, _number(0), "Seconds before the logged series begin.")
     log_interval: float | None = _setting(None, _number(0.05), "Average to this many seconds for the loggers.")
-    backend: str = _setting("auto", _backend, "auto, nvidia, amd, dcgm, simulated, or a plug-in's name.")
+    backend: str = _setting("auto", _backend, "auto, nvidia, amd, dcgm, demo, simulated, or a plug-in's name.")
     savedir: str = _setting("itwin-profile", _text, "Folder of recordings, one subfolder per job.")
     job_id: str | None = _setting(None, _job_id, "Launches with the same id add to one job.")
     offline: bool = _setting(False, parse_bool, "Record without contacting the tracker.")

@@ -19,7 +19,6 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
     RAY_USAGE_STATS_ENABLED="0",
-    STREAMLIT_BROWSER_GATHER_USAGE_STATS="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",

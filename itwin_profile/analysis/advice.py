@@ -60,6 +60,9 @@ def format_gain(found: Finding) -> str:
     savings += [format_energy(found.saved_energy_J)] * bool(found.saved_energy_J)
     savings += [f"{format_number(found.saved_cost)} in GPU rent"] * bool(found.saved_cost)
     listed = " and ".join(filter(None, [", ".join(savings[:-1]), *savings[-1:]]))
-    digits = 1 if found.expected_speedup >= 1.25 else 2
     saving = f", which would save {listed} in a job like this" * bool(savings)
-    return f"Expect about {found.expected_speedup:.{digits}f} times the speed{saving}."
+    return f"Expect about {format_speedup(found.expected_speedup)} times the speed{saving}."
+
+
+def format_speedup(speedup: float) -> str:
+    return f"{speedup:.1f}" if speedup >= 1.25 else f"{speedup:.2f}"

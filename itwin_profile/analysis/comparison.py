@@ -78,8 +78,7 @@ def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
     """With no `per`, the unit is the finest that both jobs have counted."""
     ours, theirs = row.summary.steady, baseline.summary.steady
     kinds = {each.kind for each in row.summary.findings}
-    can_judge = row.summary.idle_s is not None and not row.summary.simulated
-    mended = [each for each in baseline.summary.findings if each.kind not in kinds and can_judge]
+    mended = [each for each in baseline.summary.findings if each.kind not in kinds and row.summary.knows_idle_time]
     row = replace(row, mended=mended, warnings=_work_differences(row, baseline))
     rates = {
         unit: [getattr(each, f"{unit}s_per_s", None) for each in (ours, theirs)] for unit in ([per] if per else UNITS)

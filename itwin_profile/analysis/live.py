@@ -1,9 +1,10 @@
 """A job as it stands now. A refresh reads only what has been recorded since the last one."""
 
 import enum
+import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from itwin_profile.analysis.followed import FollowedStream
 from itwin_profile.analysis.results import Summary, total, weighted_mean
 from itwin_profile.analysis.summary import summarize, summarize_calls
 from itwin_profile.analysis.traces import Array, recorded_devices
-from itwin_profile.common.units import format_duration
+from itwin_profile.common.units import format_duration, format_ranks
 from itwin_profile.recording.events import Event
 from itwin_profile.recording.layout import StreamFiles, find_streams
 from itwin_profile.recording.reader import Recording, open_stream, read_streams
@@ -28,6 +29,7 @@ class State(enum.Enum):
     WAITING = "Waiting"
     LIVE = "Live"
     STALE = "Stale"
+    RANK_STOPPED = "Rank stopped"
     SOURCE_DOWN = "Source down"
     FINISHED = "Finished"
     FAILED = "Failed"
@@ -54,6 +56,7 @@ class LiveGPU:
     power_W: float | None
     memory_used_MiB: float | None
     sensor_uuid: str
+    has_stopped: bool = False  # whether its rank has
 
 
 @dataclass(frozen=True)
@@ -112,9 +115,14 @@ class LiveJob:
             state = State.SOURCE_DOWN if problem and problem.is_down else State.WAITING
             return JobStatus(state, problem.message if problem else "Nothing has been recorded yet.")
         summary = summarize_calls(self.folder.name, [each.call() for each in streams], self._prices)
+        stopped = _stopped(streams, running)
         running = [each for each in streams if each in running]
         gpus = _latest_gpus(running, now)
         state, detail = _state(running, gpus, problem, now)
+        if stopped:
+            state, detail = State.RANK_STOPPED, f"{_who_stopped(stopped, now)} The others still run."
+            lost = (each for each in _latest_gpus(stopped, math.inf) if each.uuid not in {gpu.uuid for gpu in gpus})
+            gpus += tuple(replace(each, has_stopped=True) for each in lost)
         return JobStatus(state, detail, summary, gpus, _phase(running, now))
 
     def _read_new(self) -> None:
@@ -137,12 +145,38 @@ class LiveJob:
             self._final = (read, summarize(Recording(self.folder, read_streams(self.folder)), self._prices))
         summary = self._final[1]
         ago = format_duration(max(now - max(each.stream.ended_at for each in self._followed.values()), 0))
-        streams = [each.stream for each in self._followed.values()]
-        if summary.missing_ranks or any(each.outcome not in ("returned", "raised") for each in streams):
-            return JobStatus(State.STOPPED, f"The recording stopped {ago} ago, without every rank's end.", summary)
+        streams = sorted(self._followed.values(), key=lambda each: each.stream.start.unix_time)
+        stopped = _stopped(streams, [])
         if summary.failed:
-            return JobStatus(State.FAILED, f"Training raised an exception {ago} ago.", summary)
+            return JobStatus(State.FAILED, _who_stopped(stopped, now) or f"The command failed {ago} ago.", summary)
+        if stopped or summary.missing_ranks:
+            missing = f"The recording stopped {ago} ago, and has nothing from {format_ranks(summary.missing_ranks)}."
+            return JobStatus(State.STOPPED, _who_stopped(stopped, now) or missing, summary)
         return JobStatus(State.FINISHED, f"The job ended {ago} ago.", summary)
+
+
+def _stopped(streams: list[FollowedStream], running: list[FollowedStream]) -> list[FollowedStream]:
+    """The last stream of each rank that has raised or was killed, and has not been started again."""
+    last = {each.stream.global_rank: each for each in (*streams, *running)}
+    return [each for each in last.values() if each not in running and each.stream.outcome != "returned"]
+
+
+def _who_stopped(stopped: list[FollowedStream], now: float) -> str:
+    """The first is the likely cause."""
+    if not stopped:
+        return ""
+    first, *later = sorted((each.stream for each in stopped), key=lambda stream: stream.ended_at)
+    how = (
+        f"raised {(first.last('failure') or {}).get('error', 'an exception')}"
+        if first.outcome == "raised"
+        else "stopped"
+    )
+    clock, ago = (
+        time.strftime("%H:%M:%S", time.localtime(first.ended_at)),
+        format_duration(max(now - first.ended_at, 0)),
+    )
+    others = f" Then {format_ranks(each.global_rank for each in later)} stopped too." if later else ""
+    return f"Rank {first.global_rank} on {first.start.host} {how} at {clock}, {ago} ago.{others}"
 
 
 def gpu_label(followed: FollowedStream, device: Event) -> str:

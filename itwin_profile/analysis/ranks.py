@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from itwin_profile.analysis.idle import LocationTime, rank_causes
-from itwin_profile.analysis.results import RankSummary, ratio, total
+from itwin_profile.analysis.results import Failure, RankSummary, ratio, total
 from itwin_profile.analysis.stages import Stages
 from itwin_profile.analysis.traces import Call, Trace
 from itwin_profile.recording.events import OUTSIDE
-from itwin_profile.recording.profile import CodeLocation
+from itwin_profile.recording.profile import CodeLocation, from_known_keys
 
 
 class RankData:
@@ -114,6 +114,7 @@ class RankData:
             if "longest_pause_s" in trace.device
         )
         measured_s = min((all_seen_s + slow_s) / gpus_per_call, self.duration_s) if all_seen_s else None
+        last = self.calls[-1].stream
         return RankSummary(
             rank=self.rank,
             host=self.calls[-1].stream.start.host,
@@ -129,6 +130,8 @@ class RankData:
             idle=rank_causes(self.spent, self.duration_s, sources=self.sources),
             waiting_s=ratio(total([trace.waiting_s for trace in self.gpus]), gpus_per_call),
             unmeasured_s=self.duration_s - measured_s if measured_s else None,
+            outcome=last.outcome or (None if last.is_live else "killed"),
+            failure=from_known_keys(Failure, event) if (event := last.last("failure")) else None,
         )
 
     def _utilization(self, integral: Callable[[Trace], tuple[float, float]]) -> tuple[float, float]:

@@ -93,6 +93,15 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """The exception that ended a rank's call."""
+
+    error: str  # its type
+    location: str
+    source: str
+
+
+@dataclass(frozen=True)
 class RankSummary:
     """One rank, over all its calls."""
 
@@ -108,6 +117,8 @@ class RankSummary:
     idle: list[Cause]
     waiting_s: float | None = None
     unmeasured_s: float | None = None
+    outcome: str | None = None  # of its last call: returned, raised or killed; None while it runs
+    failure: Failure | None = None
 
 
 @dataclass(frozen=True)
@@ -152,6 +163,7 @@ class Steady:
     gpu_step_time_s: float | None  # the median, from CUDA events
     noise_percent: float  # the standard error of the rates
     time_spent: list[Cause]  # by the training thread
+    idle: list[Cause]
 
 
 @dataclass(frozen=True)
@@ -164,9 +176,9 @@ class Footprint:
     counted: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Summary:
-    """A job's figures."""
+    """A job's figures. It prints as a few lines, and a notebook shows it as a table."""
 
     job_id: str
     complete: bool
@@ -214,6 +226,21 @@ class Summary:
     startup_s: float | None = None  # until the first step; None with no steps
     steady: Steady | None = None
     gpu_cost: float | None = None  # at gpu_hour_price
+    follows_job: bool = True  # False for readings that are made up whatever the job does
+
+    @property
+    def knows_idle_time(self) -> bool:
+        return self.idle_s is not None and self.follows_job
+
+    def __repr__(self) -> str:
+        from itwin_profile.views.answer import closing_lines
+
+        return "\n".join(closing_lines(self))
+
+    def _repr_html_(self) -> str:
+        from itwin_profile.views.notebook import summary_html
+
+        return summary_html(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""

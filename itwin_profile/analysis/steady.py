@@ -52,6 +52,7 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
         gpu_step_time_s=quantile_s(gpu_bins, 0.5),
         noise_percent=100 * _noise(lead.judged, bins),
         time_spent=rank_causes(lines, done.at, len(stepping), idle_only=False, sources=lead.sources),
+        idle=rank_causes(lines, done.at, len(stepping), sources=lead.sources),
     )
 
 

@@ -31,7 +31,7 @@ from itwin_profile.recording.events import UNKNOWN_RANKS
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.reader import Recording, open_stream
 from itwin_profile.recording.warmup import EPSILON_S
-from itwin_profile.settings import Settings
+from itwin_profile.settings import DEMO_BACKEND, Settings
 
 _BUSY_ENOUGH = 0.9
 _LOW_TENSOR_PERCENT = 30  # Two jobs on H100s that both read 100% busy had 11% and 58%.
@@ -68,7 +68,8 @@ def summarize_calls(
     ranks = [RankData(own) for _, own in sorted(grouped(calls, lambda call: call.rank).items())]
     gpus, missing = summarize_gpus(calls), missing_ranks(calls)
     duration_s, energy_J = span_s(call.host for call in calls), total([gpu.energy_J for gpu in gpus])
-    is_simulated = any(event["simulated"] for call in calls for event in call.stream.events("backend"))
+    simulations = [event for call in calls for event in call.stream.events("backend") if event["simulated"]]
+    follows_job = all(event.get("name") == DEMO_BACKEND for event in simulations)
     is_running = any(call.stream.is_live for rank in ranks for call in rank.calls if call not in rank.replaced)
     sources = {line: text for rank in ranks for line, text in rank.sources.items()}
     spent = [each for rank in ranks for each in rank.spent]
@@ -86,7 +87,8 @@ def summarize_calls(
         complete=bool(ranks) and all(rank.summary.complete for rank in ranks) and (one_rank or not missing),
         running=is_running,
         failed=any(rank.has_failed for rank in ranks),
-        simulated=is_simulated,
+        simulated=bool(simulations),
+        follows_job=follows_job,
         verdict="",
         started_at=calls[0].stream.start.unix_time if calls else None,
         strategy=latest.strategy if latest else None,
@@ -115,7 +117,7 @@ def summarize_calls(
         epochs=summarize_epochs(calls),
         idle=idle,
         time_spent=time_spent,
-        findings=[] if is_simulated else find(ranks, not missing, settings.gpu_hour_price),
+        findings=find(ranks, not missing and not simulations, settings.gpu_hour_price) if follows_job else [],
         quality=_quality(ranks, gpus, [] if one_rank else missing, is_running),
         waiting_s=weighted_mean([(rank.summary.waiting_s, 1) for rank in ranks]),
         unmeasured_s=weighted_mean([(rank.summary.unmeasured_s, 1) for rank in ranks]),
@@ -187,7 +189,7 @@ def _footprint(gpu_energy_J: float | None, cpu_energy_J: float | None, settings:
 
 
 def _verdict(summary: Summary) -> str:
-    duration_s, is_simulated, gpus = summary.duration_s, summary.simulated, summary.gpus
+    duration_s, is_simulated, gpus = summary.duration_s, not summary.follows_job, summary.gpus
     idle_s, idle, time_spent = None if is_simulated else summary.idle_s, summary.idle, summary.time_spent
 
     def listed(causes: list[Cause]) -> str:
@@ -230,13 +232,13 @@ def _verdict(summary: Summary) -> str:
 
 def _with_steady_state(verdict: str, summary: Summary) -> str:
     steady, whole_s = summary.steady, summary.duration_s - (summary.unmeasured_s or 0.0)
-    if steady is None or steady.gpu_utilization_percent is None or summary.simulated or summary.idle_s is None:
+    if steady is None or steady.gpu_utilization_percent is None or not summary.knows_idle_time:
         return verdict
     percent, tensor_percent = steady.gpu_utilization_percent, steady.tensor_activity_percent
     if percent >= 100 * _BUSY_ENOUGH and tensor_percent is not None and tensor_percent < _LOW_TENSOR_PERCENT:
         work = f"but its tensor cores were active only {tensor_percent:.0f}% of the time, so it does little work"
         return f"{verdict.rstrip('.')}. In the steady state it read {percent:.0f}% busy, {work}."
-    if abs(percent / 100 - 1 + summary.idle_s / max(whole_s, EPSILON_S)) >= _NOTED_SHARE:
+    if abs(percent / 100 - 1 + (summary.idle_s or 0) / max(whole_s, EPSILON_S)) >= _NOTED_SHARE:
         return f"{verdict.rstrip('.')}. In the steady state it was busy {percent:.0f}% of the time."
     return verdict
 

@@ -10,7 +10,7 @@ from itwin_profile.settings import Settings
 ENTRY_POINT_GROUP = "itwin_profile.backends"
 # A backend's name is that of its module. "auto" tries the drivers, in this order.
 DRIVERS = {"nvidia": "NvidiaBackend", "amd": "AMDBackend"}
-_BUILT_IN = {**DRIVERS, "dcgm": "DCGMBackend", "simulated": "SimulatedBackend"}
+_BUILT_IN = {**DRIVERS, "dcgm": "DCGMBackend", "simulated": "SimulatedBackend", "demo": "DemoBackend"}
 
 
 def check_backend(settings: Settings) -> None:

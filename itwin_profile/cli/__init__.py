@@ -7,29 +7,33 @@ from typing import Annotated
 import typer
 
 from itwin_profile import __version__
-from itwin_profile.cli import dashboard, doctor, fetch, results, run, sync, train
+from itwin_profile.cli import dashboard, doctor, fetch, results, run, sync, train, ui
 from itwin_profile.common.log import log_error, warn
 from itwin_profile.errors import ConfigError, ProfileError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(train.train)
-app.command()(train.init)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(run.attach)
-app.command()(doctor.doctor)
-app.command("list")(results.list_jobs)
 app.command()(results.summary)
+app.command()(ui.ui)
 app.command()(results.report)
 app.command()(results.compare)
-app.command()(results.export)
-app.command()(sync.sync)
-app.command()(fetch.fetch)
+app.command("list")(results.list_jobs)
 app.command()(dashboard.dashboard)
+app.command()(run.attach)
+app.command()(sync.sync)
+app.command()(results.export)
+app.command()(fetch.fetch)
+app.command()(doctor.doctor)
+app.command()(train.train)
+app.command()(train.init)
 
 
 @app.callback(invoke_without_command=True)
 def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    """How busy were my GPUs, what energy did they use, and why were they idle?"""
+    """Find out how busy your GPUs were, what energy they used, why they sat idle, and what to change.
+
+    Begin with `itwin-profile run train.py`, and then read the result with `summary` or `ui`.
+    """
     if version:
         print(__version__)
         raise typer.Exit

@@ -54,12 +54,12 @@ def dashboard(
         if is_from_prometheus
         else _recordings(job or checked.savedir, tracking_uri) as catalog
     ):
-        from itwin_profile.views.dashboard_server import check_address, serve
+        from itwin_profile.views.dashboard_server import listen, serve
 
-        check_address(host, port)
-        address = f"[{host}]" if ":" in host else host
-        warn(f"the dashboard is at http://{address}:{port}; Ctrl-C ends it")
-        serve(catalog, host, port)
+        with listen(host, port) as listener:
+            address = f"[{host}]" if ":" in host else host
+            warn(f"the dashboard is at http://{address}:{port}; Ctrl-C ends it")
+            serve(catalog, host, listener)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """`sync`: uploads what MLflow lacks of a job."""
 
 import os
-import shlex
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +8,7 @@ import typer
 
 from itwin_profile.cli.options import Job, job_path, open_job, tracker_errors
 from itwin_profile.common.log import log_error, warn
+from itwin_profile.common.paths import own_command
 from itwin_profile.common.redaction import redact
 from itwin_profile.common.units import format_ranks
 from itwin_profile.errors import ConfigError, ProfileError, RecordingError
@@ -39,7 +39,7 @@ def sync(
     with open_job(job) as recording:
         _sync(recording, tracking_uri, experiment_name)
     if others := [each.name for each in folders if each != recording.folder]:
-        command = shlex.join(["itwin-profile", "sync", "--all", str(path)])
+        command = own_command("sync", "--all", path)
         warn(f"that was the newest job. The savedir also has {_some(others)}; to deliver them too: {command}")
 
 

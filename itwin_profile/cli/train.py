@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from itwin_profile.cli.options import with_settings, writing
+from itwin_profile.common.paths import own_command
 from itwin_profile.errors import ConfigError
 
 
@@ -25,21 +26,6 @@ def train(
     flags = [f"{name}={json.dumps(value)}" for name, value in settings.items()]
     job = build_job(config, [*(overrides or []), *flags])
     job.trainer.execute(**job.datasets)
-    monitor = getattr(job.trainer, "gpu_monitor", None)
-    if monitor is not None and monitor.job_folder is not None and monitor.rank.global_rank == 0:
-        _print_brief(monitor.job_folder)
-
-
-def _print_brief(job_folder: Path) -> None:
-    from contextlib import suppress
-
-    from itwin_profile.analysis.summary import summarize
-    from itwin_profile.errors import RecordingError
-    from itwin_profile.recording.reader import open_recording
-    from itwin_profile.views.terminal import make_console, render_summary
-
-    with suppress(RecordingError, OSError):  # A lost recording has had its warning, and training succeeded.
-        make_console().print(render_summary(summarize(open_recording(job_folder)), brief=True))
 
 
 def init(path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("quickstart.yaml")) -> None:
@@ -48,4 +34,4 @@ def init(path: Annotated[Path, typer.Argument(help="The file to write.")] = Path
         raise ConfigError(f"{path} exists already; give another name")
     with writing(path):
         path.write_bytes(resources.files("itwin_profile").joinpath("quickstart.yaml").read_bytes())
-    print(f"Wrote {path}. Next: itwin-profile train {path}")
+    print(f"Wrote {path}. Next: {own_command('train', path)}")

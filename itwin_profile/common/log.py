@@ -3,14 +3,16 @@
 import logging
 import os
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from itwin_profile.common.redaction import describe, redact
 
 Warn = Callable[[str], None]
 DEBUG_LOG_VARIABLE = "ITWIN_PROFILE_DEBUG_LOG"
+_PREFIX = "itwin-profile: "
 
 log = logging.getLogger("itwin_profile")
 log.addHandler(logging.NullHandler())
@@ -20,8 +22,20 @@ def warn(message: str) -> None:
     """Print one line to stderr. Standard output belongs to the user's program."""
     log.debug("warning: %s", line := redact(message))
     with suppress_and_log("cannot print a warning"):  # A closed or replaced stream must not reach training.
-        sys.stderr.write(f"itwin-profile: {line}\n")
+        sys.stderr.write(f"{_PREFIX}{line}\n")
         sys.stderr.flush()
+
+
+def warn_wrapped(message: str) -> None:
+    """Print sentences, broken at the terminal's width. In a log file they stay on one line, for `grep`."""
+    width = os.environ.get("COLUMNS", "")
+    with suppress(OSError, ValueError, AttributeError):
+        width = width or str(os.get_terminal_size(sys.stderr.fileno()).columns)
+    room = int(width) - len(_PREFIX) if width.isdecimal() else 0
+    for line in (
+        textwrap.wrap(message, room, subsequent_indent="  ", break_on_hyphens=False) if room > 20 else [message]
+    ):
+        warn(line)
 
 
 class WarnOnce:

@@ -1,6 +1,9 @@
-"""Paths that stay right when the working directory changes, or is gone."""
+"""Paths that stay right when the working directory changes or is gone, and the path of our own command."""
 
 import os
+import shlex
+import shutil
+import sys
 import tempfile
 from contextlib import suppress
 
@@ -23,3 +26,10 @@ def _raylet_folder() -> str:
     with suppress(OSError):
         return os.readlink(f"/proc/{os.getppid()}/cwd")
     return os.path.expanduser("~")
+
+
+def own_command(*words: object) -> str:
+    """A command of ours as the user can type it, also where the environment has not been activated."""
+    script = os.path.join(os.path.dirname(sys.executable), "itwin-profile")
+    program = [script] if os.path.exists(script) else [sys.executable, "-m", "itwin_profile"]
+    return shlex.join([*(["itwin-profile"] if shutil.which("itwin-profile") else program), *map(str, words)])

@@ -24,6 +24,7 @@ from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.exporters import TRACKER, ArtifactExporter, MLflowExporter
 from itwin_profile.delivery.job_totals import (
     are_all_among,
+    link_report,
     read_shares,
     write_share,
     write_total_of_shares,
@@ -33,6 +34,7 @@ from itwin_profile.delivery.script_run_totals import write_run_totals
 from itwin_profile.delivery.script_runs import SpanExporter, SpanWriter
 from itwin_profile.delivery.series import SeriesOffset, series_length
 from itwin_profile.loggers.entries import Artifact
+from itwin_profile.loggers.mlflow.addresses import REPORT_NAME
 from itwin_profile.loggers.mlflow.client import MissingError, connect
 from itwin_profile.loggers.mlflow.runs import RunNotThereYetError, RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
@@ -40,7 +42,6 @@ from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.events import Start
 from itwin_profile.recording.reader import DEAD_AFTER_SILENCE_S, Recording, Stream, distinct, read_streams
 
-REPORT_NAME = "gpu-report.html"
 _ATTEMPTS = 6  # of each request. A longer outage is not waited out: `sync` can do all of this later.
 _JOB_RUN_WAIT_S = 20.0
 # A total reads every rank's recording. In a larger job only rank 0 and the last ranks write one.
@@ -79,6 +80,11 @@ class JobFinalizer:
     @property
     def runs(self) -> RunTree:
         return next(iter(self._runs.values()))
+
+    @property
+    def summary(self) -> Summary | None:
+        """What the job run's totals are from, if this finalizer wrote them."""
+        return self._view[0] if self._view else None
 
     def deliver_totals(self, on_rank: Callable[[], None] = lambda: None) -> None:
         """The samples, the runs' status and the job's totals, none of which needs the artifact store."""
@@ -211,7 +217,10 @@ class JobFinalizer:
         if self._view and not self._view[0].missing_ranks and find_spec("plotly") and find_spec("jinja2"):
             from itwin_profile.views.report import write_report
 
+            skipped = len(self._policy.skipped)
             self._job_writer().upload(Artifact(str(write_report(*self._view, folder / REPORT_NAME))))
+            if len(self._policy.skipped) == skipped:
+                link_report(self._job_writer(), self._view[0])
 
 
 def recorded_target(streams: Iterable[Stream]) -> MLflowTarget | None:

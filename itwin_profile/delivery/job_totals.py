@@ -14,11 +14,13 @@ from itwin_profile.analysis.traces import Call
 from itwin_profile.common.units import format_ranks
 from itwin_profile.delivery.series import step_of
 from itwin_profile.loggers.entries import Metrics, Tags, with_prefix
+from itwin_profile.loggers.mlflow.addresses import REPORT, page_of
 from itwin_profile.loggers.mlflow.client import Run
 from itwin_profile.loggers.mlflow.runs import DESCRIPTION_TAG, MADE_TAG
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.events import Start
 from itwin_profile.recording.reader import Stream
+from itwin_profile.views.answer import banners
 
 _SHARE_TAG = "itwin_profile.share."
 _DESCRIBED_TAG = "itwin_profile.description"  # a checksum, which tells our description from the user's
@@ -133,13 +135,22 @@ def _prefix_of(calls: list[Call]) -> str:
     return calls[-1].stream.start.settings.metric_prefix or ""
 
 
-def _description(summary: Summary, run: Run) -> Tags:
+def link_report(writer: RunWriter, summary: Summary) -> None:
+    writer.write([_description(summary, writer.client.get_run(writer.run.run_id), has_report=True)])
+
+
+def _description(summary: Summary, run: Run, has_report: bool = False) -> Tags:
     """The verdict and the top findings, on a run that we made and that nobody else has described."""
-    now = run.tags.get(DESCRIPTION_TAG)
+    now = run.tags.get(DESCRIPTION_TAG, "")
     if MADE_TAG not in run.tags or (now and _checksum(now) != run.tags.get(_DESCRIBED_TAG)):
         return Tags({})
-    findings = (f"{number}. {_as_markdown(each.message)}" for number, each in enumerate(summary.findings[:3], 1))
-    text = "\n".join([_as_markdown(summary.verdict), "", *findings]).strip()[:_MAX_DESCRIPTION_LENGTH]
+    link = f" [Open the GPU report]({page_of(run, REPORT)})"
+    lead = _as_markdown(" ".join([*map(str, banners(summary)), summary.verdict]))[: _MAX_DESCRIPTION_LENGTH // 2]
+    findings = (
+        f"{number}. {_as_markdown(each.message.replace('`', ''))}"
+        for number, each in enumerate(summary.findings[:3], 1)
+    )
+    text = "\n".join([lead + link * (has_report or link in now), "", *findings]).strip()[:_MAX_DESCRIPTION_LENGTH]
     return Tags({DESCRIPTION_TAG: text, _DESCRIBED_TAG: _checksum(text)})
 
 

@@ -1,11 +1,11 @@
 """One thread for each destination, so that none can hold up another, or the sampling."""
 
-import shlex
 import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from itwin_profile.common.paths import own_command
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.retry import EVERYTHING, FailurePolicy, NotYetError, OutageError, backoff_s
 from itwin_profile.common.threads import Event, Thread, sleep
@@ -84,4 +84,4 @@ def flush(workers: Sequence[ExportWorker], outcome: str, timeout_s: float) -> li
 
 def sync_notice(state: str, job_folder: Path) -> str:
     """A line that says what MLflow lacks, and the command that delivers it."""
-    return f"{state}; to deliver: {shlex.join(['itwin-profile', 'sync', str(job_folder)])}"
+    return f"{state}; to deliver: {own_command('sync', job_folder)}"

@@ -76,6 +76,7 @@ class CommandSession:
         self._is_whole, self._is_over, self._thread = False, Event(), None
         self._others: list[Stream] = []
         self._has_changes = False  # that no rank's finalizer has seen
+        self._is_restored = False
         with suppress_and_warn("only the command's Python processes are measured"):
             self._switch(is_whole=True)
             self._thread = Thread(self._watch)
@@ -178,7 +179,7 @@ class CommandSession:
             if longest and (stream.start.strategy == OUTSIDE) == (longest.start.strategy == OUTSIDE):
                 files = move_stream(stream.files, self._job_folder / stream.files.folder.name)
                 append_event(files, "tracker", **self._target.with_source_tags().to_json())
-                self._has_changes = True
+                self._has_changes = self._is_restored = True
         if self._has_changes and self._rank.global_rank == 0:
             self._target.announce(self._rank, self._settings)
             warn(f"recorded in {self._job_folder}")
@@ -205,12 +206,13 @@ class CommandSession:
             return
         target, folder = self._target_of(streams), own[0].files.folder.parent
         if reason := target.reason_to_only_record(self._settings, own[0].start.rank):
-            return warn(sync_notice(reason, folder))
-        for rank in sorted({each.global_rank for each in own}):
-            finalizer.finalize_later(
-                finalizer.PendingJob(folder, rank, target.tracking_uri, self._settings.finish_timeout, {})
-            )
-        return None
+            warn(sync_notice(reason, folder))
+        for rank, last in {each.global_rank: each for each in own}.items():
+            has_printed = last.outcome == "returned" or (last.outcome == "raised" and last.start.rank.world_size == 1)
+            prints_result = rank == 0 and (self._is_restored or not has_printed)
+            if prints_result or not reason:
+                uri, timeout_s = None if reason else target.tracking_uri, self._settings.finish_timeout
+                finalizer.finalize_later(finalizer.PendingJob(folder, rank, uri, timeout_s, {}, prints_result))
 
     def _target_of(self, streams: list[Stream]) -> MLflowTarget:
         events = [event for stream in streams if (event := stream.last("tracker"))]

@@ -3,7 +3,6 @@
 Nothing is put on a model or an optimiser. The hooks stay once they are there, and do nothing while no monitor runs.
 """
 
-from itwin_profile.monitor import compiled_steps
 import functools
 import os
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 
 from itwin_profile.common.imports import after_import
 from itwin_profile.common.log import log_error, suppress_and_log
+from itwin_profile.monitor import compiled_steps
 from itwin_profile.monitor.batches import count_tokens, loader_batch_size
 from itwin_profile.monitor.phases import PhaseTracker, current_tracker
 from itwin_profile.recording.steps import LoaderFacts

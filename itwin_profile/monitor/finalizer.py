@@ -1,4 +1,4 @@
-"""Runs the finalizing of this process's jobs in a process of its own, which can be given a time limit."""
+"""Finalizes this process's jobs and prints their result, in a process of its own that can be given a time limit."""
 
 import os
 import signal
@@ -9,7 +9,8 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import NamedTuple
 
-from itwin_profile.common.log import log_error, warn
+from itwin_profile.common.log import log_error, suppress_and_log, warn, warn_wrapped
+from itwin_profile.common.paths import own_command
 from itwin_profile.common.processes import ConnectedProcess, exit_now, follow_parent
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import Event, RLock, Thread
@@ -27,9 +28,17 @@ class PendingJob(NamedTuple):
 
     folder: Path
     rank: int
-    tracking_uri: str
+    tracking_uri: str | None  # None for a job that is only recorded
     timeout_s: float
     unended: dict[str, str]  # the outcome of each call whose end is not in the recording
+    prints_result: bool = False
+
+
+class _Result(NamedTuple):
+    """The closing lines. Commands and addresses are never wrapped."""
+
+    sentences: list[str]
+    next_steps: list[str]
 
 
 _lock = RLock()
@@ -42,7 +51,11 @@ def finalize_later(job: PendingJob) -> None:
     """Queue a job, for `finalize`, for a quiet moment, or for interpreter exit."""
     global _postponed, _hooked_pid
     earlier = _pending.get((job.folder, job.rank), job)
-    _pending[job.folder, job.rank] = job._replace(unended={**earlier.unended, **job.unended})
+    _pending[job.folder, job.rank] = job._replace(
+        tracking_uri=job.tracking_uri or earlier.tracking_uri,
+        unended={**earlier.unended, **job.unended},
+        prints_result=job.prints_result or earlier.prints_result,
+    )
     if _hooked_pid != os.getpid():
         # Unlike atexit, this also runs in multiprocessing's children, and before it ends their daemons.
         _hooked_pid = os.getpid()
@@ -67,7 +80,7 @@ def finalize(job_folder: Path | None = None) -> None:
     """Finalize one job, or all that are queued, within one time limit."""
     with _lock:
         jobs = [_pending.pop(key) for key in list(_pending) if job_folder in (None, key[0])]
-        unfinished = {job.folder: INCOMPLETE for job in jobs}
+        unfinished = {job.folder: INCOMPLETE for job in jobs if job.tracking_uri}
         with suppress(OSError, EOFError, RuntimeError):  # It has ended, or cannot start.
             if jobs:
                 _follow(jobs, unfinished)
@@ -79,9 +92,14 @@ def _follow(jobs: list[PendingJob], unfinished: dict[Path, str]) -> None:
     deadline = time.monotonic() + max(job.timeout_s for job in jobs)
     process = ConnectedProcess("finalizer", _main, jobs, os.getpid())
     try:
-        while unfinished and (message := process.receive(max(deadline - time.monotonic(), 0))) is not None:
+        while (message := process.receive(max(deadline - time.monotonic(), 0))) is not None:
             if isinstance(message, str):
                 warn(message)
+            elif isinstance(message, _Result):
+                for sentence in message.sentences:
+                    warn_wrapped(sentence)
+                for line in message.next_steps:
+                    warn(line)
             elif message[1] is None:
                 unfinished.pop(message[0], None)
             else:
@@ -94,10 +112,13 @@ def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
     """In the finalizer process. It sends warnings, and for each job's folder what MLflow still lacks."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     follow_parent(parent_pid)
+    from itwin_profile.delivery.closing import next_steps, result_lines
     from itwin_profile.delivery.finalize import JobFinalizer
 
-    send, finalizers = Connection(descriptor).send, []
+    send, finalizers = Connection(descriptor).send, {}
     for job in jobs:  # Every job's totals come before any job's report.
+        if job.tracking_uri is None:
+            continue
         configure_own_process(job.tracking_uri)
         try:
             for call_id, outcome in job.unended.items():
@@ -107,11 +128,20 @@ def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
             log_error("cannot finalize the job", error)
             send((job.folder, f"{INCOMPLETE} ({describe(error)})"))
         else:
-            finalizers.append((job, finalizer))
+            finalizers[job.folder, job.rank] = (finalizer, job.tracking_uri)
             send((job.folder, _LACKS_ARTIFACTS))
-    for job, finalizer in finalizers:
-        configure_own_process(job.tracking_uri)
-        send((job.folder, None if finalizer.deliver_artifacts() else _LACKS_ARTIFACTS))
+    for (folder, _), (finalizer, tracking_uri) in finalizers.items():
+        configure_own_process(tracking_uri)
+        send((folder, None if finalizer.deliver_artifacts() else _LACKS_ARTIFACTS))
+    printing = [job for job in jobs if job.prints_result]
+    for job in printing[-1:]:
+        with suppress_and_log("cannot summarize the job"):
+            delivered = finalizers.get((job.folder, job.rank), (None,))[0]
+            steps = next_steps(job.folder, delivered, job.tracking_uri)
+            steps += [f"That was the last of {len(printing)} jobs: {own_command('list', job.folder.parent)}"] * (
+                len(printing) > 1
+            )
+            send(_Result(result_lines(job.folder, delivered), steps))
     exit_now()
 
 

@@ -65,6 +65,7 @@ class GPUMonitor:
     """
 
     runs: RunChoice
+    is_quiet = False  # True keeps the result from being printed.
     _tree: ProcessTree | None = None
 
     def __init__(
@@ -286,23 +287,22 @@ class GPUMonitor:
 
         return detach
 
-    def _say_result(self, line: str) -> None:
-        self._warn(line)
-
     def _report(self, undelivered: list[str], outcome: str, has_handed_over: bool) -> None:
         folder, done, target = self.job_folder, self._started().done, self._target
         if folder is None:
             return
-        if done and self.rank.global_rank == 0:
-            self._say_result(f"{done.brief}; recorded in {folder}")
+        prints_result = self.rank.global_rank == 0 and not self.is_quiet
+        if done and prints_result:
+            self._warn(f"{done.brief}; recorded in {folder}")
         if others := [name for name in undelivered if name != TRACKER]:
             self._warn(f"{', '.join(others)} did not get every sample; the recording has them")
-        if target is None or has_handed_over:
+        if has_handed_over:
             return
-        if (reason := target.reason_to_only_record(self.settings, self.rank)) is None:
+        reason = target and target.reason_to_only_record(self.settings, self.rank)
+        if reason and self.rank.local_rank == 0:
+            self._warn(sync_notice(reason, folder))
+        if (uri := target.tracking_uri if target and not reason else None) or (done and prints_result):
             # A sampler that was cut off has not recorded the call's end.
             unended = {} if done or not (config := self._started().config) else {config.call_id: outcome}
-            job = PendingJob(folder, self.rank.global_rank, target.tracking_uri, self.settings.finish_timeout, unended)
-            finalizer.finalize_later(job)
-        elif self.rank.local_rank == 0:
-            self._warn(sync_notice(reason, folder))
+            timeout_s = self.settings.finish_timeout
+            finalizer.finalize_later(PendingJob(folder, self.rank.global_rank, uri, timeout_s, unended, prints_result))

@@ -23,7 +23,7 @@ class LaunchedMonitor(GPUMonitor):
         strategy: str | None = None,
     ) -> None:
         super().__init__([], rank=rank, job=job, strategy=strategy, resolved_settings=settings)
-        self.job, self.is_quiet = job, False
+        self.job = job
         self._thread = training_thread or thread_id()
 
     @property
@@ -37,10 +37,6 @@ class LaunchedMonitor(GPUMonitor):
 
     def _training_thread(self) -> int:
         return self._thread
-
-    def _say_result(self, line: str) -> None:
-        if not self.is_quiet:
-            super()._say_result(line)
 
 
 class TreeMonitor(LaunchedMonitor):

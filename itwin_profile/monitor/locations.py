@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Sequence
 from functools import lru_cache
 from types import CodeType
@@ -104,6 +105,16 @@ def _cause_of(frame_name: str) -> str | None:
 def users_frame(frames: Sequence[Frame]) -> Frame:
     """The innermost of the user's own, or else the innermost."""
     return next((frame for frame in frames if _is_users(frame.code.co_filename)), frames[0])
+
+
+def describe_failure(error: BaseException | None) -> dict[str, str] | None:
+    """Its type, and the user's line that it came from. Its message may hold secrets or data, and is left out."""
+    if error is None or error.__traceback__ is None:
+        return None
+    frame = users_frame(
+        [Frame(frame.f_code, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
+    )
+    return {"error": type(error).__name__, "location": frame.location, "source": frame.source}
 
 
 def classify(frames: Sequence[Frame]) -> CodeLocation:

@@ -44,7 +44,7 @@ class StackSampler:
         while frame is not None and frame.f_code is self.note_collection.__code__:
             frame = frame.f_back
         if frame is not None:
-            site = self._site(frame)
+            site = self.site(frame)
             paused_s = self._sample_collections(site, now)
             self._samples.append(StackSample(now, max(now - self._sampled_at - paused_s, 0.0), site))
         period_s = sample_period_s(now - self._origin, self.is_dense)
@@ -90,7 +90,7 @@ class StackSampler:
         frames = list(islice(traceback.walk_stack(frame), 40)) if frame else []
         return [f"{each.f_code.co_filename}:{line} in {each.f_code.co_name}" for each, line in reversed(frames)]
 
-    def _site(self, innermost: FrameType) -> CodeLocation:
+    def site(self, innermost: FrameType) -> CodeLocation:
         key: list[int] = []
         frame: FrameType | None = innermost
         while frame is not None and len(key) < 2 * _MAX_DEPTH:

@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import signal
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from itwin_profile.loggers.mlflow.client import credentials
 from itwin_profile.monitor import auto_steps
 from itwin_profile.monitor.cuda_events import CudaTimer
 from itwin_profile.monitor.loader_workers import WorkerSamples
+from itwin_profile.monitor.locations import describe_failure
 from itwin_profile.monitor.phases import PhaseTracker
 from itwin_profile.monitor.stack_sampler import StackSampler
 from itwin_profile.monitor.torch_devices import TorchDevices
@@ -50,7 +52,7 @@ from itwin_profile.sampler.protocol import (
     Update,
     set_stop_flag,
 )
-from itwin_profile.settings import Settings
+from itwin_profile.settings import DEMO_BACKEND, Settings
 
 _FROZEN_AFTER_S = 8.0
 _DRIVER_HUNG_AFTER_S = 30.0
@@ -117,6 +119,10 @@ class Supervisor:
         if self._settings.auto_steps and self._tree is None:
             auto_steps.install()
         try:
+            if self._settings.backend == DEMO_BACKEND:
+                from itwin_profile.monitor.demo_load import start_demo_load
+
+                start_demo_load(training_thread, self._is_ending)
             self._thread = Thread(self._run)
             self._is_ready.wait(self._settings.start_timeout)
         finally:
@@ -149,6 +155,8 @@ class Supervisor:
     def stop(self, outcome: str, hands_over: bool = False) -> None:
         """With `hands_over`, it returns once the recording is closed, and the sampler does the rest by itself."""
         self._ended_at, self._outcome, self._hands_over = time.monotonic(), outcome, hands_over
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        self._failure = describe_failure(error) if outcome == "raised" else None
         self._phases.close()
         with suppress(ValueError, AttributeError):  # It was never added.
             gc.callbacks.remove(self._stacks.note_collection)
@@ -251,7 +259,9 @@ class Supervisor:
         return "is stuck in the GPU driver" if sampler.driver_silent_s > _DRIVER_HUNG_AFTER_S else None
 
     def _end_call(self, closer: SamplerConfig) -> None:
-        last = self._update(self._ended_at)._replace(outcome=self._outcome, hands_over=self._hands_over)
+        last = self._update(self._ended_at)._replace(
+            outcome=self._outcome, hands_over=self._hands_over, failure=self._failure
+        )
         if self._sampler is not None:
             with suppress(OSError, EOFError):
                 return self._stop_sampler(self._sampler, last, timeout_s=max(self._settings.flush_timeout / 2, 1.0))

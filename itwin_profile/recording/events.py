@@ -104,6 +104,20 @@ def read_last(path: Path, kind: str, containing: bytes = b"") -> Event | None:
     return next((event for event in found if event and event["event"] == kind), None)
 
 
+def read_spread(path: Path, count: int) -> list[Event]:
+    """About `count` sound events, from all over a file that may be long."""
+    lines = {}
+    with suppress(OSError), path.open("rb") as file:
+        size = path.stat().st_size
+        for offset in range(0, size, size // count + 1):
+            file.seek(offset)
+            if offset:
+                file.readline(MAX_LINE_BYTES)
+            line = file.readline(MAX_LINE_BYTES)
+            lines[file.tell()] = line
+    return list(filter(None, map(decode, lines.values())))
+
+
 def ends_soundly(path: Path) -> bool:
     line = next(_lines_backwards(path, b""), b"")
     return line.endswith(b"\n") and decode(line) is not None

@@ -120,12 +120,20 @@ class PowerLevels:
             self.busy_s_by_W[level_W] = round(self.busy_s_by_W.get(level_W, 0.0) + seconds, 4)
             self.idle_while_busy_s += (1 - busy_share) * seconds
 
-    def waiting_s(self, default_limit_W: float | None) -> float | None:
-        """The time in which the GPU read as busy but drew about its idle power. None if that power has no bound.
+    @property
+    def working_W(self) -> float:
+        return self._quantile_W(_WORKING_QUANTILE)
 
-        A GPU that never drew much more has not waited: it runs light kernels.
-        """
-        working_W = self._quantile_W(_WORKING_QUANTILE)
+    def waiting_s(self, default_limit_W: float | None) -> float | None:
+        """The time in which the GPU read as busy but drew about its idle power. None if that power has no bound."""
+        if (max_W := self.max_waiting_W(default_limit_W)) is None:
+            return None
+        low_s = sum(seconds for level_W, seconds in self.busy_s_by_W.items() if level_W <= max_W)
+        return max(low_s - self.idle_while_busy_s, 0.0)
+
+    def max_waiting_W(self, default_limit_W: float | None) -> float | None:
+        """0 for a GPU that never drew much more. It has not waited, and runs light kernels."""
+        working_W = self.working_W
         if self.idle_W is not None:
             swing_W = working_W - self.idle_W
             max_W = max(_WAITING_OVER_IDLE * self.idle_W, self.idle_W + _WAITING_SHARE_OF_SWING * swing_W)
@@ -133,10 +141,7 @@ class PowerLevels:
             max_W = _WAITING_SHARE_OF_LIMIT * default_limit_W
         else:
             return None
-        if working_W < _MIN_WORKING_OVER_WAITING * max_W:
-            return 0.0
-        low_s = sum(seconds for level_W, seconds in self.busy_s_by_W.items() if level_W <= max_W)
-        return max(low_s - self.idle_while_busy_s, 0.0)
+        return max_W if working_W >= _MIN_WORKING_OVER_WAITING * max_W else 0.0
 
     def mean_W_of_lowest(self, seconds: float) -> float | None:
         """The mean power of the `seconds` of busy time in which the GPU drew least."""

@@ -108,6 +108,10 @@ class Stream:
             self.damaged_files.add(self.files.profile)
         return events.read_last(self.files.profile, "profile") or {}
 
+    def earlier_profiles(self, count: int) -> list[Event]:
+        """About `count` of them, oldest first."""
+        return [each for each in events.read_spread(self.files.profile, count) if each["event"] == "profile"]
+
     def rows(self, first_row: int = 0) -> "NDArray[Any]":
         """The sound sample rows as a structured array with the columns of `samples.Row`."""
         import numpy as np

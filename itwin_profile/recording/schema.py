@@ -155,12 +155,14 @@ _EVENTS: dict[str, Check] = {
             "usage": _USAGE,
         }
     ),
+    "failure": _record({"error": _TEXT, "location": _TEXT, "source": _TEXT}),
     "command": _record({"outcome": _TEXT}),
     "log": lambda event: _TEXT(event.get("type")) and _ENTRIES.get(event["type"], _a(dict))(event),
     "end": _record({"outcome": _TEXT, "elapsed_s": _SECONDS}),
     "profile": _record(
         {},
         **_TOTALS,
+        elapsed_s=_SECONDS,
         shortest_span_s=_AMOUNT,
         excerpts_s=_AMOUNT,
         step_record=_STEP_RECORD,

@@ -13,6 +13,7 @@ from itwin_profile.common.redaction import redact
 from itwin_profile.loggers.entries import Entry, Params, Tags, log_event
 from itwin_profile.recording.events import Event, Start
 from itwin_profile.recording.writer import StreamWriter
+from itwin_profile.settings import DEMO_BACKEND
 
 SIMULATED_TAG = "itwin_profile.simulated"
 _MAX_INCIDENTS_OF_A_KIND = 100
@@ -83,7 +84,11 @@ class EventLog:
         self.log(Tags({"gpu_backend": backend.man_type, **({"gpu_driver": driver} if driver else {})}))
         if backend.simulated:
             self.log(Tags({SIMULATED_TAG: "true"}, on_job_too=True))
-            self.warn("the GPU readings are SIMULATED: they are made up, and say nothing about this job")
+            self.warn(
+                "the GPU is SIMULATED: it is busy whenever the model computes, and its power is made up"
+                if backend.man_type == DEMO_BACKEND
+                else "the GPU readings are SIMULATED: they are made up, and say nothing about this job"
+            )
 
     def device(self, number: int, facts: dict[str, Any], is_confirmed: bool) -> None:
         self.event("device", number=number, confirmed=is_confirmed, **facts)

@@ -148,6 +148,7 @@ class Update(NamedTuple):
     sources: Mapping[str, str] = {}  # the text of each line that is new
     worker_lines: Mapping[str, float] = {}  # the seconds that DataLoader workers have spent at each line
     has_unmeasured_ranks: bool = False
+    failure: Mapping[str, str] | None = None  # the `error` that ended the call, and its `location` and `source`
     hands_over: bool = False  # in the last update: the trainer does not wait, and the sampler finalizes the job
 
 

@@ -28,6 +28,7 @@ from itwin_profile.sampler.totals.idle import IdleTracker
 from itwin_profile.sampler.totals.phases import PhaseTotals
 from itwin_profile.sampler.totals.stalls import StallDetector
 from itwin_profile.sampler.totals.steps import StepTotals
+from itwin_profile.settings import DEMO_BACKEND
 
 if TYPE_CHECKING:
     from itwin_profile.backends.host import HostReading, HostSource
@@ -103,6 +104,8 @@ class Recorder:
         if update.has_unmeasured_ranks and not self._has_noted_ranks:
             self._has_noted_ranks = True
             self.event_log.incident(UNKNOWN_RANKS, _UNMEASURED_RANKS, warn=True)
+        if update.failure:
+            self.event_log.event("failure", **update.failure)
         self._stalls.observe(update, self.devices.histories)
 
     def advance(self) -> float:
@@ -176,7 +179,8 @@ class Recorder:
             self.event_log.event("run", **edge, elapsed_s=max(at - self._origin, 0), sampler=os.getpid(), usage=usage)
         self._phases.settle(histories, until)
         self._steps.settle(histories, until)
-        self._idle.settle([] if self.devices.is_simulated else histories, until)  # Made-up idleness has no cause.
+        is_made_up = self.devices.is_simulated and self._settings.backend != DEMO_BACKEND  # Such idleness has no cause.
+        self._idle.settle([] if is_made_up else histories, until)
 
     def _end_intervals(self, elapsed_s: float) -> float:
         """Read the host for each interval that has ended by `elapsed_s`. Returns the end of the next one."""

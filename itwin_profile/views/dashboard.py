@@ -1,42 +1,24 @@
-"""The dashboard's page. All text goes in as escaped HTML, since Streamlit's own elements would read it as Markdown."""
+"""What the dashboard shows at each refresh. `pages/dashboard.js` puts it into the page."""
 
 import threading
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from html import escape
-from importlib import resources
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from itwin_profile.analysis.live import JobStatus, LiveJob, SourceProblem, State
-from itwin_profile.analysis.results import Summary
 from itwin_profile.common.redaction import describe
-from itwin_profile.common.units import format_duration
 from itwin_profile.errors import ProfileError, import_extra
 from itwin_profile.recording.layout import find_streams
 from itwin_profile.recording.reader import job_folders
 
-st = import_extra("streamlit", "dashboard")  # First, so that a missing plotly is not put down to another extra.
+import_extra("plotly", "dashboard")  # First, so that its lack is not put down to another extra.
 
-from itwin_profile.views import figures, live_figures, live_tables, tables  # noqa: E402
+from itwin_profile.views import answer, figures, live_figures, live_tables, pages, tables  # noqa: E402
 
-_REFRESH_S = 1.0
 _LIST_JOBS_EVERY_S = 3.0
-_MAX_OPEN_JOBS = 4
-_NEWEST = "Newest job"
-_PLOT = {"theme": None, "config": {"displayModeBar": False}}
-
-
-@dataclass(frozen=True)
-class DashboardFrame:
-    """What one refresh shows."""
-
-    status: JobStatus
-    lines: Any = None
-    timeline: Any = None
-    heatmap: Any = None
-    recent_s: float | None = None  # None while the recent part is the whole job
+_MAX_OPEN_JOBS, _MAX_NOTES = 4, 12
+_NO_FIGURES = dict.fromkeys(("lines", "heatmap", "timeline"), "")
 
 
 class JobView:
@@ -44,39 +26,47 @@ class JobView:
 
     def __init__(self, job: LiveJob) -> None:
         self._job, self._lock = job, threading.Lock()
-        self._drawn: dict[str, tuple[object, Any]] = {}
+        self._drawn: dict[str, tuple[object, str]] = {}
 
-    def frame(self, only_recent: bool) -> DashboardFrame:
+    def frame(self, only_recent: bool) -> dict[str, Any]:
         with self._lock:
             status, streams = self._job.refresh(), self._job.streams
             if not streams or status.summary is None:
-                return DashboardFrame(status)
-            gpus, recent_s = len(status.summary.gpus), min(each.recent_s for each in streams)
-            is_long = status.summary.duration_s > recent_s
+                return _frame(status)
+            gpus, is_long = len(status.summary.gpus), status.summary.duration_s > min(each.recent_s for each in streams)
             only_recent &= is_long
             # A chart of the whole job changes only when a cell fills.
             rows = [each.duration_s for each in streams]
             cells = rows if status.has_ended else [each.duration_s // each.cell_s for each in streams]
 
-            def draw(name: str, version: object, make: Callable[[], Any]) -> Any:
+            def draw(name: str, version: object, make: Callable[[], Any]) -> str:
                 if name not in self._drawn or self._drawn[name][0] != version:
-                    self._drawn[name] = (version, make())
+                    self._drawn[name] = (version, make().to_json())
                 return self._drawn[name][1]
 
-            def lines() -> Any:
-                return live_figures.gpu_lines(streams, only_recent)
+            drawn = {"timeline": draw("timeline", cells, lambda: figures.timeline([s.even_call() for s in streams]))}
+            if gpus:
+                version = rows if only_recent else cells
+                drawn["lines"] = draw(
+                    f"lines {only_recent}", version, lambda: live_figures.gpu_lines(streams, only_recent)
+                )
+            if gpus > live_figures.MAX_LINES:
+                drawn["heatmap"] = draw(
+                    "heatmap", cells, lambda: figures.rank_heatmap([s.even_call() for s in streams])
+                )
+            return {**_frame(status), "figures": {**_NO_FIGURES, **drawn}, "is_long": is_long}
 
-            def whole_job(figure: Callable[..., Any]) -> Any:
-                return figure([each.even_call() for each in streams]).update_layout(uirevision="kept")
 
-            is_crowd = gpus > live_figures.MAX_LINES
-            return DashboardFrame(
-                status,
-                draw(f"lines {only_recent}", rows if only_recent else cells, lines) if gpus else None,
-                draw("timeline", cells, lambda: whole_job(figures.timeline)),
-                draw("heatmap", cells, lambda: whole_job(figures.rank_heatmap)) if is_crowd else None,
-                recent_s if is_long else None,
-            )
+def _frame(status: JobStatus) -> dict[str, Any]:
+    """With no charts."""
+    macros = pages.templates().get_template("live.html").module
+    markup = {"state": macros.state(status), "totals": "", "gpus": "", "findings": ""}
+    if (summary := status.summary) is not None:
+        notes = [note for note in tables.quality_notes(summary) if not note.endswith("still running")]
+        markup["totals"] = macros.totals(answer.live_banners(summary), live_tables.headline(status, summary))
+        markup["gpus"] = macros.gpus(live_tables.gpu_table(status, summary))
+        markup["findings"] = macros.findings(summary, notes[:_MAX_NOTES])
+    return {"markup": markup, "figures": _NO_FIGURES, "is_long": False}
 
 
 class JobCatalog:
@@ -89,6 +79,21 @@ class JobCatalog:
         self._jobs: list[Path] = []
         self._listed_at = -_LIST_JOBS_EVERY_S
 
+    def frame(self, name: str | None, only_recent: bool) -> dict[str, Any]:
+        """Of the job with this name, or else of the newest."""
+        folder, jobs = self.path, {}
+        try:
+            jobs = {} if self.ask_source else {job.name: job for job in self.jobs()}
+            folder = jobs.get(name or next(iter(jobs), ""), self.path)
+            if name and name not in jobs and name != self.path.name:
+                return {**_frame(JobStatus(State.WAITING, "There is no such job.")), "name": name, "jobs": list(jobs)}
+            frame = self._view(folder).frame(only_recent)
+        except (ProfileError, OSError) as error:  # Deleted, or on a disk that has gone.
+            with self._lock:
+                self._views.pop(folder, None)
+            frame = _frame(JobStatus(State.SOURCE_DOWN, f"The recording cannot be read ({describe(error)})."))
+        return {**frame, "name": folder.name, "jobs": list(jobs)}
+
     def jobs(self) -> list[Path]:
         """The newest first."""
         with self._lock:
@@ -98,91 +103,10 @@ class JobCatalog:
                 self._listed_at = time.monotonic()
             return self._jobs
 
-    def view(self, folder: Path) -> JobView:
+    def _view(self, folder: Path) -> JobView:
         with self._lock:
             known = self._views.pop(folder, None)  # Put back last, so that the least recently used goes first.
             self._views[folder] = known or JobView(LiveJob(folder, self.ask_source))
             if len(self._views) > _MAX_OPEN_JOBS:
                 del self._views[next(iter(self._views))]
             return self._views[folder]
-
-    def forget(self, folder: Path) -> None:
-        with self._lock:
-            self._views.pop(folder, None)
-
-
-def show(catalog: JobCatalog) -> None:
-    st.set_page_config(page_title="itwin-profile", layout="wide")
-    st.html(f"<style>{resources.files(__package__).joinpath('dashboard.css').read_text('utf-8')}</style>")
-    st.fragment(_show_job, run_every=_REFRESH_S)(catalog)
-
-
-def _show_job(catalog: JobCatalog) -> None:
-    heading, picker = st.columns([3, 1], vertical_alignment="center")
-    folder = catalog.path
-    try:
-        folder = catalog.path if catalog.ask_source else _pick_job(catalog, picker)
-        frame = catalog.view(folder).frame(only_recent=not st.session_state.get("whole_job", False))
-    except (ProfileError, OSError) as error:  # Deleted, or on a disk that has gone.
-        catalog.forget(folder)
-        frame = DashboardFrame(JobStatus(State.SOURCE_DOWN, f"The recording cannot be read ({describe(error)})."))
-    status, summary = frame.status, frame.status.summary
-    state = _tag("span", status.state.value, f"state {status.state.name.lower()}")
-    heading.html(f"{_tag('h1', folder.name)}<p>{state} {_tag('span', status.detail, 'detail')}</p>")
-    if summary is not None:
-        _show_summary(frame, summary)
-
-
-def _pick_job(catalog: JobCatalog, column: Any) -> Path:
-    if not (jobs := catalog.jobs()):
-        return catalog.path
-    by_name = {_NEWEST: jobs[0], **{job.name: job for job in jobs}}
-    # The choice is kept apart from the widget, which starts afresh when a new job changes its options.
-    chosen = st.session_state.get("chosen_job", catalog.path.name if catalog.path in jobs else _NEWEST)
-    position = list(by_name).index(chosen) if chosen in by_name else 0
-    st.session_state["chosen_job"] = column.selectbox("Job", list(by_name), position, key="job")
-    return by_name[st.session_state["chosen_job"]]
-
-
-def _show_summary(frame: DashboardFrame, summary: Summary) -> None:
-    tiles = (_tag("span", name) + _tag("b", value) for name, value in live_tables.headline(frame.status, summary))
-    warning = _tag("p", tables.SIMULATED_NOTE, "warning") if summary.simulated else ""
-    st.html(f"{warning}<div class='figures'>{_each('div', tiles)}</div>")
-    charts, words = st.columns([5, 2], gap="medium")
-    with charts:
-        if frame.lines is not None:
-            st.plotly_chart(frame.lines, key="lines", **_PLOT)
-            if frame.recent_s:
-                st.toggle(f"Show the whole job, not the last {format_duration(frame.recent_s)}", key="whole_job")
-            st.html(_table(live_tables.gpu_table(frame.status, summary)))
-        if frame.heatmap is not None:
-            st.html(_tag("h2", "Every rank") + _tag("p", f"Only {live_figures.MAX_LINES} GPUs have lines.", "detail"))
-            st.plotly_chart(frame.heatmap, key="heatmap", **_PLOT)
-        if frame.timeline is not None:
-            st.html(_tag("h2", "The whole job"))
-            st.plotly_chart(frame.timeline, key="timeline", **_PLOT)
-    words.html(_findings(summary))
-
-
-def _findings(summary: Summary) -> str:
-    cards = [
-        f"<div class='finding'>{_tag('b', each.kind.replace('_', ' '))}{_tag('p', each.message)}</div>"
-        for each in summary.findings
-    ]
-    parts = [_tag("h2", "Findings"), _tag("p", summary.verdict), *(cards or [_tag("p", "No findings.", "detail")])]
-    if notes := [note for note in tables.quality_notes(summary) if not note.endswith("still running")]:
-        parts += [_tag("h2", "Data quality"), f"<ul class='detail'>{_each('li', map(escape, notes[:12]))}</ul>"]
-    return "".join(parts)
-
-
-def _table(table: tables.Table) -> str:
-    rows = [_each("th", map(escape, table.columns)), *(_each("td", map(escape, row)) for row in table.rows)]
-    return f"<div class='scroll'><table>{_each('tr', rows)}</table></div>"
-
-
-def _tag(name: str, text: str, classes: str = "") -> str:
-    return f"<{name} class='{classes}'>{escape(text)}</{name}>"
-
-
-def _each(name: str, markup: Iterable[str]) -> str:
-    return "".join(f"<{name}>{inner}</{name}>" for inner in markup)

@@ -1,51 +1,57 @@
-"""Runs Streamlit in this process. It is also the script that Streamlit executes for each visitor."""
+"""Serves the dashboard's page, and a frame for each of its refreshes."""
 
+import logging
+import signal
 import socket
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlencode, urlsplit
 
 from itwin_profile.errors import ProfileError, import_extra
-from itwin_profile.views.dashboard import JobCatalog, show
+from itwin_profile.recording.layout import find_streams
+from itwin_profile.views import pages
+from itwin_profile.views.dashboard import JobCatalog
 
-_catalog: JobCatalog | None = None
-_OPTIONS = {
-    "browser.gatherUsageStats": False,
-    "client.showErrorDetails": "none",
-    "client.toolbarMode": "minimal",
-    "global.developmentMode": False,
-    "logger.hideWelcomeMessage": True,  # To print it, Streamlit would ask the internet for this machine's address.
-    "logger.level": "warning",
-    "runner.magicEnabled": False,
-    "runner.postScriptGC": False,  # A full collection takes longer than a refresh.
-    "server.fileWatcherType": "none",
-    "server.headless": True,
-    "theme.base": "light",
-    "theme.primaryColor": "#2563eb",
-}
+flask = import_extra("flask", "dashboard")
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-def check_address(host: str, port: int) -> None:
+def listen(host: str, port: int) -> socket.socket:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0]
         raise ProfileError(f"cannot listen on {host}:{port} ({reason}); give another --port or --host") from None
 
 
-def serve(catalog: JobCatalog, host: str, port: int) -> None:
+def make_app(catalog: JobCatalog, host: str) -> Any:
+    app, request = flask.Flask(__name__, static_folder=None), flask.request
+
+    def refuse_other_names() -> Any:
+        """Else any web page could read the jobs, through a name of its own that leads to loopback."""
+        if host in _LOOPBACK and urlsplit(f"//{request.host}").hostname not in _LOOPBACK:
+            return "Open the dashboard as localhost, or start it with --host.", 403
+        return None
+
+    def page() -> Any:
+        if not request.args and not catalog.ask_source and find_streams(catalog.path):
+            return flask.redirect(f"?{urlencode({'job': catalog.path.name}, errors='replace')}")
+        return pages.templates().get_template("dashboard.html").render(title="itwin-profile")
+
+    app.before_request(refuse_other_names)
+    app.add_url_rule("/", "page", page)
+    app.add_url_rule("/plotly.js", "plotly", lambda: flask.Response(pages.plotly_js(), mimetype="text/javascript"))
+    app.add_url_rule(
+        "/frame", "frame", lambda: catalog.frame(request.args.get("job"), request.args.get("whole") != "true")
+    )
+    return app
+
+
+def serve(catalog: JobCatalog, host: str, listener: socket.socket) -> None:
     """Returns after SIGINT or SIGTERM."""
-    global _catalog
-    _catalog = catalog
-    # Streamlit would also look up this machine's addresses to judge a visitor from another origin.
-    net_util: Any = import_extra("streamlit.net_util", "dashboard")
-    net_util.get_external_ip = net_util.get_internal_ip = lambda: None
-    bootstrap = import_extra("streamlit.web.bootstrap", "dashboard")
-    options = {**_OPTIONS, "server.address": host, "server.port": port}
-    bootstrap.load_config_options(options)
-    bootstrap.run(__file__, False, [], options)
-
-
-if __name__ == "__main__":
-    from itwin_profile.views import dashboard_server
-
-    assert dashboard_server._catalog is not None, "start the dashboard with `itwin-profile dashboard`"
-    show(dashboard_server._catalog)
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    make_server = import_extra("werkzeug.serving", "dashboard").make_server
+    server = make_server(host, 0, make_app(catalog, host), threaded=True, fd=listener.fileno())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        server.serve_forever()

@@ -8,7 +8,7 @@ import numpy as np
 from itwin_profile.analysis.followed import FollowedStream
 from itwin_profile.analysis.live import gpu_label, longest_pause_s, reading_times, readings_of
 from itwin_profile.analysis.traces import Array, grouped, recorded_devices
-from itwin_profile.views.figures import PALETTE, go, label, styled
+from itwin_profile.views.figures import go, line_style, short_label, styled
 
 MAX_LINES = 16
 # column: (title, factor)
@@ -43,30 +43,25 @@ def gpu_lines(streams: list[FollowedStream], only_recent: bool) -> Any:
         for row, ((title, _), domain) in enumerate(zip(_PANELS.values(), _DOMAINS, strict=True), 1)
     }
     axes["yaxis1"]["range"] = [0, 105]
-    # With a constant uirevision, the reader's zoom and hidden lines outlast a refresh.
-    layout = {**axes, "xaxis": {"type": "date", "anchor": "y3"}, "uirevision": str(only_recent), "showlegend": True}
+    layout = {**axes, "xaxis": {"type": "date", "anchor": "y3"}, "showlegend": True}
     return styled(go.Figure(lines, layout), 500)
 
 
 def _lines(name: str, position: int, unix_times: Array, readings: Array, pause_s: float) -> list[dict[str, Any]]:
     breaks = np.flatnonzero(np.diff(unix_times) > pause_s) + 1
     local_ms = 1e3 * (np.insert(unix_times, breaks, unix_times[breaks]) + time.localtime().tm_gmtoff)
-    style = {
-        "color": PALETTE[position % len(PALETTE)],
-        "width": 1.5,
-        "dash": "solid" if position < len(PALETTE) else "dot",
-    }
     return [
         {
             "type": "scatter",
             "x": local_ms,
             "y": np.insert(readings[column] * factor, breaks, np.nan),
             "yaxis": f"y{row}",
-            "name": label(name),
+            "name": short_label(name),
             "legendgroup": str(position),
+            "uid": f"gpu-{position}-{row}",
             "showlegend": row == 1,
             "mode": "lines+markers" if len(readings) < 20 else "lines",
-            "line": style,
+            "line": line_style(position),
         }
         for row, (column, (_, factor)) in enumerate(_PANELS.items(), 1)
     ]

@@ -1,6 +1,6 @@
 """A running job as rows of plain text, for the dashboard and the terminal alike."""
 
-from itwin_profile.analysis.live import JobStatus
+from itwin_profile.analysis.live import JobStatus, LiveGPU
 from itwin_profile.analysis.results import Summary
 from itwin_profile.common.units import UNKNOWN, format_duration, format_energy, format_number, format_percent
 from itwin_profile.views import tables
@@ -31,8 +31,14 @@ def gpu_table(status: JobStatus, summary: Summary) -> tables.Table:
             format_number(gpu.memory_used_MiB, "MiB"),
             format_energy(totals[gpu.uuid].energy_J),
             format_percent(100 * totals[gpu.uuid].coverage),
-            "not yet" if gpu.age_s is None else f"{format_duration(gpu.age_s)} ago" + " (stale)" * gpu.is_stale,
+            _last_read(gpu),
         ]
         for gpu in status.gpus
     ]
     return tables.Table("GPUs", ["GPU", "Model", "Busy", "Power", "Memory", "Energy", "Coverage", "Read"], rows)
+
+
+def _last_read(gpu: LiveGPU) -> str:
+    if gpu.has_stopped:
+        return "its rank has stopped"
+    return "not yet" if gpu.age_s is None else f"{gpu.age_s:.0f} s ago" + " (stale)" * gpu.is_stale

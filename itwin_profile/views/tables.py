@@ -17,7 +17,6 @@ from itwin_profile.common.units import (
 )
 from itwin_profile.recording.samples import FULL_COVERAGE
 
-SIMULATED_NOTE = "SIMULATED: the GPU readings are made up, and say nothing about this job."
 ESTIMATE_NOTE = (
     "~ marks an estimate: these stalls are shorter than the sensor's window. The range is what the readings allow."
 )
@@ -36,7 +35,7 @@ class Table:
 def state(summary: Summary) -> str:
     if summary.running:
         return "running"
-    return "incomplete" if not summary.complete else "failed" if summary.failed else "complete"
+    return "failed" if summary.failed else "complete" if summary.complete else "incomplete"
 
 
 def with_coverage(figure: str, coverage: float | None) -> str:
@@ -66,7 +65,10 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
     if steady:
         figures.append(("Start-up", format_duration(summary.startup_s)))
         figures.append(
-            ("Step time (95% under)", f"{_step_time(steady.step_time_s)} ({_step_time(steady.step_time_p95_s)})")
+            (
+                "Step time (95% under)",
+                f"{format_step_time(steady.step_time_s)} ({format_step_time(steady.step_time_p95_s)})",
+            )
         )
     optional = [
         ("Steps", summary.steps or None, ""),
@@ -86,7 +88,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
     return figures + [(name, format_number(value, unit)) for name, value, unit in optional if value is not None]
 
 
-def _step_time(seconds: float | None) -> str:
+def format_step_time(seconds: float | None) -> str:
     return format_number(1e3 * seconds, "ms") if seconds is not None and seconds < 1 else format_duration(seconds)
 
 
@@ -141,7 +143,7 @@ def rank_table(summary: Summary) -> Table:
 
 def cause_table(summary: Summary) -> Table:
     """Why the GPU was idle; or, where that is unknown, where the time went."""
-    knows_idle = summary.idle_s is not None and not summary.simulated
+    knows_idle = summary.knows_idle_time
     causes: list[Cause] = summary.idle if knows_idle else summary.time_spent
     has_estimates = any(cause.estimated for cause in causes)
     rows = [
@@ -166,7 +168,7 @@ def _range(cause: Cause) -> str:
 def phase_table(summary: Summary) -> Table:
     rows = [
         [
-            "\N{NO-BREAK SPACE}" * 2 * phase.depth + phase.name,
+            "  " * phase.depth + phase.name,
             f"{phase.count:,}",
             format_duration(phase.duration_s),
             with_coverage(format_energy(phase.gpu_energy_J), phase.coverage),

@@ -1,24 +1,27 @@
 """Tables in the terminal. Text from users is never read as markup or as an escape sequence."""
 
+import os
 import re
 from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from itwin_profile.analysis.advice import format_gain
 from itwin_profile.analysis.results import Summary
-from itwin_profile.views import tables
+from itwin_profile.views import answer, tables
 
 _MAX_ROWS = 16
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def make_console(stderr: bool = False) -> Console:
-    """Output that is piped is not wrapped to a terminal's width."""
+    """Output that is piped is wrapped only if COLUMNS asks for that."""
     console = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
-    console.width = console.width if console.is_terminal else 200
+    console.width = console.width if console.is_terminal or "COLUMNS" in os.environ else 200
     return console
 
 
@@ -28,7 +31,7 @@ def plain(text: str, style: str = "") -> Text:
 
 def render_table(table: tables.Table, max_rows: int | None = None) -> RenderableType:
     rows = table.rows[:max_rows]
-    rendered = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    rendered = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in table.columns:
         rendered.add_column(column, overflow="fold")
     for row in rows:
@@ -37,27 +40,25 @@ def render_table(table: tables.Table, max_rows: int | None = None) -> Renderable
     return Group(plain(f"\n{table.title}", "bold"), rendered, *(plain(note, "dim") for note in notes if note))
 
 
-def render_summary(summary: Summary, brief: bool = False) -> RenderableType:
-    return Group(*_summary_parts(summary, brief))
+def render_summary(summary: Summary) -> RenderableType:
+    return Group(*_summary_parts(summary))
 
 
-def _summary_parts(summary: Summary, brief: bool) -> Iterator[RenderableType]:
+def _summary_parts(summary: Summary) -> Iterator[RenderableType]:
     yield plain(f"Job {summary.job_id} ({tables.state(summary)})", "bold")
-    if summary.simulated:
-        yield plain(tables.SIMULATED_NOTE, "bold yellow")
-    yield plain(summary.verdict)
+    yield from (plain(str(each), "bold red" if each.is_severe else "bold yellow") for each in answer.banners(summary))
+    yield from map(plain, (summary.verdict, answer.total_sentence(summary)))
+    for number, finding in enumerate(summary.findings, 1):
+        yield plain(f"\n{number}. {answer.finding_title(finding)} ({finding.kind})", "bold yellow")
+        lines = [finding.evidence, *(finding.stack or [])[-8:], f"Try: {finding.advice}", format_gain(finding)]
+        yield from (Padding(plain(line), (0, 0, 0, 3), expand=False) for line in lines if line)
+    if not summary.findings and summary.knows_idle_time:
+        yield plain(answer.without_findings(summary), "green" * answer.is_healthy(summary))
     figures = RichTable.grid(padding=(0, 2))
     for name, value in tables.totals(summary):
-        figures.add_row(plain(f"  {name}", "dim"), plain(value))
-    yield figures
-    if summary.findings:
-        yield plain("\nFindings", "bold")
-    for number, finding in enumerate(summary.findings, 1):
-        yield Text.assemble(plain(f"{number}. {finding.kind}: ", "yellow"), plain(finding.message))
-        yield from (plain(f"     {line}", "dim") for line in (finding.stack or [])[-8:])
-    if not brief:
-        details = [tables.gpu_table(summary), tables.cause_table(summary), tables.phase_table(summary)]
-        yield from (render_table(table, _MAX_ROWS) for table in details if table.rows)
-    if notes := summary.quality if brief else tables.quality_notes(summary):
-        yield plain("\nData quality", "bold")
-        yield from (plain(f"- {note}") for note in notes[:_MAX_ROWS])
+        figures.add_row(plain(name, "dim"), plain(value))
+    yield from ("", figures)
+    details = [tables.gpu_table(summary), tables.cause_table(summary), tables.phase_table(summary)]
+    yield from (render_table(table, _MAX_ROWS) for table in details if table.rows)
+    yield plain("\nData quality", "bold")
+    yield from (plain(f"- {note}") for note in tables.quality_notes(summary)[:_MAX_ROWS])

@@ -11,12 +11,12 @@ from rich.text import Text
 from itwin_profile.analysis.live import JobStatus, LiveJob, State
 from itwin_profile.errors import RecordingError
 from itwin_profile.recording.reader import open_recording
-from itwin_profile.views import live_tables, tables
+from itwin_profile.views import answer, live_tables
 from itwin_profile.views.terminal import plain, render_summary, render_table
 
 _REFRESH_S = 1.0
 _PIPED_REFRESH_S = 10.0  # Each table stays in a log, so they come seldom, and when the state changes.
-_STYLES = {State.LIVE: "bold green", State.SOURCE_DOWN: "bold red"}
+_STYLES = {State.LIVE: "bold green", State.SOURCE_DOWN: "bold red", State.RANK_STOPPED: "bold red"}
 
 
 def watch_job(path: Path, console: Console, prices: dict[str, float]) -> None:
@@ -54,8 +54,7 @@ def _parts(status: JobStatus) -> Iterator[RenderableType]:
     yield Text.assemble(plain(f"Job {summary.job_id}  " if summary else "", "bold"), state, plain(f"  {status.detail}"))
     if summary is None:
         return
-    if summary.simulated:
-        yield plain(tables.SIMULATED_NOTE, "bold yellow")
+    yield from (plain(str(banner), "bold yellow") for banner in answer.live_banners(summary))
     figures = live_tables.headline(status, summary)
     yield Text("   ").join(Text.assemble(plain(f"{name} ", "dim"), plain(value)) for name, value in figures)
     if (table := live_tables.gpu_table(status, summary)).rows:

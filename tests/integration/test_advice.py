@@ -67,7 +67,9 @@ def test_other_kinds_are_found(lab, name):
 def test_a_real_launch_bound_job(lab):
     lab.gpus()
     truth = json.loads(
-        lab.cli("run", "--offline", ROOT / "tests/simgpu/replay.py", traces.trace_path("steps_launch_bound.csv"), 15).stdout
+        lab.cli(
+            "run", "--offline", ROOT / "tests/simgpu/replay.py", traces.trace_path("steps_launch_bound.csv"), 15
+        ).stdout
     )
     summary = lab.summary()
     assert (summary.findings[0].kind, summary.steps) == ("launch_bound", truth["steps"])

@@ -15,10 +15,13 @@ from unittest import mock
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.base import Device, Sensor, Status
 from itwin_profile.backends.host import HostReading
+from itwin_profile.monitor import steps as steps_module
 from itwin_profile.monitor.stack_sampler import sample_period_s
+from itwin_profile.monitor.steps import StepCounter
 from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording.profile import CodeLocation
 from itwin_profile.recording.reader import open_recording
+from itwin_profile.recording.steps import StepRecord
 from itwin_profile.sampler import recorder as recorder_module
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
@@ -54,7 +57,7 @@ class Job:
         self.busy_W = 0.85 * self.card.default_limit_watts
         self.end = START
         self.idle_s = Counter()  # the truth, by cause
-        self.spans = []
+        self.spans, self.steps = [], []
         self._starts, self._pieces = [0.0], [(self.card.idle_watts, 0.0, 0.0, 0.0, HOST)]
 
     def add(self, seconds, busy=0.0, site=HOST, watts=None):
@@ -71,12 +74,13 @@ class Job:
             self.add(lengths.uniform(0.1, 0.5)).add(lengths.uniform(0.1, 0.7), 1.0)
         return self
 
-    def repeat(self, seconds, *step, jitter=0.03, seed=0):
-        """Each part of `step` is (seconds, busy share, site)."""
+    def repeat(self, seconds, *step, jitter=0.03, seed=0, counts=None):
+        """Each part of `step` is (seconds, busy share, site). With `counts`, of samples, tokens and FLOPs, it is counted."""
         lengths, end = random.Random(seed), self.end + seconds
         while self.end < end:
             for part_s, *rest in step:
                 self.add(part_s * lengths.uniform(1 - jitter, 1 + jitter), *rest)
+            self.steps += [(self.end - 1e-6, counts)] if counts else []
         return self
 
     @property
@@ -202,17 +206,21 @@ class Run:
         world_size=1,
         warmup_time=0,
         log_interval=None,
+        job_id="job",
+        loader=None,
+        sources={},  # noqa: B006
         **faults,
     ):
         self.job, self.sensors, self.rank = job, Sensors(job, seed, **faults), rank
         self._random, self._late_s, self._frozen = random.Random(seed), late_s, frozen
         self.now, self.wakeups = START - 0.02, 0
+        self._counter, self._loader, self._sources = StepCounter(True), loader, sources
         settings = Settings.resolve({"savedir": savedir, "warmup_time": warmup_time, "log_interval": log_interval})
         place = Rank(rank, rank, world_size)
-        config = SamplerConfig(settings, place, JobIdentity("job"), "call", os.getpid(), "", read_gpus=False)
+        config = SamplerConfig(settings, place, JobIdentity(job_id), "call", os.getpid(), "", read_gpus=False)
         with mock.patch.object(recorder_module, "time", SimpleNamespace(monotonic=lambda: self.now)):
             self._measure(recorder_module.Recorder(config, lambda text: None))
-        self.recording = open_recording(f"{savedir}/job")
+        self.recording = open_recording(f"{savedir}/{job_id}")
         self.summary = summarize(self.recording)
         self.gpu = self.summary.gpus[rank]
 
@@ -256,7 +264,14 @@ class Run:
         for span in (span for span in self.job.spans if span.end <= now):
             count, seconds = tallies.get(span.path, (0, 0.0))
             tallies[span.path] = (count + 1, seconds + span.end - span.start)
-        return Update(now, Progress(tallies=tallies, ended=ended, running=running), samples, [], [])
+        counter = self._counter
+        for at, counts in (each for each in self.job.steps[counter.steps :] if each[0] <= now):
+            with mock.patch.object(steps_module, "monotonic", lambda at=at: at):
+                counter.add(*counts)
+        progress = Progress(counter.steps, counter.samples, counter.tokens, counter.last_step_at, tallies)
+        progress.ended, progress.running, progress.flops = ended, running, counter.flops
+        progress.record = StepRecord(counter.first[:], step_bins=dict(counter.bins), loader=self._loader)
+        return Update(now, progress, samples, [], [], sources=self._sources)
 
 
 def draw_card(seed):

@@ -30,7 +30,7 @@ def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             target = (page.parent / file).resolve() if file else page
-            headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text() if anchor and target.exists() else "", re.MULTILINE)
             anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
             if not target.exists() or (anchor and anchor not in anchors):
                 broken.append(f"{page.name}: {file}#{anchor}")

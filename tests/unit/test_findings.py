@@ -29,7 +29,7 @@ def loading_s(summary):
 def real_steps(card, name):
     sites = {"loading": LOADING, "forward": FORWARD, "backward": BACKWARD, "optimizer": OPTIMIZER}
     parts = [(0.001, float(row["gpu_busy_share"]), sites[row["host"]]) for row in read_trace(f"steps_{name}.csv")]
-    return Job(card).add(3).repeat(30, *parts, jitter=0)
+    return Job(card).add(3).repeat(30, *parts, jitter=0, counts=(32, 0, 0))
 
 
 @pytest.mark.parametrize(("card", "error"), [("h100", 0.2), ("geforce", 0.3)])
@@ -65,9 +65,9 @@ def test_a_line_that_waits_for_the_gpu_under_any_name_is_not_the_top_cause(tmp_p
 
 @pytest.mark.parametrize("card", ["h100", "geforce"])
 @pytest.mark.parametrize("step_s", [0.015, 0.18])
-def test_loading_that_is_hidden_beside_idle_time_elsewhere_gives_no_advice(tmp_path, card, step_s):
+def test_loading_that_is_hidden_beside_idle_time_elsewhere_is_not_blamed(tmp_path, card, step_s):
     summary = Run(tmp_path, Job(card).repeat(30, (step_s / 3, 1, LOADING), (2 * step_s / 3, 0.5, FORWARD))).summary
-    assert kinds(summary) == []
+    assert kinds(summary) == ["launch_bound" if step_s > 0.1 else "unexplained_idle"]
     assert all(cause.min_seconds == 0 for cause in summary.idle if cause.cause == "data loading")
 
 
@@ -98,7 +98,7 @@ def test_long_waits_show_through_a_slow_sensor(tmp_path):
 def test_light_kernels_are_no_wait(tmp_path, steps):
     summary = Run(tmp_path, Job("h100").add(0.5, 1, watts=150).add(2).repeat(20, *steps)).summary
     assert summary.waiting_s < 0.5
-    assert kinds(summary) == []
+    assert "waiting" not in kinds(summary)
 
 
 def two_ranks(savedir, first, second):
@@ -121,7 +121,9 @@ def test_a_gpu_that_is_half_as_fast_is_the_straggler(tmp_path):
 @pytest.mark.parametrize(("busy", "watts"), [(1, 150), (0, 122)], ids=["spinning", "idle"])
 def test_a_slow_host_is_the_straggler_however_the_other_gpu_waits(tmp_path, busy, watts):
     first = Job("h100").repeat(20, (0.2, 1, FORWARD), (0.3, busy, COLLECTIVE, watts))
-    (finding,) = two_ranks(tmp_path, first, Job("h100").repeat(20, (0.3, 0, AUGMENT), (0.2, 1, FORWARD))).findings
+    finding, cause = two_ranks(tmp_path, first, Job("h100").repeat(20, (0.3, 0, AUGMENT), (0.2, 1, FORWARD))).findings
+    assert (cause.kind, cause.seconds, finding.location) == ("host_bound", None, "train.py:6")
+    assert "overlap" in cause.evidence
     assert (finding.kind, finding.rank) == ("straggler", 1)
     assert "more in augment (train.py:6)" in finding.evidence
 

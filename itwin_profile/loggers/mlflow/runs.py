@@ -3,9 +3,10 @@
 import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from itwin_profile.common.retry import NotYetError, RefusedError
-from itwin_profile.loggers.mlflow.client import Client, Run
+from itwin_profile.loggers.mlflow.client import Client, MissingError, Run
 from itwin_profile.loggers.mlflow.target import PARENT_TAG, MLflowTarget
 from itwin_profile.recording.events import Start
 
@@ -103,9 +104,7 @@ class RunTree:
         )
 
     def _runs_of_this_job(self, experiments: list[str], own_experiment: str | None) -> list[Run]:
-        found, query = [], _has_tag(JOB_TAG, self._start.job.job_id)
-        for first in range(0, len(experiments), _MAX_EXPERIMENTS_PER_SEARCH):
-            found += self.client.search_runs(experiments[first : first + _MAX_EXPERIMENTS_PER_SEARCH], query)
+        found = _search_all(self.client, experiments, _has_tag(JOB_TAG, self._start.job.job_id))
         return sorted((run for run in found if self._is_this_job(run, own_experiment)), key=_claim)
 
     def _is_this_job(self, run: Run, own_experiment: str | None) -> bool:
@@ -149,6 +148,22 @@ class RunTree:
             if run.tags.get(_CLAIM_TAG) == claim:
                 self.client.delete_run(run.run_id)
         return first
+
+
+def find_job_run(client: Client, job_id: str | None, target: MLflowTarget | None) -> Run | None:
+    """The newest run of this job, or with no id of any job. It makes nothing."""
+    with suppress(MissingError):
+        if target and target.named_run_id:
+            return client.get_run(target.named_run_id)
+    query = _has_tag(JOB_TAG, job_id) if job_id else f"tags.`{JOB_TAG}` LIKE '%'"
+    runs = [run for run in _search_all(client, client.experiment_ids(), query) if RANK_TAG not in run.tags]
+    return max(runs, key=lambda run: run.start_ms, default=None)
+
+
+def _search_all(client: Client, experiments: list[str], query: str) -> list[Run]:
+    size = _MAX_EXPERIMENTS_PER_SEARCH
+    batches = (experiments[first : first + size] for first in range(0, len(experiments), size))
+    return [run for batch in batches for run in client.search_runs(batch, query)]
 
 
 def experiment_of(client: Client, target: MLflowTarget, may_make: bool = True) -> str | None:

@@ -2,8 +2,6 @@
 
 import getpass
 import os
-import shlex
-import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.log import warn_once
-from itwin_profile.common.paths import absolute_path
+from itwin_profile.common.paths import absolute_path, own_command
 from itwin_profile.common.ranks import Rank
 from itwin_profile.common.redaction import HIDDEN, redact, without_credentials
 from itwin_profile.errors import ConfigError
@@ -125,8 +123,7 @@ class MLflowTarget:
         return None
 
     def ui_command(self) -> str:
-        program = ["mlflow"] if shutil.which("mlflow") else [sys.executable, "-m", "mlflow"]
-        return shlex.join([*program, "ui", "--backend-store-uri", self.tracking_uri])
+        return own_command("ui", "--tracking-uri", self.tracking_uri)
 
     def announce(self, rank: Rank, settings: Settings) -> None:
         """Tell the user how to browse the embedded store, which they did not choose and cannot guess."""

@@ -1,0 +1,43 @@
+"""A simulated GPU that is busy whenever the job's model computes, so that a machine with none can show findings.
+
+`monitor.demo_load` writes its sensors to a file, which this reads. It is never chosen unless asked for.
+"""
+
+import os
+import struct
+from pathlib import Path
+
+from itwin_profile.backends.base import Device, GPUBackend, Reading
+from itwin_profile.backends.simulated import SimulatedBackend
+from itwin_profile.errors import NoGPUError
+from itwin_profile.settings import DEMO_BACKEND
+
+FILE_VARIABLE = "_ITWIN_PROFILE_DEMO_SENSORS"
+SENSORS = struct.Struct("3d")  # utilisation in percent, power in W, and the energy so far in J
+
+
+class DemoBackend(SimulatedBackend):
+    """Every index shows this rank's load."""
+
+    def __init__(self) -> None:
+        if FILE_VARIABLE not in os.environ:
+            raise NoGPUError("its GPU exists only while a job is measured")
+        self._path = Path(os.environ[FILE_VARIABLE])
+
+    @property
+    def man_type(self) -> str:
+        return DEMO_BACKEND
+
+    def get_gpu_utilization(self, handle: int) -> float:
+        return self._sensors()[0]
+
+    def get_gpu_power_usage(self, handle: int) -> float:
+        return self._sensors()[1]
+
+    def read(self, device: Device) -> Reading:
+        reading = GPUBackend.read(self, device)
+        reading.energy_J = self._sensors()[2]
+        return reading
+
+    def _sensors(self) -> tuple[float, ...]:
+        return SENSORS.unpack(self._path.read_bytes())

@@ -1,0 +1,41 @@
+"""The last lines of a job's output: its verdict, its total, its top finding, and where to see more."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from itwin_profile.analysis.summary import summarize
+from itwin_profile.common.paths import own_command
+from itwin_profile.delivery.finalize import JobFinalizer
+from itwin_profile.loggers.mlflow.addresses import CHARTS, has_own_ui, page_of
+from itwin_profile.recording.reader import open_recording, read_streams
+from itwin_profile.views.answer import closing_lines
+
+_OTHER_RANKS_S = 3.0
+
+
+def result_lines(job_folder: Path, finalizer: JobFinalizer | None) -> list[str]:
+    """Other ranks end at about the same time as the first, which is the one that prints."""
+    summary = finalizer.summary if finalizer else None
+    if summary is None or summary.running:
+        deadline = time.monotonic() + _OTHER_RANKS_S
+        while time.monotonic() < deadline and any(
+            each.is_live and each.start.kind == "measurement" and each.global_rank for each in read_streams(job_folder)
+        ):
+            time.sleep(0.1)
+        summary = summarize(open_recording(job_folder))
+    return closing_lines(summary)
+
+
+def next_steps(job_folder: Path, finalizer: JobFinalizer | None, tracking_uri: str | None) -> list[str]:
+    """It names MLflow only if that has the job."""
+    shown = job_folder
+    with suppress(ValueError, OSError):
+        shown = job_folder.relative_to(Path.cwd())
+    lines = [f"Details: {own_command('summary', shown)}"]
+    if finalizer and tracking_uri:
+        is_served = has_own_ui(tracking_uri)
+        lines.append(
+            f"Charts: {page_of(finalizer.runs.job, CHARTS, tracking_uri) if is_served else own_command('ui', shown)}"
+        )
+    return lines

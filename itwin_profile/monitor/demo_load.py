@@ -1,0 +1,40 @@
+"""Drives the GPU of `backend: demo`: it is busy while the training thread runs a model, or its optimiser."""
+
+import os
+import sys
+import time
+from functools import partial
+
+from itwin_profile.backends.demo import FILE_VARIABLE, SENSORS
+from itwin_profile.common.log import suppress_and_warn
+from itwin_profile.common.threads import Event, Thread, sleep
+from itwin_profile.monitor.stack_sampler import StackSampler
+
+_IDLE_W, _BUSY_W = 80.0, 400.0
+_LOOK_PERIOD_S, _UPDATE_PERIOD_S = 0.005, 0.1
+_LAST_UPDATES_S = 0.5  # The sampler reads on for a moment after the call.
+
+
+def start_demo_load(training_thread: int, is_ending: Event) -> None:
+    with suppress_and_warn("the demo's GPU cannot start"):
+        descriptor = os.memfd_create("itwin-profile-demo")
+        os.write(descriptor, SENSORS.pack(0, _IDLE_W, 0))
+        os.environ[FILE_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
+        Thread(partial(_drive, descriptor, training_thread, is_ending))
+
+
+def _drive(descriptor: int, training_thread: int, is_ending: Event) -> None:
+    updated_at = looked_at = running_at = time.monotonic()
+    stacks, busy_s, energy_J = StackSampler(training_thread, looked_at), 0.0, 0.0
+    while looked_at < running_at + _LAST_UPDATES_S:
+        sleep(_LOOK_PERIOD_S)
+        frame, now = sys._current_frames().get(training_thread), time.monotonic()
+        is_busy = frame is not None and stacks.site(frame).activity in ("compute", "gpu_wait")
+        busy_s, looked_at, frame = busy_s + is_busy * (now - looked_at), now, None
+        running_at = running_at if is_ending.is_set() else now
+        if (seconds := now - updated_at) >= _UPDATE_PERIOD_S - _LOOK_PERIOD_S / 2:
+            power_W = _IDLE_W + (_BUSY_W - _IDLE_W) * busy_s / seconds
+            energy_J += power_W * seconds
+            os.pwrite(descriptor, SENSORS.pack(100 * busy_s / seconds, power_W, energy_J), 0)
+            updated_at, busy_s = now, 0.0
+    os.close(descriptor)

@@ -1,0 +1,90 @@
+"""Bar charts that the pages draw in plain HTML, with a name and a figure beside every bar."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from itwin_profile.analysis.comparison import Compared
+from itwin_profile.analysis.results import Summary, format_cause_time
+from itwin_profile.analysis.traces import grouped
+from itwin_profile.common.units import format_duration, format_energy, format_number, format_percent
+from itwin_profile.views.tables import format_step_time
+
+_MAX_CAUSES = 6
+
+
+class Bar(NamedTuple):
+    """One row. Its shares are of the full width."""
+
+    name: str
+    detail: str
+    figure: str
+    share: float
+    idle_share: float = 0.0  # the hatched part
+
+
+def step_bars(summary: Summary) -> list[Bar]:
+    """The training thread's time in a mean step, and the part of it in which the GPU was idle."""
+    if (steady := summary.steady) is None:
+        return []
+    bars, idle = [], grouped(steady.idle * summary.knows_idle_time, lambda each: each.cause)
+    for name, causes in grouped(steady.time_spent, lambda each: each.cause).items():
+        seconds, top = sum(each.seconds for each in causes), causes[0]
+        decided = [each for each in idle.get(name, []) if not each.is_undecided]
+        idle_s = min(sum(each.seconds for each in decided), seconds)
+        figure = format_step_time(seconds / steady.steps)
+        figure += f", GPU idle {format_step_time(idle_s / steady.steps)}" * bool(idle_s)
+        detail = f"{top.inside or top.location}  {top.source or ''}".strip()
+        bars.append(Bar(name, detail, figure, min(seconds / steady.duration_s, 1), idle_s / steady.duration_s))
+    return sorted(bars, key=lambda bar: -bar.share)[:_MAX_CAUSES]
+
+
+def run_bars(summary: Summary) -> list[Bar]:
+    """The GPU's time in the whole run."""
+    if not summary.knows_idle_time or not summary.duration_s:
+        return []
+    idle_s, causes = min(summary.idle_s or 0.0, summary.duration_s), summary.idle[:_MAX_CAUSES]
+    # The causes come from sampled stacks, and may add up to a little more than the sensor's idle time.
+    scale = min(idle_s / sum(cause.seconds for cause in causes), 1.0) if causes else 1.0
+    waiting_s, unmeasured_s = summary.waiting_s or 0.0, summary.unmeasured_s or 0.0
+
+    def bar(name: str, seconds: float, is_idle: bool, detail: str = "", time: str = "") -> Bar:
+        share = max(seconds, 0.0) / summary.duration_s
+        return Bar(name, detail, f"{time or format_duration(seconds)}, {share:.0%}", share, share * is_idle)
+
+    bars = [
+        bar("working", summary.duration_s - idle_s - waiting_s - unmeasured_s, False),
+        bar("waiting at idle power", waiting_s, True),
+        *(
+            bar(f"idle: {each.cause}", scale * each.seconds, True, each.location, format_cause_time(each))
+            for each in causes
+        ),
+        bar("idle: other causes", idle_s - scale * sum(cause.seconds for cause in causes), True),
+        bar("not measured", unmeasured_s, False),
+    ]
+    return [each for each in bars if each.share >= 0.01]
+
+
+def comparison_bars(rows: list[Compared]) -> dict[str, list[Bar]]:
+    """A chart for each figure that any job has."""
+    unit, summaries = rows[-1].unit or "sample", [row.summary for row in rows]
+    measures: dict[str, tuple[list[float | None], Callable[[float | None], str]]] = {
+        f"{unit.capitalize()}s per second, steady": (
+            [getattr(each.steady, f"{unit}s_per_s", None) for each in summaries],
+            format_number,
+        ),
+        f"Energy per {unit}": (
+            [getattr(each.steady or each, f"energy_per_{unit}_J") for each in summaries],
+            format_energy,
+        ),
+        "Time": ([each.duration_s for each in summaries], format_duration),
+        "GPU energy": ([each.gpu_energy_J for each in summaries], format_energy),
+        "GPU busy": ([each.gpu_utilization_percent for each in summaries], format_percent),
+    }
+    return {
+        title: [
+            Bar(row.label, "", as_text(value), (value or 0) / max(filter(None, values)))
+            for row, value in zip(rows, values, strict=True)
+        ]
+        for title, (values, as_text) in measures.items()
+        if any(values)
+    }
