@@ -32,6 +32,10 @@ def whose(rank: RankData) -> str:
     return "The GPU" if rank.calls[0].stream.start.rank.world_size == 1 else f"Rank {rank.rank}'s GPU"
 
 
+def judged_span(rank: RankData) -> str:
+    return "the steady state" if rank.judged[0].steady else "the run"
+
+
 def speedup_without(seconds: float, duration_s: float) -> float | None:
     speedup = ratio(duration_s, max(duration_s - seconds, 0.0))
     return speedup if speedup and 1 < speedup <= _MAX_SPEEDUP else None

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from itwin_profile.analysis.advice import MIN_SHARE, finding, matters, speedup_without, whose
+from itwin_profile.analysis.advice import MIN_SHARE, finding, judged_span, matters, speedup_without, whose
 from itwin_profile.analysis.idle import LocationTime, rank_causes
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding, ratio, weighted_mean
@@ -72,7 +72,7 @@ class _Idleness:
             if self.worst.inside
             else where
         )
-        return f"{whose(self.rank)} sat idle {doing} for {share} of {_span(self.rank)} ({where})."
+        return f"{whose(self.rank)} sat idle {doing} for {share} of {judged_span(self.rank)} ({where})."
 
     def finding(self, kind: str, evidence: str, advice: str, gain_s: float | None = None, line: str = "") -> Finding:
         gain_s = min(_RECOVERED * self.seconds, math.inf if gain_s is None else gain_s)
@@ -97,10 +97,6 @@ def diagnose(rank: RankData, waits_for_others: bool) -> Iterator[Finding]:
             found.append(_unexplained(rank, rest_s, {each.location for each in found}))
         found += [*_startup(rank), *_tail(rank)]
     yield from found
-
-
-def _span(rank: RankData) -> str:
-    return "the steady state" if rank.judged[0].steady else "the run"
 
 
 def _unmeasured_s(rank: RankData) -> float:
@@ -140,7 +136,7 @@ def _slow_workers(idle: _Idleness, evidence: str, loader: LoaderFacts) -> Findin
         evidence += f" The DataLoader's workers spend {line_share:.0%} of their time at {_quote(rank, line)}."
     cheaper = f"Make {'that line' if line else 'the Dataset'} cheaper: do it once ahead of training, or on the GPU."
     if loader.workers >= loader.cores or _cores_in_use(rank) >= _FULL_CORES * loader.cores:
-        full = f"Its {loader.workers} workers already fill the {loader.cores:g} core(s) of this rank."
+        full = f"The DataLoader has {loader.workers} workers already, and this rank has {loader.cores:g} core(s)."
         return idle.finding("input_bound", evidence, f"{cheaper} {full}", line_share * rank.judged_s, line)
     count = _advised_workers(rank, loader, loader.workers * rank.judged_s / max(rank.judged_s - idle.seconds, 1e-6))
     advice = (
@@ -241,8 +237,10 @@ def _launches(rank: RankData) -> Iterator[Finding]:
 def _unexplained(rank: RankData, seconds: float, named: set[str | None]) -> Finding:
     lines = (each for each in rank.judged_lines if each.site.activity != "gpu_wait" and each.site.location not in named)
     suspects = rank_causes(lines, rank.judged_s, idle_only=False)[:3]
-    evidence = f"{whose(rank)} sat idle for {seconds / rank.judged_s:.0%} of {_span(rank)}, and no one cause is proved."
-    advice = "Start the job with `itwin-profile run` and idle_causes on, to see where the training thread is meanwhile."
+    evidence = (
+        f"{whose(rank)} sat idle for {seconds / rank.judged_s:.0%} of {judged_span(rank)}, and no one cause is proved."
+    )
+    advice = "Measure the job from inside, with idle_causes on, to see where the training thread is meanwhile."
     if suspects:
         listed = ", ".join(f"{each.cause} ({_quote(rank, each.location)})" for each in suspects)
         evidence += f" The training thread spent most time in {listed}."

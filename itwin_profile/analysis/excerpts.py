@@ -4,6 +4,7 @@ Each window of a sensor holds a slightly different part of the step. Over many s
 the time that each line had in their windows tells the lines apart. docs/idle-causes.md has the method.
 """
 
+from bisect import bisect_left
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -94,6 +95,16 @@ class _Fit(NamedTuple):
     values: Array  # the reading that each column would give by itself, less the mean reading
     sds: Array
     explained: float
+
+
+def excerpts_after(excerpts: list[Event], elapsed_s: float) -> list[Event]:
+    def cut(series: dict[str, list[float]]) -> dict[str, list[float]]:
+        first = bisect_left(series["ms"], 1e3 * elapsed_s)
+        return {"ms": series["ms"][first:], "values": series["values"][first:]}
+
+    names = ("stack", "busy_share", "instant_power_W", "mean_power_W")
+    kept = ({**each, **{name: cut(each[name]) for name in names}} for each in excerpts)
+    return [each for each in kept if len(each["stack"]["ms"]) > 1]
 
 
 def estimate_idle_shares(excerpts: list[Event], scale: PowerScale | None) -> list[Estimate]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from itwin_profile.analysis.advice import complete, finding, matters, speedup_without, whose
+from itwin_profile.analysis.advice import complete, finding, judged_span, matters, speedup_without, whose
 from itwin_profile.analysis.diagnosis import diagnose
 from itwin_profile.analysis.idle import LocationTime, group_key
 from itwin_profile.analysis.ranks import RankData
@@ -203,10 +203,10 @@ def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
     slowest = min(ranks, key=lambda rank: waited[rank.rank][1])
     others = [rank for rank in ranks if rank is not slowest]
     lost_s = _median(waited[rank.rank][0] for rank in others) - waited[slowest.rank][1]
-    if matters(lost_s, slowest.duration_s):
+    if matters(lost_s, slowest.judged_s):
         evidence = (
             f"Rank {slowest.rank} on {slowest.summary.host} holds the others up for "
-            f"{min(lost_s / slowest.duration_s, 1):.0%} of the run: {_why_slower(slowest, others)}."
+            f"{min(lost_s / slowest.judged_s, 1):.0%} of {judged_span(slowest)}: {_why_slower(slowest, others)}."
         )
         energy_J = total([ratio(rank.idle_power_W, 1, lost_s) for rank in others])
         advice = "Even out the work between ranks, or check that rank's data, disk and GPU."

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from itwin_profile.analysis.excerpts import Estimate, PowerScale, estimate_idle_shares
+from itwin_profile.analysis.excerpts import Estimate, PowerScale, estimate_idle_shares, excerpts_after
 from itwin_profile.analysis.results import Cause
 from itwin_profile.analysis.traces import Array, Call, grouped
 from itwin_profile.recording.profile import GARBAGE_COLLECTION, START_UP, TOP_LEVEL, CodeLocation, LocationTotals, Sites
+from itwin_profile.recording.steps import FIRST_STEPS, StepRecord
 
 # How likely an activity is to leave the GPU idle. It decides only what the sensors cannot.
 _PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "compute": 0.2}
@@ -125,6 +126,9 @@ def _estimates(call: Call) -> list[Estimate]:
             _fits.clear()
         trace = call.gpus[0]
         excerpts = [each for each in stream.read_bulky("excerpt") if each["device"] == trace.device["number"]]
+        if len(first := StepRecord.from_profile(stream.profile).first) == FIRST_STEPS:
+            # The one rise from an idle start-up to training would outweigh all that the steps show.
+            excerpts = excerpts_after(excerpts, first[-1].at) or excerpts
         levels, sensors = trace.profile
         scale = None
         if levels.lowest_W and not trace.device["shared"]:

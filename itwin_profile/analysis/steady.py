@@ -33,6 +33,7 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
     usages = [usage for each in stages for usage in _usages(each).values()]
     bins, gpu_bins = _merge([each.record.step_bins for each in stages]), _gpu_bins(stages)
     lines = [line for rank, _ in stepping for line in rank.judged_lines]
+    sources = {line: text for rank in ranks for line, text in rank.sources.items()}
     return Steady(
         steps=int(done.steps),
         duration_s=done.at,
@@ -51,8 +52,8 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
         tensor_activity_percent=_tensor_activity_percent(stages),
         gpu_step_time_s=quantile_s(gpu_bins, 0.5),
         noise_percent=100 * _noise(lead.judged, bins),
-        time_spent=rank_causes(lines, done.at, len(stepping), idle_only=False, sources=lead.sources),
-        idle=rank_causes(lines, done.at, len(stepping), sources=lead.sources),
+        time_spent=rank_causes(lines, done.at, len(stepping), idle_only=False, sources=sources),
+        idle=rank_causes(lines, done.at, len(stepping), sources=sources),
     )
 
 

@@ -238,8 +238,9 @@ def _with_steady_state(verdict: str, summary: Summary) -> str:
     if percent >= 100 * _BUSY_ENOUGH and tensor_percent is not None and tensor_percent < _LOW_TENSOR_PERCENT:
         work = f"but its tensor cores were active only {tensor_percent:.0f}% of the time, so it does little work"
         return f"{verdict.rstrip('.')}. In the steady state it read {percent:.0f}% busy, {work}."
+    waiting = ", its waiting included" * ((summary.waiting_s or 0) >= _NOTED_SHARE * whole_s)
     if abs(percent / 100 - 1 + (summary.idle_s or 0) / max(whole_s, EPSILON_S)) >= _NOTED_SHARE:
-        return f"{verdict.rstrip('.')}. In the steady state it was busy {percent:.0f}% of the time."
+        return f"{verdict.rstrip('.')}. In the steady state it was busy {percent:.0f}% of the time{waiting}."
     return verdict
 
 

@@ -11,7 +11,7 @@ from itwin_profile.analysis.stages import Stages
 from itwin_profile.analysis.traces import Array, Call, Trace, grouped
 from itwin_profile.recording.profile import MIN_BUSY_SHARE, START_UP
 
-WAITING = "waiting at idle power"
+WAITING, _WAITING_COLUMN = "waiting at idle power", "waiting_percent"
 _MAX_POINTS, _MAX_STRIP_CELLS, _MAX_HEATMAP_CELLS = 3000, 600, 150_000
 _MAX_PHASE_STRIPS, _MAX_PROFILES = 16, 40
 _MIN_WAITING_SHARE = 0.01
@@ -68,8 +68,10 @@ class Timeline:
             if startup_s := Stages(first).startup_s:
                 marks[START_UP][cells] = _shares([0, startup_s], [0, startup_s], edges - first.host.start)
             if any(_waits(trace) for call in launch for trace in call.gpus):
-                shares = [resample([_with_waiting(each)], WAITING, edges) for call in launch for each in call.gpus]
-                marks[WAITING][cells] = np.nan_to_num(shares).max(axis=0)
+                shares = [
+                    resample([_with_waiting(each)], _WAITING_COLUMN, edges) for call in launch for each in call.gpus
+                ]
+                marks[WAITING][cells] = np.nan_to_num(shares).max(axis=0) / 100
             for path, shares_of_phase in _phase_shares(first, edges).items():
                 phases[path][cells] = shares_of_phase
         kept = sorted(phases, key=lambda path: -phases[path].sum())[:_MAX_PHASE_STRIPS]
@@ -78,15 +80,20 @@ class Timeline:
             marks[f"{len(others)} other phases"] = np.minimum(np.sum(others, axis=0), 1)
         return self._joined(grids), dict(marks)
 
-    def ranks(self) -> tuple[Array, list[int], Array]:
-        """The edges of the cells, the ranks, and for how much of each cell each rank's GPU worked, in percent."""
+    def ranks(self) -> tuple[Array, list[int], dict[str, Array]]:
+        """The edges of the cells, the ranks, and for how much of each cell each rank's GPU was busy, and waiting."""
         ranks = sorted({call.rank for call in self._calls})
-        grids, blocks = self._grids(min(_MAX_HEATMAP_CELLS / len(ranks), _MAX_STRIP_CELLS)), []
+        grids = self._grids(min(_MAX_HEATMAP_CELLS / len(ranks), _MAX_STRIP_CELLS))
+        columns = {"GPU busy": "utilization_percent"}
+        if any(_waits(trace) for call in self._calls for trace in call.gpus):
+            columns[f"GPU {WAITING}"] = _WAITING_COLUMN
+        blocks: dict[str, list[list[Array]]] = {title: [] for title in columns}
         for launch, edges in zip(self._launches, grids, strict=True):
             traces = (_with_waiting(trace) for call in launch for trace in call.gpus)
             by_rank = grouped(traces, lambda trace: trace.stream.global_rank)
-            blocks.append([resample(by_rank.get(rank, []), "working_percent", edges) for rank in ranks])
-        return self._joined(grids), ranks, np.hstack(blocks)
+            for title, column in columns.items():
+                blocks[title].append([resample(by_rank.get(rank, []), column, edges) for rank in ranks])
+        return self._joined(grids), ranks, {title: np.hstack(each) for title, each in blocks.items()}
 
     def _place(self, launch: int, unix_times: Array) -> Array:
         return np.asarray((unix_times - self._starts[launch] + self._offsets_s[launch]) / self._unit_s)
@@ -113,15 +120,14 @@ def _waits(trace: Trace) -> bool:
 
 def _with_waiting(trace: Trace) -> Trace:
     """Spreads the GPU's waiting over its busy rows, by how far each one's mean power is below its working power."""
-    percent, shares = trace["utilization_percent"], np.zeros(len(trace["duration_s"]))
+    percent, shares = trace["utilization_percent"], np.broadcast_to(0.0, trace["duration_s"].shape)
     if _waits(trace):
         levels = trace.profile.power
         waiting_W = levels.mean_W_of_lowest(trace.waiting_s or 0) or 0.0
         lack = np.nan_to_num((levels.working_W - trace["power_W"]) / max(levels.working_W - waiting_W, 1))
         shares = np.clip(lack - np.nan_to_num(1 - percent / 100), 0, 1) * (percent >= 50 * MIN_BUSY_SHARE)
         shares *= min((trace.waiting_s or 0) / max(float((shares * trace["duration_s"]).sum()), 1e-9), 1)
-    columns = {WAITING: shares, "working_percent": np.maximum(percent - 100 * shares, 0)}
-    return replace(trace, columns={**trace.columns, **columns})
+    return replace(trace, columns={**trace.columns, _WAITING_COLUMN: 100 * shares})
 
 
 def _phase_shares(call: Call, edges: Array) -> dict[str, Array]:

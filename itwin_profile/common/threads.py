@@ -4,12 +4,17 @@ They are the system's own even after gevent or eventlet has patched `threading`.
 list them, so a program that joins all its threads does not wait for ours.
 """
 
+import gc
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import methodcaller
+from types import FrameType
 from typing import Any, TypeVar
 
 from itwin_profile.common.log import suppress_and_log
@@ -31,6 +36,20 @@ Lock: Callable[[], threading.Lock] = unpatched("_thread", "allocate_lock")
 RLock: Callable[[], threading.RLock] = unpatched("_thread", "RLock")
 sleep: Callable[[float], None] = unpatched("time", "sleep")
 _start_thread = unpatched("_thread", "start_new_thread")
+
+
+def stack_of(thread: int, max_depth: int = 1000) -> list[FrameType]:
+    """A thread's frames, the innermost first. Never walk another thread's stack in any other way.
+
+    Python 3.11 makes frame objects on demand, and crashes if a garbage collection lets the thread move on meanwhile.
+    So collections are off for the walk. It is all one call into C, and no other thread can see them off.
+    """
+    innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+    links: Iterable[Any] = chain(innermost, repeat("f_back", max_depth - 1))
+    frames: list[FrameType] = []
+    walk = partial(frames.extend, takewhile(bool, accumulate(links, getattr)))
+    list(map(methodcaller("__call__"), (gc.disable, walk, gc.enable) if gc.isenabled() else (walk,)))
+    return frames
 
 
 class Event:

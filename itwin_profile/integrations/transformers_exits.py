@@ -1,14 +1,11 @@
 """Notices that a call of Hugging Face's `Trainer` has raised, for which it has no hook."""
 
-import sys
-import traceback
 import weakref
 from collections.abc import Callable
 from multiprocessing.util import Finalize
-from types import FrameType
 from typing import Any
 
-from itwin_profile.common.threads import Event, Lock, Thread, thread_id
+from itwin_profile.common.threads import Event, Lock, Thread, stack_of, thread_id
 
 _ENTRY_POINTS = ("train", "evaluate", "predict")
 _CHECK_PERIOD_S = 0.25
@@ -33,7 +30,7 @@ class ExitWatcher:
         self._lock, self._is_over = Lock(), Event()
         self._at_exit = Finalize(None, self._fire, exitpriority=30)  # Before the monitor's, which sees no failure.
         self._trainer: Callable[[], Any] = lambda: None
-        entries = (frame for frame in self._frames() if frame.f_code.co_name in _ENTRY_POINTS)
+        entries = (frame for frame in stack_of(self._thread_id) if frame.f_code.co_name in _ENTRY_POINTS)
         if (entry := next((frame for frame in entries if "self" in frame.f_locals), None)) is not None:
             # Not the frame itself, which would keep the failed call's tensors alive.
             self._code, self._trainer = entry.f_code, weakref.ref(entry.f_locals["self"])
@@ -56,12 +53,12 @@ class ExitWatcher:
     def was_left_by_this_thread(self) -> bool:
         if thread_id() != self._thread_id:
             return False
-        trainers = [frame.f_locals.get("self") for frame in self._frames() if frame.f_code is self._code]
+        trainers = [frame.f_locals.get("self") for frame in stack_of(self._thread_id) if frame.f_code is self._code]
         return self._is_over.is_set() or not any(trainer is self._trainer() for trainer in trainers)
 
     def _run(self) -> None:
         while not self._is_over.wait(_CHECK_PERIOD_S):
-            if not any(frame.f_code is self._code for frame in self._frames()):
+            if not any(frame.f_code is self._code for frame in stack_of(self._thread_id)):
                 self._fire()
 
     def _fire(self) -> None:
@@ -69,7 +66,3 @@ class ExitWatcher:
             if not self._is_over.is_set():
                 self._is_over.set()
                 self._on_exit()
-
-    def _frames(self) -> list[FrameType]:
-        innermost = sys._current_frames().get(self._thread_id)
-        return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []

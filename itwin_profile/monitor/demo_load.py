@@ -1,7 +1,6 @@
 """Drives the GPU of `backend: demo`: it is busy while the training thread runs a model, or its optimiser."""
 
 import os
-import sys
 import time
 from functools import partial
 
@@ -28,9 +27,9 @@ def _drive(descriptor: int, training_thread: int, is_ending: Event) -> None:
     stacks, busy_s, energy_J = StackSampler(training_thread, looked_at), 0.0, 0.0
     while looked_at < running_at + _LAST_UPDATES_S:
         sleep(_LOOK_PERIOD_S)
-        frame, now = sys._current_frames().get(training_thread), time.monotonic()
-        is_busy = frame is not None and stacks.site(frame).activity in ("compute", "gpu_wait")
-        busy_s, looked_at, frame = busy_s + is_busy * (now - looked_at), now, None
+        site, now = stacks.site(), time.monotonic()
+        is_busy = site is not None and site.activity in ("compute", "gpu_wait")
+        busy_s, looked_at = busy_s + is_busy * (now - looked_at), now
         running_at = running_at if is_ending.is_set() else now
         if (seconds := now - updated_at) >= _UPDATE_PERIOD_S - _LOOK_PERIOD_S / 2:
             power_W = _IDLE_W + (_BUSY_W - _IDLE_W) * busy_s / seconds

@@ -7,16 +7,14 @@ import os
 import random
 import sys
 import time
-import traceback
 from collections import Counter
 from contextlib import closing, suppress
 from importlib import import_module
-from itertools import islice
 from types import ModuleType
 from typing import Any
 
 from itwin_profile.common.log import suppress_and_log
-from itwin_profile.common.threads import Thread, sleep, thread_id
+from itwin_profile.common.threads import Thread, sleep, stack_of, thread_id
 from itwin_profile.monitor.locations import Frame, users_frame
 from itwin_profile.monitor.phases import current_tracker
 
@@ -101,7 +99,6 @@ def _sample(thread: int, address: str) -> None:
 
 def _fetching_frame(thread: int) -> Frame | None:
     """The user's innermost line, while the worker makes a batch."""
-    stack = islice(traceback.walk_stack(sys._current_frames()[thread]), 100)
-    frames = [Frame(frame.f_code, line or 0) for frame, line in stack]
+    frames = [Frame(each.f_code, each.f_lineno or 0) for each in stack_of(thread, 100)]
     depth = next((depth for depth, each in enumerate(frames) if each.name.endswith("/_utils/fetch.py:fetch")), None)
     return None if depth is None else users_frame(frames[: depth + 1])

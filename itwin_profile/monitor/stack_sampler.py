@@ -2,13 +2,10 @@
 
 import math
 import random
-import sys
 import time
-import traceback
 from collections import deque
-from itertools import islice
-from types import FrameType
 
+from itwin_profile.common.threads import stack_of
 from itwin_profile.monitor.locations import Frame, classify
 from itwin_profile.recording.profile import DENSE_SAMPLE_PERIOD_S, GARBAGE_COLLECTION, CodeLocation
 from itwin_profile.sampler.protocol import StackSample
@@ -40,11 +37,8 @@ class StackSampler:
         self._sites: dict[tuple[int, ...], tuple[CodeLocation, list[Frame]]] = {}
 
     def sample(self) -> None:
-        frame, now = sys._current_frames().get(self._thread_id), time.monotonic()
-        while frame is not None and frame.f_code is self.note_collection.__code__:
-            frame = frame.f_back
-        if frame is not None:
-            site = self.site(frame)
+        site, now = self.site(), time.monotonic()
+        if site is not None:
             paused_s = self._sample_collections(site, now)
             self._samples.append(StackSample(now, max(now - self._sampled_at - paused_s, 0.0), site))
         period_s = sample_period_s(now - self._origin, self.is_dense)
@@ -86,25 +80,23 @@ class StackSampler:
 
     def current_stack(self) -> list[str]:
         """Outermost first. File names and functions only: a line's text may hold a secret."""
-        frame = sys._current_frames().get(self._thread_id)
-        frames = list(islice(traceback.walk_stack(frame), 40)) if frame else []
-        return [f"{each.f_code.co_filename}:{line} in {each.f_code.co_name}" for each, line in reversed(frames)]
+        frames = reversed(stack_of(self._thread_id, 40))
+        return [f"{each.f_code.co_filename}:{each.f_lineno} in {each.f_code.co_name}" for each in frames]
 
-    def site(self, innermost: FrameType) -> CodeLocation:
-        key: list[int] = []
-        frame: FrameType | None = innermost
-        while frame is not None and len(key) < 2 * _MAX_DEPTH:
-            key += [id(frame.f_code), frame.f_lasti]  # Hashing a code object, or asking for its line, is slow.
-            frame = frame.f_back
-        if (known := self._sites.get(tuple(key))) is None:
+    def site(self) -> CodeLocation | None:
+        """Where the thread is now. None if it has ended."""
+        stack = stack_of(self._thread_id, _MAX_DEPTH)
+        if not (stack := stack[1:] if stack and stack[0].f_code is self.note_collection.__code__ else stack):
+            return None
+        # Hashing a code object, or asking for its line, is slow.
+        key = tuple([number for each in stack for number in (id(each.f_code), each.f_lasti)])
+        if (known := self._sites.get(key)) is None:
             if len(self._sites) >= _MAX_CACHED_STACKS:
                 self._sites.clear()
             # The frames are kept so that the ids of their code objects stay theirs.
-            frames = [
-                Frame(each.f_code, line or 0) for each, line in islice(traceback.walk_stack(innermost), _MAX_DEPTH)
-            ]
+            frames = [Frame(each.f_code, each.f_lineno or 0) for each in stack]
             self.has_seen_spawn |= any(each.name.endswith("/torch/multiprocessing/spawn.py:join") for each in frames)
-            known = self._sites[tuple(key)] = ((site := classify(frames)), frames)
+            known = self._sites[key] = ((site := classify(frames)), frames)
             lines = (each for each in reversed(frames) if each.location in (site.location, site.inside))
             self._new_sources.update({each.location: each.source for each in lines})
         return known[0]

@@ -8,7 +8,7 @@ from itwin_profile.analysis.results import Finding, RankSummary, Summary
 from itwin_profile.common.units import format_duration, format_energy, format_number, format_ranks
 from itwin_profile.recording.profile import MIN_COVERAGE
 
-_HEALTHY_PERCENT = 85
+_HEALTHY_PERCENT, _NOTED_PERCENT = 85, 3
 _TITLES = {
     "input_bound": "The GPU waits for data",
     "checkpoint_bound": "The GPU waits for checkpoints",
@@ -94,17 +94,19 @@ def is_healthy(summary: Summary) -> bool:
     """Measured well, and found busy. Having no finding is not enough."""
     if banners(summary) or summary.findings or not summary.complete or not summary.knows_idle_time:
         return False
-    return (_steady_percent(summary) or 100 * (1 - (summary.idle_s or 0) / summary.duration_s)) >= _HEALTHY_PERCENT
+    lost_s, percent = (summary.idle_s or 0) + (summary.waiting_s or 0), _steady_percent(summary)
+    return (100 - 100 * lost_s / summary.duration_s if percent is None else percent) >= _HEALTHY_PERCENT
 
 
 def headline(summary: Summary) -> tuple[str, str]:
     """The verdict as a heading, and the rest of it. Where there is a steady state, that leads."""
     heading, rest = [*re.split(r"[:.] ", summary.verdict, maxsplit=1), ""][:2]
     percent, steady = _steady_percent(summary), summary.steady
-    if steady is None or percent is None or heading.startswith("GPU waiting"):
+    if steady is None or percent is None:
         return heading.rstrip("."), rest[:1].upper() + rest[1:]
     span = f"The steady state is the {steady.steps:,} steps after {format_duration(summary.startup_s)} of start-up."
-    state = f"busy {percent:.0f}%" if percent >= _HEALTHY_PERCENT else f"idle {100 - percent:.0f}%"
+    idle = "idle or waiting" if (steady.gpu_utilization_percent or 0) - percent >= _NOTED_PERCENT else "idle"
+    state = f"busy {percent:.0f}%" if percent >= _HEALTHY_PERCENT else f"{idle} {100 - percent:.0f}%"
     tensor_note = re.search(r"its tensor cores .*", rest)
     whole = re.sub(r"\.? In the steady state .*|\.$", "", summary.verdict)
     detail = tensor_note[0].capitalize() if tensor_note else f"With the start-up: {whole}."
@@ -112,7 +114,10 @@ def headline(summary: Summary) -> tuple[str, str]:
 
 
 def _steady_percent(summary: Summary) -> float | None:
-    return summary.steady.gpu_utilization_percent if summary.steady and summary.knows_idle_time else None
+    """How much of the steady state the GPUs worked."""
+    if (steady := summary.steady) is None or steady.gpu_utilization_percent is None or not summary.knows_idle_time:
+        return None
+    return max(steady.gpu_utilization_percent - 100 * (summary.waiting_s or 0) / steady.duration_s, 0.0)
 
 
 def finding_title(finding: Finding) -> str:

@@ -87,23 +87,21 @@ def timeline(calls: list[Call]) -> Any:
 
 
 def rank_heatmap(calls: list[Call]) -> Any:
-    """How much each rank's GPU worked over time. An odd one out shows as a stripe."""
-    edges, ranks, percents = (line := Timeline(calls)).ranks()
-    heatmap = go.Heatmap(
-        x=edges,
-        y=ranks,
-        z=np.round(percents).astype("float32"),
-        zmin=0,
-        zmax=100,
-        colorscale="Cividis",  # It is even in lightness, and so also reads in grey.
-        colorbar={"thickness": 10, "ticksuffix": "%", "outlinewidth": 0},
-        hovertemplate="rank %{y}: %{z}%<extra></extra>",
-    )
-    title = _title_at("<b>GPU working: busy, and not waiting</b>", 1, "paper")
-    figure = go.Figure(heatmap, {"annotations": [title]}).update_xaxes(title_text=line.unit, showgrid=False)
+    """Each rank's GPU over time. An odd one out shows as a stripe."""
+    edges, ranks, panels = (line := Timeline(calls)).ranks()
+    panel_px = min(80 + 14 * len(ranks), 400)
+    figure = make_subplots(len(panels), shared_xaxes=True, vertical_spacing=_GAP_PX / panel_px / len(panels))
+    for row, (title, percents) in enumerate(panels.items(), 1):
+        shown = {"coloraxis": "coloraxis", "hovertemplate": "rank %{y}: %{z}%<extra></extra>"}
+        figure.add_trace(go.Heatmap(x=edges, y=ranks, z=np.round(percents).astype("float32"), **shown), row, 1)
+        figure.add_annotation(_title_at(f"<b>{title}</b>", figure.get_subplot(row, 1).yaxis.domain[1], "paper"))
     steps = 1 if len(ranks) <= 16 else None
+    figure.update_xaxes(showgrid=False).update_xaxes(title_text=line.unit, row=len(panels))
     figure.update_yaxes(title_text="rank", autorange="reversed", dtick=steps, showgrid=False, zeroline=False)
-    return styled(figure, min(150 + 14 * len(ranks), 480))
+    # Cividis is even in lightness, and so also reads in grey.
+    colors = {"colorscale": "Cividis", "cmin": 0, "cmax": 100}
+    figure.update_coloraxes(colorbar={"thickness": 10, "ticksuffix": "%", "outlinewidth": 0}, **colors)
+    return styled(figure, len(panels) * panel_px + _MARGINS_PX)
 
 
 def scaling_lines(rows: list[Compared]) -> Any:

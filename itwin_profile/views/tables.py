@@ -64,12 +64,9 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
     rates, label = (steady, ", steady") if steady else (summary, "")
     if steady:
         figures.append(("Start-up", format_duration(summary.startup_s)))
-        figures.append(
-            (
-                "Step time (95% under)",
-                f"{format_step_time(steady.step_time_s)} ({format_step_time(steady.step_time_p95_s)})",
-            )
-        )
+        figures.append(("Step time, median", format_step_time(steady.step_time_s)))
+        figures.append(("Step time, 95th percentile", format_step_time(steady.step_time_p95_s)))
+        figures += [("GPU time in a step", format_step_time(steady.gpu_step_time_s))] * bool(steady.gpu_step_time_s)
     optional = [
         ("Steps", summary.steps or None, ""),
         (f"Samples per second{label}", rates.samples_per_s, ""),
@@ -78,6 +75,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         (f"Energy per step{label}", rates.energy_per_step_J, "J"),
         (f"Energy per sample{label}", rates.energy_per_sample_J, "J"),
         (f"Energy per token{label}", rates.energy_per_token_J, "J"),
+        ("Tensor cores active", steady.tensor_activity_percent if steady else None, "%"),
         ("CPU energy", summary.cpu_energy_J, "J"),
         ("GPU rent", summary.gpu_cost, ""),
         ("GPU waiting", summary.waiting_s if (summary.waiting_s or 0) >= 0.01 * summary.duration_s > 0 else None, "s"),
@@ -166,6 +164,7 @@ def _range(cause: Cause) -> str:
 
 
 def phase_table(summary: Summary) -> Table:
+    has_gpu_times = any(phase.gpu_time_s is not None for phase in summary.phases)
     rows = [
         [
             "  " * phase.depth + phase.name,
@@ -173,11 +172,12 @@ def phase_table(summary: Summary) -> Table:
             format_duration(phase.duration_s),
             with_coverage(format_energy(phase.gpu_energy_J), phase.coverage),
             format_percent(phase.gpu_utilization_percent),
+            *[format_duration(phase.gpu_time_s)] * has_gpu_times,
             (phase.reason or "") if summary.gpu_energy_J is not None else "",
         ]
         for phase in summary.phases
     ]
-    return Table("Phases", ["Phase", "Count", "Time", "Energy", "Busy", "Note"], rows)
+    return Table("Phases", ["Phase", "Count", "Time", "Energy", "Busy", *["On the GPU"] * has_gpu_times, "Note"], rows)
 
 
 def epoch_table(summary: Summary) -> Table:

@@ -46,7 +46,11 @@ def test_a_job_run_answers_questions_and_no_sampler_imports_mlflow(lab, server):
     assert "| requests\n" in result.stderr.replace("  ", "")
     assert " mlflow\n" not in result.stderr
     job, summary = server.job(), lab.summary()
-    expected = {"mean_gpu_utilization_percent": 80, "mean_gpu_power_W": 600, "gpu_hours": 8 / 3600}
+    expected = {
+        "mean_gpu_utilization_percent": 80,
+        "mean_gpu_power_W": 2400 / summary.duration_s,
+        "gpu_hours": 8 / 3600,
+    }
     expected.update(peak_gpu_memory_MiB=summary.gpus[0].peak_memory_MiB, gpu_energy_coverage=1, gpu_energy_J=2400)
     assert {key: job.data.metrics[f"job_{key}"] for key in expected} == pytest.approx(expected, rel=0.03)
     assert job.data.tags["mlflow.note.content"].startswith("GPU idle 20% of the run")
@@ -72,10 +76,12 @@ def test_our_description_follows_the_job_until_the_user_edits_it(lab, server):
     for number, percent in enumerate((20, 100, 50)):
         write_call(lab.savedir / "job", start=EPOCH_START + 100 * number, utilization=percent)
         sync(lab, server)
-        descriptions.append(server.job().data.tags["mlflow.note.content"])
+        descriptions.append(server.job().data.tags["mlflow.note.content"].partition("\n")[0])
         if number == 1:
             server.client.set_tag(server.job().info.run_id, "mlflow.note.content", "edited")
-    assert descriptions == ["GPU idle 80% of the run.", "GPU idle 40% of the run.", "edited"]
+    job = server.job().info
+    link = f"[Open the GPU report](#/experiments/{job.experiment_id}/runs/{job.run_id}/artifacts/gpu-report.html)"
+    assert descriptions == [f"GPU idle 80% of the run. {link}", f"GPU idle 40% of the run. {link}", "edited"]
 
 
 @pytest.mark.parametrize("fault", ["hang", "500"])

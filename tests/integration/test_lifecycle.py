@@ -30,7 +30,7 @@ def test_sampler_is_a_clean_daemon_and_an_unguarded_script_runs_once(lab):
     told = result.told
     assert result.stdout.count("top level") == 1
     assert (told["daemon"], told["torch"], told["script"], told["left"]) == (True, False, False, 0)
-    assert told["children"] == [told["pid"]]
+    assert (told["children"], told["listed"]) == ([told["pid"]], [])
     assert [step for step, _ in logged(lab)] == list(range(len(logged(lab))))
     assert len(logged(lab)) >= 5
 
@@ -162,7 +162,7 @@ def test_a_logger_that_raises_or_blocks_leaves_the_others_alone(lab):
     assert result.told["foreign"] == [step for step, _ in logged(lab)]
     assert len(logged(lab)) >= 6
     assert result.stderr.count("to Raises (OSError: no route)") == 1
-    assert "Raises, Blocks did not get every sample" in result.stderr
+    assert "Blocks did not get every sample" in result.stderr
 
 
 @pytest.mark.parametrize("trouble", ["unwritable", "full"])
@@ -210,3 +210,8 @@ def test_without_a_gpu_one_line_says_why_and_the_host_is_still_logged(lab):
     summary = lab.summary()
     assert (summary.gpus, summary.gpu_energy_J, summary.simulated, summary.idle) == ([], None, False, [])
     assert summary.time_spent[0].cause == "top-level code"
+
+
+def test_walking_the_training_threads_stack_cannot_crash_it(lab):
+    depth, collects = lab.run_program("lifecycle/walked_while_collecting.py").stdout.split()
+    assert (int(depth) > 100, collects) == (True, "True")

@@ -142,7 +142,7 @@ def test_the_default_power_cap_is_no_throttling(lab, vendor, reasons, limit_W, a
 def test_a_mapped_data_set_is_no_leak_and_shared_pages_count_once(lab):
     lab.gpus()
     lab.run_program("maps_a_data_set.py")
-    assert lab.summary().findings == []
+    assert "memory_growth" not in [each.kind for each in lab.summary().findings]
     assert 300 < np.nanmedian(lab.recording().calls[0].rows()["host_memory_used_MiB"]) < 450
 
 

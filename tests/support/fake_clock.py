@@ -75,7 +75,7 @@ class Job:
         return self
 
     def repeat(self, seconds, *step, jitter=0.03, seed=0, counts=None):
-        """Each part of `step` is (seconds, busy share, site). With `counts`, of samples, tokens and FLOPs, it is counted."""
+        """Each part of `step` is (seconds, busy share, site). `counts` are its samples, tokens and FLOPs."""
         lengths, end = random.Random(seed), self.end + seconds
         while self.end < end:
             for part_s, *rest in step:

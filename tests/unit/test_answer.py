@@ -47,7 +47,7 @@ def test_a_summary_prints_as_a_few_lines(tmp_path):
     summary = Run(tmp_path, job).summary
     verdict, total, finding, advice = str(summary).splitlines()
     assert (verdict, answer.headline(summary)[0]) == (summary.verdict, "GPU idle 60% of the steady state")
-    assert "on 1 GPU (coverage 100%), at 2 steps/s" in total
+    assert "on 1 GPU (coverage 100%), at 1.99 steps/s" in total
     assert finding.startswith("Finding (input_bound)")
     assert "times the speed" in advice
 

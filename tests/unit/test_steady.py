@@ -77,7 +77,7 @@ def test_a_forecast_has_its_savings(tmp_path):
     ("loader", "advice"),
     [
         (LoaderFacts(0, False, 16), "Give it num_workers="),
-        (LoaderFacts(8, True, 8, 0, 10), "already fill the 8 core"),
+        (LoaderFacts(8, True, 8, 0, 10), "has 8 workers already"),
         (LoaderFacts(2, True, 16, 0, 10), "raise num_workers from 2"),
         (LoaderFacts(4, False, 16, 10, 0), "anew for each epoch"),
     ],

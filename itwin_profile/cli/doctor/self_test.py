@@ -168,7 +168,8 @@ def judge_sensors(raw: RawReadings) -> Iterator[Check]:
     )
     spin_s, waiting_s = raw.load[-1][2] - raw.load[-1][1], levels.waiting_s(raw.default_power_limit_W)
     text = f"found {format_duration(waiting_s)} of waiting in {format_duration(spin_s)} of a spinning kernel"
-    yield Check(_SENSORS, None if waiting_s is None else 0.3 * spin_s < waiting_s < 1.2 * spin_s, text)
+    is_found = 0.3 * spin_s < (waiting_s or 0) < 1.2 * spin_s
+    yield Check(_SENSORS, is_found or (None if waiting_s is None or levels.idle_W is None else False), text)
 
 
 def _describe(traits: SensorTraits) -> Iterator[Check]:

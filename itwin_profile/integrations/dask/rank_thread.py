@@ -2,10 +2,8 @@
 
 import contextvars
 import ctypes
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,6 +11,7 @@ from typing import Any
 import cloudpickle
 from distributed.utils import thread_state  # type: ignore[attr-defined]
 
+from itwin_profile.common.threads import stack_of
 from itwin_profile.integrations.dask.failures import RankFailure
 from itwin_profile.monitor import GPUMonitor
 
@@ -65,10 +64,7 @@ class RankThread(threading.Thread):
 
     def _is_importing(self) -> bool:
         """A module that is left half imported would break the worker's later jobs."""
-        frame = sys._current_frames().get(self.ident or 0)
-        return frame is not None and any(
-            each.f_code.co_filename.startswith("<frozen importlib") for each, _ in traceback.walk_stack(frame)
-        )
+        return any(each.f_code.co_filename.startswith("<frozen importlib") for each in stack_of(self.ident or 0))
 
 
 def _pickle_result(result: Any) -> bytes:

@@ -1,8 +1,8 @@
 """A decorated `train` that calls its decorated base."""
 
-import multiprocessing
 import time
 
+import psutil
 from file_logger import FileLogger
 from scripted import tell
 
@@ -15,7 +15,7 @@ class Base:
     @measure_gpu_utilization
     def train(self):
         time.sleep(1)
-        return len(multiprocessing.active_children())
+        return len(psutil.Process().children())
 
 
 class Child(Base):

@@ -28,6 +28,6 @@ class Spy(FileLogger):
 
 
 with GPUMonitor(Spy(), warmup_time=0, probing_interval=0.2):
-    tell(children=[child.pid for child in multiprocessing.active_children()])
+    tell(children=[child.pid for child in psutil.Process().children()], listed=multiprocessing.active_children())
     time.sleep(1)
 tell(left=len(psutil.Process().children()))
