@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import cards, faults, overhead, peers, scale
+from benchmarks import advice, cards, faults, overhead, peers, scale
 from tests.support.lab import ROOT
 from tests.support.trackers import MLflowServer
 
@@ -16,6 +16,8 @@ PARTS = {
     "peers": peers.run,
     "cards": cards.energy,
     "causes": cards.idle_causes,
+    "forecasts": advice.forecasts,
+    "healthy": advice.healthy,
     "long": peers.long_job,
     "overhead": overhead.run,
     "reading": scale.reading,

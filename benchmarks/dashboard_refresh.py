@@ -1,13 +1,12 @@
 """How long the dashboard takes to refresh a running job that is a day old, on eight GPUs sampled every second.
 
-The recording is made up. Each refresh runs the real page in Streamlit's test harness after another second has been
+The recording is made up. Each refresh asks the real server's application for a frame after another second has been
 recorded: it reads, analyses, draws and serialises. The browser's share is not included.
 
     python benchmarks/dashboard_refresh.py
 """
 
 import argparse
-import logging
 import os
 import socket
 import statistics
@@ -21,6 +20,8 @@ import numpy as np
 from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording import events, samples
 from itwin_profile.recording.layout import StreamFiles, rank_folder
+from itwin_profile.views.dashboard import JobCatalog
+from itwin_profile.views.dashboard_server import make_app
 
 LIMIT_S = 0.3
 _ROW = np.dtype([(name, f"<{code}") for name, code in samples.COLUMN_CODES.items()])
@@ -52,12 +53,6 @@ def start_rank(job: Path, rank: Rank, age_s: int) -> StreamFiles:
     return files
 
 
-def page(site):
-    from itwin_profile.views.dashboard import show
-
-    show(site)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpus", type=int, default=8)
@@ -65,24 +60,19 @@ def main() -> int:
     parser.add_argument("--refreshes", type=int, default=320, help="enough to include the periodic, slowest ones")
     options = parser.parse_args()
 
-    from streamlit.testing.v1 import AppTest
-
-    from itwin_profile.views.dashboard import JobCatalog
-
-    logging.disable(logging.WARNING)  # Streamlit's, about running without a browser
     age_s = round(3600 * options.hours)
     with tempfile.TemporaryDirectory() as savedir:
         job = Path(savedir, "day-old")
         ranks = [start_rank(job, Rank(rank, rank, options.gpus), age_s) for rank in range(options.gpus)]
-        app, times_s = AppTest.from_function(page, args=(JobCatalog(job),), default_timeout=120), []
+        app, times_s = make_app(JobCatalog(job), "127.0.0.1").test_client(), []
         for second in range(age_s + 1, age_s + 2 + options.refreshes):
             for files in ranks:
                 with files.samples.open("ab") as file:
                     file.write(made_up_rows(second, second))
             began = time.perf_counter()
-            app.run()
+            frame = app.get("/frame").json
             times_s.append(time.perf_counter() - began)
-            assert not app.exception and len(app.get("plotly_chart")) >= 2, app.exception
+            assert frame["figures"]["lines"] and frame["figures"]["timeline"]
     first_s, *later_s = times_s
     print(f"{options.gpus} GPUs, {options.hours:g} h, {age_s * options.gpus:,} rows (made up)")
     print(f"first load {first_s:.2f} s")

@@ -21,6 +21,26 @@ MARKS = """
         statements = dict(phase_us="with phase('step'): pass", step_us="step(samples=32)")
         tell(**{key: timeit.timeit(code, number=10**6, globals=globals()) for key, code in statements.items()})
 """
+# The same loop before the hooks are there, and with them at work. The fastest lap of each has the least noise.
+HOOKS = """
+    import timeit, torch
+    from itwin_profile import GPUMonitor
+    from scripted import tell
+
+    class Optimizer(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    optimizer = Optimizer([torch.ones(1, requires_grad=True)], {})
+    loader = torch.utils.data.DataLoader([torch.ones(1)] * 1000, 2)
+
+    def step_us():
+        return min(timeit.repeat(lambda: [optimizer.step() for _ in loader], number=1, repeat=100)) * 1e6 / len(loader)
+
+    bare_us = step_us()
+    with GPUMonitor():
+        tell(hooks_us=step_us() - bare_us)
+"""
 # Comparing the speed of two runs cannot resolve 0.5% on a shared machine. This counts the time in which a
 # thread that always wants the interpreter does not run: to the monitor's thread, or to anything else.
 GIL_BOUND = """
@@ -77,6 +97,7 @@ ROWS = {
     "The same with the decorator, ms": "decorator_ms",
     "`with phase(...)`, µs": "phase_us",
     "`step(...)`, µs": "step_us",
+    "Counting a step and its batch with no edit, µs": "hooks_us",
     "Time lost by a GIL-bound loop in its first 15 s, %": "first_percent",
     "The same beside a partly idle GPU, %": "partly_percent",
     "First point on the server, with two busy loops a core, s": "live_s",
@@ -94,7 +115,7 @@ def run(root, server, repeats):
             results.append(
                 {
                     key: value
-                    for script in (IMPORTS, MARKS, GIL_BOUND, BUSY_CORES, CALLS)
+                    for script in (IMPORTS, MARKS, HOOKS, GIL_BOUND, BUSY_CORES, CALLS)
                     for key, value in lab.run(script).told.items()
                 }
             )

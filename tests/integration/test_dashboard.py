@@ -1,11 +1,13 @@
 """The dashboard in headless Chromium, while a model trains on simulated GPUs."""
 
+import re
 import socket
 import sys
 from contextlib import closing, suppress
 
 import psutil
 import pytest
+import requests
 
 from tests.support.programs import free_port
 from tests.support.prometheus import GPU, Exporter, Gateway, PrometheusServer
@@ -13,14 +15,13 @@ from tests.support.waiting import wait_until
 
 ODD_PHASE = "<img src=x> **epoch** :smile:"
 TRAIN = "views/trains_until_stopped.py"
-POINTS = """() => Object.fromEntries((document.querySelector('.js-plotly-plot')?._fullData ?? [])
+POINTS = """() => Object.fromEntries((lines._fullData ?? [])
     .map(line => [`${line.name} ${line.yaxis}`, line.y.length]))"""
+HELD = "[lines._fullLayout.xaxis.range, lines.data[0].visible, gpus.scrollTop, scrollY]"
 
 
 def open_dashboard(lab, page, *arguments):
     port = free_port()
-    # Without the test run's own setting, so that the command's is what counts.
-    del lab.env["STREAMLIT_BROWSER_GATHER_USAGE_STATS"]
     dashboard = lab.spawn(sys.executable, "-m", "itwin_profile", "dashboard", "--port", port, *arguments)
 
     def listening():
@@ -53,6 +54,11 @@ def end(dashboard):
     assert [url for url in dashboard.requests if not url.removeprefix("blob:").startswith("http://127.0.0.1:")] == []
 
 
+def wait_for_refreshes(page, count=2):
+    for _ in range(count):
+        page.wait_for_event("requestfinished", lambda request: "/frame" in request.url)
+
+
 def test_from_a_recording(lab, page):
     lab.gpus(2, watts=[200, 300])
     dashboard = open_dashboard(lab, page)
@@ -61,19 +67,46 @@ def test_from_a_recording(lab, page):
     wait_for_lines_to_grow(page, ["rank 0, GPU 0", "rank 1, GPU 1"])
     wait_for_state(page, "Live")
     page.locator(".figures b", has_text=ODD_PHASE).wait_for()
+    page.locator("#findings .finding").wait_for()
     assert page.locator("img").count() == 0
+
+    page.locator("#lines .legendtoggle").first.click()
+    page.wait_for_function("lines.data[0].visible === 'legendonly'")
+    box = page.locator("#lines .nsewdrag").first.bounding_box()
+    page.mouse.move(box["x"] + 50, box["y"] + 20)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 250, box["y"] + 100, steps=5)
+    page.mouse.up()
+    page.wait_for_function("lines.layout.xaxis.autorange === false")
+    page.add_style_tag(content="#gpus { max-height: 50px }")
+    page.evaluate("gpus.scrollTop = 30; scrollTo(0, 120)")
+    held = page.evaluate(HELD)
+    before = page.evaluate("shown.lines")
+    page.wait_for_function("before => shown.lines !== before", arg=before)
+    wait_for_refreshes(page)
+    assert (page.evaluate(HELD), held[1:]) == (held, ["legendonly", 30, 120])
+
+    ranks[1].popen.kill()
+    wait_for_state(page, "Rank stopped", re.compile(r"Rank 1 on .* stopped at \d\d:\d\d:\d\d"))
+    page.locator("#gpus tr", has_text="rank 1").filter(has_text="its rank has stopped").wait_for()
     (lab.folder / "stop").touch()
-    for rank in ranks:
-        rank.finish()
-    wait_for_state(page, "Finished")
+    ranks[0].finish()
+    page.locator(".banner", has_text="The job was killed").wait_for()
 
     lab.run_program("views/second_job.py")
     page.locator("h1", has_text="second").wait_for()
-    page.locator(".warning", has_text="SIMULATED").wait_for()
-    page.get_by_role("combobox").click()
-    page.get_by_role("option", name="first").click()
+    page.locator(".banner", has_text="SIMULATED").wait_for()
+    wait_for_state(page, "Finished")
+    page.get_by_role("combobox").select_option("first")
     page.locator("h1", has_text="first").wait_for()
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.reload()
+    wait_for_state(page, "Stopped", "Rank 1")
+    assert (page.url.endswith("?job=first"), page.locator("h1").inner_text()) == (True, "first")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert requests.get(page.url, headers={"Host": "example.org"}, timeout=30).status_code == 403
     end(dashboard)
+    wait_for_state(page, "Disconnected")
 
 
 def test_from_prometheus(lab, page):

@@ -44,7 +44,7 @@ def test_the_mlflow_ui_shows_both_charts_and_the_report(lab, server, page):
     lab.gpus()
     lab.copy_program("trainer/bursty.py", "bursty.py")
     overrides = ["_target_=bursty.BurstyTrainer", "epochs=2", f"logger.experiment_name='{server.experiment}'"]
-    lab.cli("train", ROOT / "configs/quickstart.yaml", *overrides, SECONDS=6, **PATIENT)
+    said = lab.cli("train", ROOT / "configs/quickstart.yaml", *overrides, SECONDS=6, **PATIENT).stderr
     (worker,), job = server.workers(), server.job()
     assert worker.data.tags["gpu_uuid"] == nvidia_uuid(0)
     runs = f"{server.uri}/#/experiments/{job.info.experiment_id}/runs"
@@ -54,7 +54,10 @@ def test_the_mlflow_ui_shows_both_charts_and_the_report(lab, server, page):
         card = page.get_by_test_id("experiment-view-compare-runs-card").filter(has=page.get_by_title(key, exact=True))
         card.locator("path.js-line").first.wait_for(state="attached")
         assert card.locator("path.js-line").first.get_attribute("d").count("L") >= 2
-    page.goto(f"{runs}/{job.info.run_id}/artifacts/gpu-report.html")
+    charts = f"Charts: {runs}/{job.info.run_id}/model-metrics\n"
+    assert charts in said and charts in lab.cli("ui").stdout
+    page.goto(f"{runs}/{job.info.run_id}")
+    page.get_by_role("link", name="Open the GPU report").click()
     report = page.frame_locator("iframe")
     report.locator(".js-plotly-plot path.js-line").first.wait_for(state="attached")
     assert report.locator("h1").inner_text().startswith("GPU ")
@@ -64,12 +67,12 @@ def test_quick_start_with_simulated_readings_says_so_everywhere(lab):
     lab.cli("init")
     assert (lab.folder / "quickstart.yaml").read_text() == (ROOT / "configs/quickstart.yaml").read_text()
     result = lab.cli("train", "quickstart.yaml", "epochs=8", "--backend", "simulated", **PATIENT)
-    store = Tracker(re.search(r"mlflow ui --backend-store-uri (\S+)", result.stderr)[1])
+    store = Tracker(re.search(r"itwin-profile ui --tracking-uri (\S+)", result.stderr)[1])
     (worker,) = store.workers()
     assert worker.data.metrics["validation_accuracy"] > 0.9
     assert 180 <= np.mean(store.values(worker, "gpu_power_W")) <= 420
     assert {run.data.tags["itwin_profile.simulated"] for run in store.runs()} == {"true"}
-    assert all("SIMULATED" in output for output in (result.stdout, lab.cli("summary").stdout, lab.cli("list").stdout))
+    assert all("SIMULATED" in output for output in (result.stderr, lab.cli("summary").stdout, lab.cli("list").stdout))
     summary = json.loads(lab.cli("summary", "--json").stdout)
     assert (summary["simulated"], summary["complete"], summary["samples"]) == (True, True, 8 * 1437)
     paths = [phase["path"] for phase in summary["phases"]]

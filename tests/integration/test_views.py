@@ -2,10 +2,13 @@
 
 import csv
 import json
+import shlex
+import sys
 
 import numpy as np
 import pytest
 
+from tests.support.lab import line_of
 from tests.support.recordings import EPOCH_START, write_call
 
 HOSTILE = "</script><img src=x onerror='window.hacked=1'>[red]\x1b[2J"
@@ -16,7 +19,7 @@ def with_phase(name, seconds=20):
     site = {"site": ["host", name, f"{name}.py:1", ""], "totals": {"seconds": seconds, "idle_s": seconds / 2}}
     phases = [{"path": [name], "count": 1, "seconds": seconds, "usage": {}}]
     return {
-        "profile": {"phases": phases, "sites": [site]},
+        "profile": {"phases": phases, "sites": [site], "sources": {f"{name}.py:1": f"`{name}`"}},
         "extra_events": [{"event": "phase", "number": 0, "path": name}],
     }
 
@@ -43,9 +46,52 @@ def test_the_report_renders_offline_and_names_stay_text(lab, page, ranks):
     assert page.locator("h1").inner_text() == "GPU idle 50% of the run"
     assert page.locator(".js-plotly-plot").count() == (1 if ranks == 1 else 2)
     assert page.locator("path.js-line").count() == 2
-    assert "<img src=x" in page.locator(".legendtext").text_content()
+    assert page.locator(".annotation-text", has_text="phase </script>").count() == 1
+    assert "<img src=x" in page.locator(".finding pre").first.inner_text()
     assert "g CO2e" in page.locator(".figures").inner_text()
     assert (page.evaluate("window.hacked"), page.locator("main img").count()) == (None, 0)
+
+
+OVERLAPS = """() => {
+    const boxes = [...document.querySelectorAll('.annotation-text')].map(each => each.getBoundingClientRect());
+    const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+    return boxes.filter((box, index) => box.right > innerWidth || boxes.slice(0, index).some(each => meet(box, each)));
+}"""
+
+
+def test_the_pages_fit_a_phone_and_follow_the_theme_but_print_on_white(lab, page):
+    names = ["x" * 100, *(f"part {number}" for number in range(9))]
+    phases = [{"event": "phase", "number": number, "path": name} for number, name in enumerate(names)]
+    write_call(lab.savedir / ("job" * 30), utilization=99, extra_events=phases, columns={"phase": np.arange(20) // 2})
+    write_call(lab.folder / "failed", utilization=99, outcome="raised")
+    lab.cli("report", "-o", "healthy.html")
+    lab.cli("report", "failed", "-o", "failed.html")
+    lab.cli("compare", lab.savedir / ("job" * 30), "failed", "-o", "compare.html")
+    page.set_viewport_size({"width": 390, "height": 800})
+    for name, is_healthy, strips in (("healthy", True, 10), ("failed", False, 0), ("compare", False, 0)):
+        page.emulate_media(media="screen", color_scheme="dark")
+        open_offline(page, lab.folder / f"{name}.html")
+        assert (page.locator(".healthy").count(), page.locator(".severe").count()) == (is_healthy, not is_healthy)
+        assert page.locator(".annotation-text", has_text="phase").count() == strips
+        assert (page.evaluate("document.documentElement.scrollWidth"), page.evaluate(OVERLAPS)) == (390, [])
+        assert page.evaluate("getComputedStyle(document.body).backgroundColor") != "rgb(255, 255, 255)"
+        page.emulate_media(media="print")
+        assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
+
+
+def test_the_closing_lines_and_the_summary_fit_80_columns_of_ascii(lab):
+    lab.gpus()
+    plain = {"COLUMNS": 80, "LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    script = lab.copy_program("views/fails_late.py", "fails_late.py")
+    said = lab.spawn(sys.executable, script, **plain).finish(exit_code=1).stderr
+    ours = [line for line in said.splitlines() if line.startswith("itwin-profile: ") and "recorded in" not in line]
+    *sentences, command = (line.removeprefix("itwin-profile: ") for line in ours)
+    text = " ".join(" ".join(sentences).split())
+    assert f'raised ValueError at {line_of("views/fails_late.py", "# FAILS")}: `raise ValueError("...")`' in text
+    assert all(part in text for part in ("GPU idle", "(coverage 100%)", "(host_bound)", "Try: "))
+    summary = lab.spawn(*shlex.split(command.removeprefix("Details: ")), **plain).finish().stdout
+    assert "The job failed" in summary and "d?but" in summary and summary.isascii()
+    assert max(map(len, [*summary.splitlines(), *ours[:-1]])) <= 80
 
 
 def test_every_view_of_a_job_with_no_gpu(lab, page):

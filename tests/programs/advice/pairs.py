@@ -5,6 +5,7 @@ It marks nothing. The model is real and tiny, and its kernels are queued on a si
 
 import gc
 import io
+import os
 import sys
 import time
 
@@ -12,7 +13,8 @@ import simgpu
 import torch
 
 KIND, IS_SLOW, SECONDS = sys.argv[1], sys.argv[2] == "slow", float(sys.argv[3])
-board = simgpu.boards()[0]
+RANK = int(os.environ.get("RANK", 0))
+board = simgpu.boards()[RANK]
 
 
 class Loss:
@@ -35,11 +37,23 @@ class Data(torch.utils.data.Dataset):
 
 
 class Model(torch.nn.Linear):
+    began_at = None
+
     def forward(self, batch):
+        self.began_at = self.began_at or time.monotonic()
         if KIND == "launch_bound" and IS_SLOW:
             for _ in range(20):
                 board.launch(0.002)
                 time.sleep(0.005)
+        elif KIND == "straggler" and IS_SLOW:  # Rank 1 has four times the work, and rank 0 spins meanwhile.
+            board.launch(0.32 if RANK else 0.08)
+            board.launch(0 if RANK else 0.24, watts=150)
+        elif KIND == "straggler":
+            board.launch(0.2)
+        elif KIND == "throttled":
+            is_hot = IS_SLOW and time.monotonic() > self.began_at + 4
+            board.throttle, board.busy_mhz = 0x40 * is_hot, 1000 if is_hot else 2000
+            board.launch(0.08 if is_hot else 0.04)
         else:
             board.launch(0.04)
         return super().forward(batch)
