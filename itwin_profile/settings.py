@@ -106,21 +106,27 @@ def _list_setting(flag_for_one: str, meaning: str) -> Any:
 class Settings:
     """Checked settings. Build them with `Settings.resolve`."""
 
-    probing_interval: float = _setting(1.0, _number(0.05), "Seconds between logged samples.")
-    warmup_time: float = _setting(5.0, _number(0), "Seconds before the logged series begin.")
-    log_interval: float | None = _setting(None, _number(0.05), "Average to this many seconds for the loggers.")
-    backend: str = _setting("auto", _backend, "auto, nvidia, amd, dcgm, demo, simulated, or a plug-in's name.")
-    savedir: str = _setting("itwin-profile", _text, "Folder of recordings, one subfolder per job.")
+    probing_interval: float = _setting(1.0, _number(0.05), "The seconds between samples.")
+    warmup_time: float = _setting(5.0, _number(0), "The seconds before MLflow's charts begin.")
+    log_interval: float | None = _setting(None, _number(0.05), "Give the loggers means over this many seconds.")
+    backend: str = _setting(
+        "auto",
+        _backend,
+        "The source of readings: auto, nvidia, amd, dcgm, demo (a simulated GPU), simulated, or a plug-in.",
+    )
+    savedir: str = _setting("itwin-profile", _text, "The folder of recordings, with a subfolder for each job.")
     job_id: str | None = _setting(None, _job_id, "Launches with the same id add to one job.")
-    offline: bool = _setting(False, parse_bool, "Record without contacting the tracker.")
-    start_timeout: float = _setting(5.0, _number(0), "Longest wait for the first reading, in seconds.")
-    flush_timeout: float = _setting(10.0, _number(0), "Longest wait for the last samples, in seconds.")
-    finish_timeout: float = _setting(60.0, _number(0), "Longest wait for uploads, job totals and the report.")
+    offline: bool = _setting(False, parse_bool, "Only record. `sync` can upload the job to MLflow later.")
+    start_timeout: float = _setting(5.0, _number(0), "The longest wait for the first reading, in seconds.")
+    flush_timeout: float = _setting(10.0, _number(0), "The longest wait for the last samples, in seconds.")
+    finish_timeout: float = _setting(
+        60.0, _number(0), "The longest wait for totals, uploads and the report, in seconds."
+    )
     extra_metrics: bool = _setting(False, parse_bool, "Also log SM, tensor-core and DRAM activity.")
     idle_causes: bool = _setting(True, parse_bool, "Sample the training thread's stack to explain idle time.")
-    stall_timeout: float = _setting(15.0, _number(1), "Seconds without a step before a busy GPU counts as stalled.")
-    carbon_intensity: float | None = _setting(None, _number(0), "Grid intensity in g CO2e per kWh.")
-    electricity_price: float | None = _setting(None, _number(0), "Price of one kWh, in your currency.")
+    stall_timeout: float = _setting(15.0, _number(1), "The seconds with no step before a busy GPU counts as stalled.")
+    carbon_intensity: float | None = _setting(None, _number(0), "The grid's carbon intensity, in g CO2e per kWh.")
+    electricity_price: float | None = _setting(None, _number(0), "The price of one kWh, in your currency.")
     pue: float = _setting(1.0, _number(1), "The data centre's power usage effectiveness.")
     # For the dcgm backend. Settings are recorded, so a token or password is never one.
     prometheus_url: str | None = _setting(None, _url, "The Prometheus that scrapes dcgm-exporter.")
@@ -132,13 +138,13 @@ class Settings:
     prometheus_username: str | None = _setting(None, _text, "The user name for basic authentication.")
     prometheus_password_file: str | None = _setting(None, _path, "A file that holds that user's password.")
     prometheus_ca_file: str | None = _setting(None, _path, "The certificates to trust for Prometheus, as PEM.")
-    prometheus_timeout: float = _setting(10.0, _number(0.1), "Longest wait for an answer from Prometheus, in seconds.")
-    metric_prefix: str | None = _setting(None, _prefix, "Put before our metrics' keys, such as system/.")
+    prometheus_timeout: float = _setting(10.0, _number(0.1), "The longest wait for Prometheus, in seconds.")
+    metric_prefix: str | None = _setting(None, _prefix, "A prefix for our metrics' keys, such as system/.")
     auto_steps: bool = _setting(True, parse_bool, "Count the steps of torch's optimisers, until step() is called.")
     cuda_events: bool = _setting(False, parse_bool, "Time steps, phases and loading on the GPU, with CUDA events.")
     peak_tflops: float | None = _setting(None, _number(0.001), "One GPU's peak in TFLOP/s, for MFU.")
-    gpu_hour_price: float | None = _setting(None, _number(0), "Price of one GPU for an hour, in your currency.")
-    carbon_region: str | None = _setting(None, _region, "A country, whose mean gives carbon_intensity.")
+    gpu_hour_price: float | None = _setting(None, _number(0), "The price of one GPU for an hour, in your currency.")
+    carbon_region: str | None = _setting(None, _region, "A country, whose mean carbon intensity is used.")
 
     def __post_init__(self) -> None:
         if self.log_interval is not None and self.log_interval < self.probing_interval:

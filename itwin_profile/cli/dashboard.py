@@ -43,7 +43,7 @@ def dashboard(
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Watch a job in the browser, from its recording, or from Prometheus with --prometheus-url or --pod."""
+    """Watch a running job in the browser. With --prometheus-url or --pod, it reads Prometheus and no recording."""
     is_from_prometheus = bool(settings or since)
     if job and is_from_prometheus:
         raise ConfigError("give a recording, or the options for Prometheus, not both")

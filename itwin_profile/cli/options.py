@@ -28,7 +28,9 @@ PROMETHEUS_SETTINGS = (
 )  # fmt: skip
 TIME_HELP = "how long ago (90m, 6h, 2d), a time such as 2026-03-01T14:00 (local, or add Z), or Unix seconds"
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-Job = Annotated[str | None, typer.Argument(help="A job's id or folder, a savedir (its newest job), or runs:/<id>.")]
+Job = Annotated[
+    str | None, typer.Argument(help="A job's name, id or folder, or runs:/<id>; by default the newest job.")
+]
 TrackingUri = Annotated[str | None, typer.Option(help="The MLflow tracker; by default MLFLOW_TRACKING_URI.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
@@ -60,7 +62,14 @@ def _flag(setting: "Field[Any]") -> Any:
     meaning = setting.metadata["help"]
     if for_one := setting.metadata.get("flag_for_one"):
         return Annotated[list[str] | None, typer.Option(for_one, f"{for_one}s", help=f"{meaning} May be repeated.")]
-    return Annotated[(bool if isinstance(setting.default, bool) else str) | None, typer.Option(help=meaning)]
+    if isinstance(setting.default, bool):
+        return Annotated[
+            bool | None, typer.Option(help=f"{meaning} It is {'on' if setting.default else 'off'} by default.")
+        ]
+    default = f"{setting.default:g}" if isinstance(setting.default, float) else setting.default
+    return Annotated[
+        str | None, typer.Option(help=meaning + f" The default is {default}." * (default is not None), metavar="VALUE")
+    ]
 
 
 def parse_time(flag: str, text: str, now: float) -> float:

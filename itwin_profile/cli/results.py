@@ -28,7 +28,7 @@ def list_jobs(
     savedir: Annotated[Path | None, typer.Argument(help="A folder of recordings; by default itwin-profile.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the jobs in a savedir, with their GPU-hours, utilisation and kWh, and the total."""
+    """List the recorded jobs. It gives their GPU-hours, utilisation and kWh, and the total."""
     from itwin_profile.analysis.comparison import sweep_total
     from itwin_profile.analysis.summary import load_calls, summarize_calls
     from itwin_profile.recording.reader import job_folders, open_recording
@@ -65,7 +65,7 @@ def summary(
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Show a job's energy, utilisation, idle causes and findings."""
+    """Show a job's verdict, findings, totals and idle causes."""
     from itwin_profile.analysis.summary import summarize
     from itwin_profile.views.terminal import make_console, render_summary
 
@@ -88,7 +88,9 @@ def summary(
 @with_settings(*PRICE_SETTINGS)
 def report(
     job: Job = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default <job id>.html.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write; by default <job id>.html.")
+    ] = None,
     tracking_uri: TrackingUri = None,
     *,
     settings: dict[str, Any],
@@ -106,24 +108,27 @@ def report(
 
 
 def compare(
-    jobs: Annotated[list[str], typer.Argument(help="Two or more jobs. The first is the baseline.")],
+    jobs: Annotated[
+        list[str], typer.Argument(help="Two or more jobs, by name, id or folder. The first is the baseline.")
+    ],
     max_energy_increase: Annotated[
         float | None, typer.Option(help="Fail if a job uses more than this many percent more energy than the first.")
     ] = None,
     min_utilization: Annotated[
-        float | None, typer.Option(min=0, max=100, help="Fail if a job after the first is less busy, in percent.")
+        float | None,
+        typer.Option(min=0, max=100, help="Fail if a job after the first is busy for less than this percent."),
     ] = None,
     max_slowdown: Annotated[
         float | None, typer.Option(help="Fail if a job's steady state is more than this many percent slower.")
     ] = None,
     per: Annotated[
-        str | None, typer.Option(help="step, sample or token: judge the steady state for each, and not the totals.")
+        str | None, typer.Option(help="Compare the steady states per step, sample or token, and not the totals.")
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write plots to this HTML file.")] = None,
     as_json: AsJson = False,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Compare jobs' time, energy and scaling; with a limit, as a CI gate."""
+    """Compare the speed and energy of jobs. With a limit, it is a gate for CI."""
     from itwin_profile.analysis import comparison
     from itwin_profile.analysis.results import to_json
     from itwin_profile.analysis.summary import summarize
@@ -166,8 +171,12 @@ def compare(
 
 def export(
     job: Job = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default <job id>.csv.")] = None,
-    file_format: Annotated[str | None, typer.Option("--format", help="csv or parquet; by default the file's.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write; by default <job id>.csv.")
+    ] = None,
+    file_format: Annotated[
+        str | None, typer.Option("--format", help="csv or parquet; by default as the file's name ends.")
+    ] = None,
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Write a job's samples as one table, in CSV or Parquet."""

@@ -14,17 +14,17 @@ from itwin_profile.errors import ConfigError
 from itwin_profile.launch.config import WORKER_MODULE, LaunchConfig, settings_as_environment
 from itwin_profile.settings import Settings
 
-ExperimentName = Annotated[str | None, typer.Option(help="By default MLFLOW_EXPERIMENT_NAME.")]
-Name = Annotated[str | None, typer.Option(help="The job's name in MLflow, which also begins its id.")]
+ExperimentName = Annotated[str | None, typer.Option(help="The MLflow experiment; by default MLFLOW_EXPERIMENT_NAME.")]
+Name = Annotated[str | None, typer.Option(help="A name for the job, which MLflow shows and the other commands take.")]
 
 
 @with_settings()
 def run(
-    script: Annotated[str, typer.Argument(help="A Python script, with -m a module, or after -- any command.")],
+    script: Annotated[str, typer.Argument(help="A Python script, a module (with -m), or any command (after --).")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it as they are.")] = None,
     is_module: Annotated[bool, typer.Option("-m", "--module", help="Run a module, as python -m does.")] = False,
     num_nodes: Annotated[int | None, typer.Option(help="Nodes in the job; by default Slurm's, else 1.")] = None,
-    node_rank: Annotated[int | None, typer.Option(help="This node; by default Slurm's, else all start here.")] = None,
+    node_rank: Annotated[int | None, typer.Option(help="This node's number. With none, all nodes start here.")] = None,
     nproc_per_node: Annotated[int | None, typer.Option(help="Ranks on each node; by default one per GPU.")] = None,
     master_addr: Annotated[str | None, typer.Option(help="Node 0's address; by default Slurm's first host.")] = None,
     master_port: Annotated[int | None, typer.Option(help="A free port on node 0.")] = None,
@@ -37,7 +37,11 @@ def run(
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Measure an unmodified script or command. Options go before it; those about nodes start it through torchrun."""
+    """Measure a script or command without editing it.
+
+    Put the options before it: `itwin-profile run --name baseline train.py --lr 0.1`, or
+    `itwin-profile run -- bash train.sh`. The options about nodes start a script through torchrun.
+    """
     from itwin_profile.launch.program import is_python_program
 
     _export_tracker(tracking_uri, experiment_name)

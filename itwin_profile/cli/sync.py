@@ -22,8 +22,10 @@ _MAX_NAMED_JOBS = 5
 
 def sync(
     job: Job = None,
-    tracking_uri: Annotated[str | None, typer.Option(help="By default the tracker that the job was to log to.")] = None,
-    experiment_name: Annotated[str | None, typer.Option(help="For a job that was recorded with no tracker.")] = None,
+    tracking_uri: Annotated[str | None, typer.Option(help="The MLflow tracker; by default the job's own.")] = None,
+    experiment_name: Annotated[
+        str | None, typer.Option(help="The experiment, for a job recorded with no tracker.")
+    ] = None,
     every_job: Annotated[bool, typer.Option("--all", help="Deliver every job of the savedir.")] = False,
 ) -> None:
     """Upload a job's unsent samples and its totals to MLflow. Safe to repeat."""

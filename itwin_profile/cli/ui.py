@@ -33,7 +33,7 @@ def ui(
     tracking_uri: TrackingUri = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port; by default a free one.")] = None,
 ) -> None:
-    """Open MLflow on the newest job's charts. For a local store, this runs the server until Ctrl-C."""
+    """Open MLflow on a job's charts. For a local store, this runs the server until Ctrl-C."""
     from itwin_profile.loggers.mlflow.addresses import has_own_ui
     from itwin_profile.loggers.mlflow.client import connect
 

@@ -17,9 +17,8 @@ from itwin_profile.common.units import (
 )
 from itwin_profile.recording.samples import FULL_COVERAGE
 
-ESTIMATE_NOTE = (
-    "~ marks an estimate: these stalls are shorter than the sensor's window. The range is what the readings allow."
-)
+ESTIMATE_NOTE = "~ marks an estimate, since these stalls are shorter than the sensor's window. "
+    "The range is what the readings allow."
 
 
 @dataclass(frozen=True)
