@@ -17,8 +17,10 @@ from itwin_profile.common.units import (
 )
 from itwin_profile.recording.samples import FULL_COVERAGE
 
-ESTIMATE_NOTE = "~ marks an estimate, since these stalls are shorter than the sensor's window. "
+ESTIMATE_NOTE = (
+    "~ marks an estimate, since these stalls are shorter than the sensor's window. "
     "The range is what the readings allow."
+)
 
 
 @dataclass(frozen=True)
