@@ -12,6 +12,7 @@ from itwin_profile.analysis.traces import Call
 UNITS = ("token", "sample", "step")
 _MIN_COVERAGE = 0.95
 _SAME_WORK = 0.01
+_MIN_JUDGED_S = 4.0  # A shorter job may lack a finding only because it is short.
 _STANDARD_ERRORS, _MIN_NOISE_PERCENT = 2.5, 1.0
 
 
@@ -78,7 +79,8 @@ def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
     """With no `per`, the unit is the finest that both jobs have counted."""
     ours, theirs = row.summary.steady, baseline.summary.steady
     kinds = {each.kind for each in row.summary.findings}
-    mended = [each for each in baseline.summary.findings if each.kind not in kinds and row.summary.knows_idle_time]
+    can_judge = row.summary.knows_idle_time and (ours or row.summary).duration_s >= _MIN_JUDGED_S
+    mended = [each for each in baseline.summary.findings if each.kind not in kinds and can_judge]
     row = replace(row, mended=mended, warnings=_work_differences(row, baseline))
     rates = {
         unit: [getattr(each, f"{unit}s_per_s", None) for each in (ours, theirs)] for unit in ([per] if per else UNITS)

@@ -17,7 +17,6 @@ import typer
 from itwin_profile.cli.options import Job, TrackingUri, job_path, tracker_errors
 from itwin_profile.common.log import suppress_and_log, warn
 from itwin_profile.common.paths import own_command
-from itwin_profile.common.redaction import redact, without_credentials
 from itwin_profile.errors import ProfileError, RecordingError
 
 if TYPE_CHECKING:
@@ -44,14 +43,14 @@ def ui(
     with tracker_errors(uri):
         client = connect(uri, attempts=2)
         run = client.get_run(job[6:].strip("/")) if job and job.startswith("runs:/") else _job_run(client, recording)
-        has_report = _has_report(client, run)
+        pages = _pages(client, run) if run else {}
     if recording and not run:
         command = own_command("sync", recording.folder, *["--tracking-uri", uri] * bool(tracking_uri))
         warn(f"MLflow does not have the job {recording.job_id} yet; to deliver it: {command}")
     if has_own_ui(uri):
-        _show(uri, run, has_report)
+        _show(uri, pages)
     else:
-        _serve(uri, port, run, has_report)
+        _serve(uri, port, pages)
 
 
 def _recording(job: str | None) -> "Recording | None":
@@ -96,26 +95,28 @@ def _job_run(client: "Client", recording: "Recording | None") -> "Run | None":
     return find_job_run(client, recording.job_id, recorded_target(recording.streams))
 
 
-def _has_report(client: "Client", run: "Run | None") -> bool:
-    from itwin_profile.loggers.mlflow.addresses import REPORT_NAME
+def _pages(client: "Client", job: "Run") -> dict[str, str]:
+    """Each one's address below the server's."""
+    from itwin_profile.loggers.mlflow.addresses import CHARTS, REPORT, REPORT_NAME, page_of
+    from itwin_profile.loggers.mlflow.runs import charted_run
 
+    pages = {"Charts": page_of(charted_run(client, job), CHARTS), "Totals": page_of(job)}
     with suppress_and_log("cannot list the run's artifacts"):
-        return run is not None and REPORT_NAME in client.list_artifacts(run, "")
-    return False
+        if REPORT_NAME in client.list_artifacts(job, ""):
+            pages["Report"] = page_of(job, REPORT)
+    return pages
 
 
-def _show(server: str, run: "Run | None", has_report: bool) -> None:
-    from itwin_profile.loggers.mlflow.addresses import CHARTS, REPORT, page_of
+def _show(server: str, pages: dict[str, str]) -> None:
+    from itwin_profile.loggers.mlflow.addresses import home_of
 
-    address = page_of(run, CHARTS, server) if run else without_credentials(redact(server))
-    print(f"{'Charts' if run else 'MLflow'}: {address}", flush=True)
-    if run and has_report:
-        print(f"Report: {page_of(run, REPORT, server)}", flush=True)
+    addresses = {name: home_of(server) + page for name, page in (pages or {"MLflow": ""}).items()}
+    print(*(f"{name}: {address}" for name, address in addresses.items()), sep="\n", flush=True)
     if sys.stdout.isatty() and {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys():  # Never a text browser.
-        webbrowser.open(address)
+        webbrowser.open(next(iter(addresses.values())))
 
 
-def _serve(uri: str, port: int | None, run: "Run | None", has_report: bool) -> None:
+def _serve(uri: str, port: int | None, pages: dict[str, str]) -> None:
     try:
         with socket.create_server((_HOST, port or 0)) as probe:
             port = probe.getsockname()[1]
@@ -136,7 +137,7 @@ def _serve(uri: str, port: int | None, run: "Run | None", has_report: bool) -> N
         )  # type: ignore[call-overload]
         try:
             if _wait_until_up(server, f"http://{_HOST}:{port}"):
-                _show(f"http://{_HOST}:{port}", run, has_report)
+                _show(f"http://{_HOST}:{port}", pages)
                 warn(f"Ctrl-C ends it. From another machine, forward the port first: ssh -L {port}:{_HOST}:{port} HOST")
                 server.wait()
         except KeyboardInterrupt:

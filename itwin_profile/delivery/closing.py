@@ -7,7 +7,7 @@ from pathlib import Path
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.common.paths import own_command
 from itwin_profile.delivery.finalize import JobFinalizer
-from itwin_profile.loggers.mlflow.addresses import CHARTS, has_own_ui, page_of
+from itwin_profile.loggers.mlflow.addresses import CHARTS, has_own_ui, home_of, page_of
 from itwin_profile.recording.reader import open_recording, read_streams
 from itwin_profile.views.answer import closing_lines
 
@@ -33,9 +33,9 @@ def next_steps(job_folder: Path, finalizer: JobFinalizer | None, tracking_uri: s
     with suppress(ValueError, OSError):
         shown = job_folder.relative_to(Path.cwd())
     lines = [f"Details: {own_command('summary', shown)}"]
-    if finalizer and tracking_uri:
-        is_served = has_own_ui(tracking_uri)
-        lines.append(
-            f"Charts: {page_of(finalizer.runs.job, CHARTS, tracking_uri) if is_served else own_command('ui', shown)}"
-        )
+    if finalizer and tracking_uri and has_own_ui(tracking_uri):
+        runs = finalizer.runs
+        lines.append(f"Charts: {home_of(tracking_uri)}{page_of(runs.worker if runs.is_alone else runs.job, CHARTS)}")
+    elif finalizer:
+        lines.append(f"Charts: {own_command('ui', shown)}")
     return lines

@@ -144,13 +144,13 @@ def _description(summary: Summary, run: Run, has_report: bool = False) -> Tags:
     now = run.tags.get(DESCRIPTION_TAG, "")
     if MADE_TAG not in run.tags or (now and _checksum(now) != run.tags.get(_DESCRIBED_TAG)):
         return Tags({})
-    link = f" [Open the GPU report]({page_of(run, REPORT)})"
+    link = f"[Open the GPU report]({page_of(run, REPORT)}). "  # First, since MLflow folds a long description.
     lead = _as_markdown(" ".join([*map(str, banners(summary)), summary.verdict]))[: _MAX_DESCRIPTION_LENGTH // 2]
     findings = (
         f"{number}. {_as_markdown(each.message.replace('`', ''))}"
         for number, each in enumerate(summary.findings[:3], 1)
     )
-    text = "\n".join([lead + link * (has_report or link in now), "", *findings]).strip()[:_MAX_DESCRIPTION_LENGTH]
+    text = "\n".join([link * (has_report or link in now) + lead, "", *findings]).strip()[:_MAX_DESCRIPTION_LENGTH]
     return Tags({DESCRIPTION_TAG: text, _DESCRIBED_TAG: _checksum(text)})
 
 

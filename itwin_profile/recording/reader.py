@@ -199,7 +199,9 @@ def job_folders(savedir: Path, warn: Warn = warn_once) -> list[Path]:
     for folder in filter(Path.is_dir, savedir.iterdir()):
         try:
             first_rank = min((path.parent for path in folder.glob(f"rank-*/*{EVENTS_SUFFIX}")), default=folder)
-            opened = (open_stream(StreamFiles(first_rank, each)) for each in stream_ids(first_rank))
+            opened = (
+                open_stream(StreamFiles(first_rank, each)) for each in stream_ids(first_rank) if first_rank != folder
+            )
             streams = distinct(filter(None, opened))
         except RecordingError as error:
             warn(f"skipping the job {folder.name}: {error}")

@@ -11,7 +11,7 @@ from itwin_profile.errors import import_extra
 from itwin_profile.views import answer, tables
 
 _MAX_ROWS, _MAX_LABEL_LENGTH = 8, 30
-_CELL = "style='text-align: left'"
+_CELL = "style='text-align: left; padding-right: 12px'"
 
 
 def summary_html(summary: Summary) -> str:
@@ -52,7 +52,9 @@ def timeline_png(calls: list[Call]) -> bytes:
     panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     for panel, curve, color in zip(panels, curves, ("#3b82f6", "#d97706"), strict=False):
         panel.plot(curve.times, curve.values, color=color, marker="." if len(curve.times) < 20 else "")
-        panel.set(ylabel=curve.title, ylim=(0, 105 if curve is curves[0] and line.has_gpus else None))
+        panel.set(
+            ylabel=curve.title, ylim=(0, 105 if curve is curves[0] and line.has_gpus else 1.1 * panel.get_ylim()[1])
+        )
         panel.grid(alpha=0.3)
     if strips:
         panels[2].pcolormesh(edges, range(len(strips) + 1), list(strips.values()), cmap="Greens", vmin=0, vmax=1.2)

@@ -53,7 +53,7 @@ def test_a_job_run_answers_questions_and_no_sampler_imports_mlflow(lab, server):
     }
     expected.update(peak_gpu_memory_MiB=summary.gpus[0].peak_memory_MiB, gpu_energy_coverage=1, gpu_energy_J=2400)
     assert {key: job.data.metrics[f"job_{key}"] for key in expected} == pytest.approx(expected, rel=0.03)
-    assert job.data.tags["mlflow.note.content"].startswith("GPU idle 20% of the run")
+    assert "GPU idle 20% of the run" in job.data.tags["mlflow.note.content"]
     for tags in (run.data.tags for run in server.runs()):
         source = [tags[f"mlflow.{key}"] for key in ("user", "source.name", "source.git.commit")]
         assert source == ["ann", str(script), commit]
@@ -75,13 +75,13 @@ def test_our_description_follows_the_job_until_the_user_edits_it(lab, server):
     descriptions = []
     for number, percent in enumerate((20, 100, 50)):
         write_call(lab.savedir / "job", start=EPOCH_START + 100 * number, utilization=percent)
-        sync(lab, server)
+        assert "savedir also has" not in sync(lab, server, "job").stderr
         descriptions.append(server.job().data.tags["mlflow.note.content"].partition("\n")[0])
         if number == 1:
             server.client.set_tag(server.job().info.run_id, "mlflow.note.content", "edited")
     job = server.job().info
     link = f"[Open the GPU report](#/experiments/{job.experiment_id}/runs/{job.run_id}/artifacts/gpu-report.html)"
-    assert descriptions == [f"GPU idle 80% of the run. {link}", f"GPU idle 40% of the run. {link}", "edited"]
+    assert descriptions == [f"{link}. GPU idle 80% of the run.", f"{link}. GPU idle 40% of the run.", "edited"]
 
 
 @pytest.mark.parametrize("fault", ["hang", "500"])

@@ -26,7 +26,7 @@ def test_the_demo_has_a_finding_and_the_command_that_it_prints_opens_its_charts(
     ui = lab.spawn("itwin-profile", "ui")
     wait_until(lambda: "Report:" in ui.stdout or ui.popen.poll() is not None, "MLflow")
     page.goto(re.search(r"Charts: (http://127\.0\.0\.1:\S+)", ui.stdout)[1])
-    page.get_by_placeholder("Search metric charts").fill("^job_gpu_power_W")
+    page.get_by_placeholder("Search metric charts").fill("^gpu_power_W")
     page.locator("path.js-line").first.wait_for(state="attached")
     ui.popen.send_signal(signal.SIGINT)
     assert "Traceback" not in ui.finish().stderr

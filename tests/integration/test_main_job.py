@@ -54,11 +54,12 @@ def test_the_mlflow_ui_shows_both_charts_and_the_report(lab, server, page):
         card = page.get_by_test_id("experiment-view-compare-runs-card").filter(has=page.get_by_title(key, exact=True))
         card.locator("path.js-line").first.wait_for(state="attached")
         assert card.locator("path.js-line").first.get_attribute("d").count("L") >= 2
-    charts = f"Charts: {runs}/{job.info.run_id}/model-metrics\n"
+    charts = f"Charts: {runs}/{worker.info.run_id}/model-metrics\n"
     assert charts in said and charts in lab.cli("ui").stdout
     page.goto(f"{runs}/{job.info.run_id}")
-    page.get_by_role("link", name="Open the GPU report").click()
-    report = page.frame_locator("iframe")
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name="Open the GPU report").click()
+    report = opened.value.frame_locator("iframe")
     report.locator(".js-plotly-plot path.js-line").first.wait_for(state="attached")
     assert report.locator("h1").inner_text().startswith("GPU ")
 

@@ -9,10 +9,13 @@ REPORT_NAME = "gpu-report.html"
 CHARTS, REPORT = "model-metrics", f"artifacts/{REPORT_NAME}"
 
 
-def page_of(run: Run, tab: str, server: str = "") -> str:
-    """With no `server`, a link that works inside the UI."""
-    base = without_credentials(redact(server)).rstrip("/") + "/" if server else ""
-    return f"{base}#/experiments/{quote(run.experiment_id)}/runs/{quote(run.run_id)}/{tab}"
+def home_of(server: str) -> str:
+    return without_credentials(redact(server)).rstrip("/") + "/"
+
+
+def page_of(run: Run, tab: str = "") -> str:
+    """A link that works inside the UI, or after `home_of`."""
+    return f"#/experiments/{quote(run.experiment_id)}/runs/{quote(run.run_id)}/{tab}".rstrip("/")
 
 
 def has_own_ui(tracking_uri: str) -> bool:

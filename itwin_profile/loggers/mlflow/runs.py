@@ -45,6 +45,10 @@ class RunTree:
             client.log_batch(self.job.run_id, [], {}, {JOB_TAG: start.job.job_id})
         self.worker = self._worker_run()
 
+    @property
+    def is_alone(self) -> bool:
+        return self._start.rank.world_size == 1
+
     def workers(self) -> list[Run]:
         """The worker runs of all ranks, as they are now."""
         if self.worker.run_id == self.job.run_id:
@@ -158,6 +162,13 @@ def find_job_run(client: Client, job_id: str | None, target: MLflowTarget | None
     query = _has_tag(JOB_TAG, job_id) if job_id else f"tags.`{JOB_TAG}` LIKE '%'"
     runs = [run for run in _search_all(client, client.experiment_ids(), query) if RANK_TAG not in run.tags]
     return max(runs, key=lambda run: run.start_ms, default=None)
+
+
+def charted_run(client: Client, job: Run) -> Run:
+    """The run whose charts to show first. A lone worker has the job's curves, and none of its one-value metrics."""
+    children = client.search_runs([job.experiment_id], _has_tag(PARENT_TAG, job.run_id))
+    workers = [run for run in children if RANK_TAG in run.tags]
+    return workers[0] if len(workers) == 1 else job
 
 
 def _search_all(client: Client, experiments: list[str], query: str) -> list[Run]:
