@@ -205,10 +205,10 @@ def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
     lost_s = _median(waited[rank.rank][0] for rank in others) - waited[slowest.rank][1]
     if matters(lost_s, slowest.judged_s):
         evidence = (
-            f"Rank {slowest.rank} on {slowest.summary.host} holds the others up for "
+            f"Rank {slowest.rank} (host {slowest.summary.host}) holds the others up for "
             f"{min(lost_s / slowest.judged_s, 1):.0%} of {judged_span(slowest)}: {_why_slower(slowest, others)}."
         )
-        energy_J = total([ratio(rank.idle_power_W, 1, lost_s) for rank in others])
+        energy_J = total([ratio(rank.idle_power_W, 1, lost_s) for rank in ranks])
         advice = "Even out the work between ranks, or check that rank's data, disk and GPU."
         speedup = speedup_without(lost_s, slowest.judged_s)
         yield finding("straggler", slowest.rank, evidence, advice, lost_s, energy_J, speedup=speedup)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from itwin_profile.analysis.idle import rank_causes
+from itwin_profile.analysis.idle import LocationTime, rank_causes
 from itwin_profile.analysis.peaks import peak_tflops
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Steady, ratio, total, weighted_mean
@@ -52,7 +52,7 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
         tensor_activity_percent=_tensor_activity_percent(stages),
         gpu_step_time_s=quantile_s(gpu_bins, 0.5),
         noise_percent=100 * _noise(lead.judged, bins),
-        time_spent=rank_causes(lines, done.at, len(stepping), idle_only=False, sources=sources),
+        time_spent=rank_causes(map(_naming_waits, lines), done.at, len(stepping), idle_only=False, sources=sources),
         idle=rank_causes(lines, done.at, len(stepping), sources=sources),
     )
 
@@ -68,6 +68,12 @@ def idle_share(rank: RankData) -> float | None:
     startup_idle_s = sum(totals.idle_s + totals.mixed_idle_s for totals in startup)
     measured_s = rank.judged_s - (rank.summary.unmeasured_s or 0.0)
     return min(max(idle_s - startup_idle_s, 0.0) / measured_s, 1.0) if measured_s > 0 else None
+
+
+def _naming_waits(line: LocationTime) -> LocationTime:
+    """Under its function's name, a wait for useful work would look like the slow part of a step."""
+    is_wait = line.site.activity == "gpu_wait"
+    return line._replace(site=line.site._replace(cause="waiting for the GPU's work")) if is_wait else line
 
 
 def _sum(stages: list[Stages]) -> StepMark:

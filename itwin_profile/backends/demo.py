@@ -21,7 +21,7 @@ class DemoBackend(SimulatedBackend):
 
     def __init__(self) -> None:
         if FILE_VARIABLE not in os.environ:
-            raise NoGPUError("its GPU exists only while a job is measured")
+            raise NoGPUError("its GPU exists only inside a measured Python process")
         self._path = Path(os.environ[FILE_VARIABLE])
 
     @property

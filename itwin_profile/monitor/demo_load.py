@@ -2,38 +2,43 @@
 
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 
 from itwin_profile.backends.demo import FILE_VARIABLE, SENSORS
 from itwin_profile.common.log import suppress_and_warn
-from itwin_profile.common.threads import Event, Thread, sleep
+from itwin_profile.common.threads import Thread, sleep
 from itwin_profile.monitor.stack_sampler import StackSampler
 
 _IDLE_W, _BUSY_W = 80.0, 400.0
 _LOOK_PERIOD_S, _UPDATE_PERIOD_S = 0.005, 0.1
-_LAST_UPDATES_S = 0.5  # The sampler reads on for a moment after the call.
 
 
-def start_demo_load(training_thread: int, is_ending: Event) -> None:
+def start_demo_load(training_thread: int, is_over: Callable[[], bool]) -> None:
     with suppress_and_warn("the demo's GPU cannot start"):
         descriptor = os.memfd_create("itwin-profile-demo")
         os.write(descriptor, SENSORS.pack(0, _IDLE_W, 0))
-        os.environ[FILE_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
-        Thread(partial(_drive, descriptor, training_thread, is_ending))
+        os.environ[FILE_VARIABLE] = _path_of(descriptor)
+        Thread(partial(_drive, descriptor, training_thread, is_over))
 
 
-def _drive(descriptor: int, training_thread: int, is_ending: Event) -> None:
-    updated_at = looked_at = running_at = time.monotonic()
+def _drive(descriptor: int, training_thread: int, is_over: Callable[[], bool]) -> None:
+    updated_at = looked_at = time.monotonic()
     stacks, busy_s, energy_J = StackSampler(training_thread, looked_at), 0.0, 0.0
-    while looked_at < running_at + _LAST_UPDATES_S:
+    while not is_over():
         sleep(_LOOK_PERIOD_S)
         site, now = stacks.site(), time.monotonic()
         is_busy = site is not None and site.activity in ("compute", "gpu_wait")
         busy_s, looked_at = busy_s + is_busy * (now - looked_at), now
-        running_at = running_at if is_ending.is_set() else now
         if (seconds := now - updated_at) >= _UPDATE_PERIOD_S - _LOOK_PERIOD_S / 2:
             power_W = _IDLE_W + (_BUSY_W - _IDLE_W) * busy_s / seconds
             energy_J += power_W * seconds
             os.pwrite(descriptor, SENSORS.pack(100 * busy_s / seconds, power_W, energy_J), 0)
             updated_at, busy_s = now, 0.0
+    if os.environ.get(FILE_VARIABLE) == _path_of(descriptor):
+        del os.environ[FILE_VARIABLE]
     os.close(descriptor)
+
+
+def _path_of(descriptor: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{descriptor}"

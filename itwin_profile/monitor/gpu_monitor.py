@@ -26,7 +26,7 @@ from itwin_profile.monitor.termination import hold_sigterm
 from itwin_profile.recording.claims import Launch, announce_measured, this_thread
 from itwin_profile.recording.job_id import identify_job
 from itwin_profile.sampler.protocol import COLLECTOR, Attach, ProcessTree, RunEdge, Track
-from itwin_profile.settings import Settings
+from itwin_profile.settings import DEMO_BACKEND, Settings
 
 if TYPE_CHECKING:
     from itwin_profile.analysis.results import Summary
@@ -118,7 +118,8 @@ class GPUMonitor:
             self._stop_collecting = self._outer._collect_for(self._on_collect)
             return self
         rank = self.rank = self._given_rank or discover_rank()
-        say: Warn = warn if self._tree is None else warn_once if self._tree.guesses else log.debug
+        is_silent = self._tree is not None and (not self._tree.guesses or self.settings.backend == DEMO_BACKEND)
+        say: Warn = log.debug if is_silent else warn if self._tree is None else warn_once
         self._warn = WarnOnce(say if rank.world_size == 1 else lambda text: say(f"rank {rank.global_rank}: {text}"))
         self._loggers: list[Any] = []
         self._workers: list[ExportWorker] = []  # of the destinations that stay in this process

@@ -119,10 +119,10 @@ class Supervisor:
         if self._settings.auto_steps and self._tree is None:
             auto_steps.install()
         try:
-            if self._settings.backend == DEMO_BACKEND:
+            if self._settings.backend == DEMO_BACKEND and self._tree is None:
                 from itwin_profile.monitor.demo_load import start_demo_load
 
-                start_demo_load(training_thread, self._is_ending)
+                start_demo_load(training_thread, lambda: self._is_abandoned)
             self._thread = Thread(self._run)
             self._is_ready.wait(self._settings.start_timeout)
         finally:

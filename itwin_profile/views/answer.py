@@ -9,6 +9,7 @@ from itwin_profile.common.units import format_duration, format_energy, format_nu
 from itwin_profile.recording.profile import MIN_COVERAGE
 
 _HEALTHY_PERCENT, _NOTED_PERCENT = 85, 3
+_MAX_TOP_FINDINGS = 3
 _TITLES = {
     "input_bound": "The GPU waits for data",
     "checkpoint_bound": "The GPU waits for checkpoints",
@@ -53,7 +54,7 @@ def _ending(summary: Summary) -> Banner | None:
     if summary.failed:
         raised = sorted((rank for rank in summary.ranks if rank.outcome == "raised"), key=lambda rank: rank.duration_s)
         what = _failure(raised[0], summary) if raised else "Its command ended with an error."
-        return Banner(True, "The job failed.", f"{what} Its own output has the whole error. {until}")
+        return Banner(True, "The job failed.", f"{what} The whole error is in its stderr. {until}")
     if killed := [rank for rank in summary.ranks if rank.outcome == "killed"]:
         who = format_ranks(rank.rank for rank in killed).capitalize() if summary.world_size > 1 else "It"
         what = f"{who} stopped after {format_duration(min(rank.duration_s for rank in killed))}, before training ended."
@@ -104,13 +105,20 @@ def headline(summary: Summary) -> tuple[str, str]:
     percent, steady = _steady_percent(summary), summary.steady
     if steady is None or percent is None:
         return heading.rstrip("."), rest[:1].upper() + rest[1:]
-    span = f"The steady state is the {steady.steps:,} steps after {format_duration(summary.startup_s)} of start-up."
+    span = f"The steady state is the training that follows {format_duration(summary.startup_s)} of start-up."
     idle = "idle or waiting" if (steady.gpu_utilization_percent or 0) - percent >= _NOTED_PERCENT else "idle"
     state = f"busy {percent:.0f}%" if percent >= _HEALTHY_PERCENT else f"{idle} {100 - percent:.0f}%"
-    tensor_note = re.search(r"its tensor cores .*", rest)
-    whole = re.sub(r"\.? In the steady state .*|\.$", "", summary.verdict)
-    detail = tensor_note[0].capitalize() if tensor_note else f"With the start-up: {whole}."
-    return f"GPU {state} of the steady state", f"{span} {detail}"
+    whole = f"With the start-up, the GPU was idle {min((summary.idle_s or 0) / summary.duration_s, 1):.0%} of the time."
+    notes = ["A waiting GPU reads as busy but does no work, as when it waits for another rank."] * (idle != "idle")
+    notes += [each.capitalize() for each in re.findall(r"its tensor cores .*", rest)]
+    return f"GPU {state} of the steady state", " ".join([span, whole, *notes])
+
+
+def top_findings(summary: Summary) -> tuple[list[Finding], list[Finding]]:
+    """Those for the first screen, and the rest. The rest has any that would repeat an earlier one's advice."""
+    first_with_advice = {each.advice: each for each in reversed(summary.findings)}
+    top = [each for each in summary.findings if first_with_advice[each.advice] is each][:_MAX_TOP_FINDINGS]
+    return top, [each for each in summary.findings if each not in top]
 
 
 def _steady_percent(summary: Summary) -> float | None:

@@ -18,7 +18,7 @@ def summary_html(summary: Summary) -> str:
     """It sets no colours, and so follows the notebook's theme."""
     parts = [_quoted(each.title, each.text) for each in answer.banners(summary)]
     parts.append(f"<p><b>{escape(summary.verdict)}</b></p>")
-    for each in summary.findings[:3]:
+    for each in answer.top_findings(summary)[0]:
         parts.append(
             _quoted(f"{answer.finding_title(each)}.", each.evidence, f"Try: {each.advice} {format_gain(each)}")
         )

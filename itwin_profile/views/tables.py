@@ -57,7 +57,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         ("Duration", format_duration(summary.duration_s)),
         (f"GPU energy ({methods})" if methods else "GPU energy", job_energy(summary)),
         (
-            "GPU utilisation" + f" after {summary.warmup_s:g} s" * bool(summary.warmup_s),
+            "GPU utilisation" + f", without the first {summary.warmup_s:g} s" * bool(summary.warmup_s),
             with_coverage(format_percent(summary.gpu_utilization_percent), summary.gpu_utilization_coverage),
         ),
     ]

@@ -63,7 +63,8 @@ def test_the_pages_fit_a_phone_and_follow_the_theme_but_print_on_white(lab, page
     names = ["x" * 100, *(f"part {number}" for number in range(9))]
     phases = [{"event": "phase", "number": number, "path": name} for number, name in enumerate(names)]
     write_call(lab.savedir / ("job" * 30), utilization=99, extra_events=phases, columns={"phase": np.arange(20) // 2})
-    write_call(lab.folder / "failed", utilization=99, outcome="raised")
+    failure = {"event": "failure", "error": "KeyError", "location": "a.py:1", "source": "a = b <i> c"}
+    write_call(lab.folder / "failed", utilization=99, outcome="raised", extra_events=[failure])
     lab.cli("report", "-o", "healthy.html")
     lab.cli("report", "failed", "-o", "failed.html")
     lab.cli("compare", lab.savedir / ("job" * 30), "failed", "-o", "compare.html")
@@ -72,6 +73,7 @@ def test_the_pages_fit_a_phone_and_follow_the_theme_but_print_on_white(lab, page
         page.emulate_media(media="screen", color_scheme="dark")
         open_offline(page, lab.folder / f"{name}.html")
         assert (page.locator(".healthy").count(), page.locator(".severe").count()) == (is_healthy, not is_healthy)
+        assert page.locator(".severe code").all_inner_texts() == ["a = b <i> c"] * (not is_healthy)
         assert page.locator(".annotation-text", has_text="phase").count() == strips
         assert (page.evaluate("document.documentElement.scrollWidth"), page.evaluate(OVERLAPS)) == (390, [])
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") != "rgb(255, 255, 255)"

@@ -62,7 +62,7 @@ def test_the_series_the_summary_and_the_closing_line_leave_out_the_same_warm_up(
 def test_each_figure_says_which_span_it_covers(tmp_path):
     summary = Run(tmp_path, Job("ideal").add(4.7).add(4.3, 1.0), warmup_time=5).summary
     assert "GPU idle 52% of the run" in summary.verdict or "GPU idle 53% of the run" in summary.verdict
-    assert dict(totals(summary))["GPU utilisation after 5 s"] in ("99%", "100%")
+    assert dict(totals(summary))["GPU utilisation, without the first 5 s"] in ("99%", "100%")
 
 
 @pytest.mark.parametrize("settings", [{"warmup_time": 5}, {"warmup_time": 2.5, "log_interval": 3}, {"warmup_time": 30}])

@@ -35,4 +35,4 @@ def plotly_js() -> str:
 def _with_code(text: str) -> Any:
     """Our sentences quote a line of code between backticks."""
     markupsafe = import_extra("markupsafe", "report")
-    return markupsafe.Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", markupsafe.escape(text)))
+    return markupsafe.Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(markupsafe.escape(text))))
