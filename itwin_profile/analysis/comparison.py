@@ -12,8 +12,9 @@ from itwin_profile.analysis.traces import Call
 UNITS = ("token", "sample", "step")
 _MIN_COVERAGE = 0.95
 _SAME_WORK = 0.01
-_MIN_JUDGED_S = 4.0  # A shorter job may lack a finding only because it is short.
+_MIN_JUDGED_S, _BUSY_PERCENT = 4.0, 90  # A shorter job that is less busy may lack a finding only because it is short.
 _STANDARD_ERRORS, _MIN_NOISE_PERCENT = 2.5, 1.0
+_MAX_EXCUSED_PERCENT = 10.0  # beyond a gate's limit
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,12 @@ class Compared:
     steady_energy_change_percent: float | None = None
     noise_percent: float | None = None  # A smaller change may be chance.
     mended: Sequence[Finding] = ()  # the first job's findings that this one no longer has
+    remaining: Sequence[Finding] = ()  # and those that it still has
     warnings: Sequence[str] = ()
+
+    def is_noise(self, change_percent: float) -> bool:
+        """It gives the same answer whichever job comes first."""
+        return 100 * abs(math.log(max(1 + change_percent / 100, 1e-9))) <= (self.noise_percent or 0.0)
 
 
 class SweepTotal(NamedTuple):
@@ -79,9 +85,18 @@ def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
     """With no `per`, the unit is the finest that both jobs have counted."""
     ours, theirs = row.summary.steady, baseline.summary.steady
     kinds = {each.kind for each in row.summary.findings}
-    can_judge = row.summary.knows_idle_time and (ours or row.summary).duration_s >= _MIN_JUDGED_S
-    mended = [each for each in baseline.summary.findings if each.kind not in kinds and can_judge]
-    row = replace(row, mended=mended, warnings=_work_differences(row, baseline))
+    is_clear = (ours or row.summary).duration_s >= _MIN_JUDGED_S or (
+        ours and (ours.gpu_utilization_percent or 0) >= _BUSY_PERCENT
+    )
+    mended = [each for each in baseline.summary.findings if each.kind not in kinds]
+    warnings = _work_differences(row, baseline)
+    if mended and not (row.summary.knows_idle_time and is_clear):
+        mended = []
+        warnings.append(
+            f"too little of {row.label} was measured to tell whether the findings of {baseline.label} are gone"
+        )
+    remaining = [each for each in baseline.summary.findings if each.kind in kinds]
+    row = replace(row, mended=mended, remaining=remaining, warnings=warnings)
     rates = {
         unit: [getattr(each, f"{unit}s_per_s", None) for each in (ours, theirs)] for unit in ([per] if per else UNITS)
     }
@@ -109,7 +124,7 @@ def _work_differences(row: Compared, baseline: Compared) -> list[str]:
 
 
 def _steady_failures(row: Compared, baseline: Compared, limit_percent: float, of_energy: bool) -> list[str]:
-    """A change that may be chance does not fail."""
+    """A small change that may be chance does not fail."""
     figure, unit = "energy" if of_energy else "speed", row.unit or "step"
     change = row.steady_energy_change_percent if of_energy else row.steady_speedup and 100 / row.steady_speedup - 100
     doubts = [f"{each.label}: {doubt}" for each in (baseline, row) if (doubt := _doubt(each.summary, figure))]
@@ -118,8 +133,11 @@ def _steady_failures(row: Compared, baseline: Compared, limit_percent: float, of
     if doubts or change is None:
         reason = "; ".join(doubts) or f"both jobs need a steady state with a count of {unit}s"
         return [f"cannot judge the {figure} of {row.label} ({reason})"]
-    if change <= max(limit_percent, (row.noise_percent or 0.0) if change > 0 else -math.inf):
+    if change <= limit_percent:
         return []
+    if change > 0 and row.is_noise(change):
+        noise = f"the change of {change:+.1f}% is within the noise of {row.noise_percent:.1f}%; measure for longer"
+        return [f"cannot judge the {figure} of {row.label} ({noise})"] * (change > limit_percent + _MAX_EXCUSED_PERCENT)
     what = f"used {change:.1f}% more energy" if of_energy else f"took {change:.1f}% longer"
     return [f"{row.label} {what} per {unit} than {baseline.label}; the limit is {limit_percent:g}%"]
 
@@ -150,7 +168,7 @@ def failed_gates(
                     f"the limit is {max_energy_increase:g}%"
                 )
         if min_utilization is not None:
-            percent = row.summary.gpu_utilization_percent
+            percent = ((per and row.summary.steady) or row.summary).gpu_utilization_percent
             if (doubt := _doubt(row.summary, "utilisation")) or percent is None:
                 failures.append(f"cannot judge the utilisation of {row.label} ({doubt})")
             elif percent < min_utilization:

@@ -33,6 +33,7 @@ _MIN_HOST_SHARE, _MIN_LAUNCH_SHARE, _MIN_UNEXPLAINED_SHARE = 0.15, 0.25, 0.25
 _MIN_STAGE_SHARE, _MIN_STAGE_S, _MIN_IMPORTS_S = 0.3, 5.0, 60.0  # for the start-up, and what follows the last step
 _RECOVERED = 0.94  # of the idle time. Handing batches over, or replaying a graph, takes a little too.
 _MIN_OVERLAP = 0.6  # of the host's idle work, which the GPU's must be able to hide
+_NOTED_SHARE = 0.3  # of a finding's seconds, from which a further line is named
 _FULL_CORES = 0.85
 _MAX_ADVISED_WORKERS = 8  # beyond the number of cores, for loading that mostly waits
 _LOADER_NAME = re.compile(r"batch|load|fetch|read|data|augment|preprocess|tokeni[sz]e", re.IGNORECASE)
@@ -72,6 +73,11 @@ class _Idleness:
             if self.worst.inside
             else where
         )
+        by_line = grouped(self.lines, lambda each: each.site.location)
+        others = [
+            line for line, own in by_line.items() if sum(each.idle_s for each in own) >= _NOTED_SHARE * self.seconds
+        ]
+        where += "".join(f", and at {line}" for line in others if line != self.worst.location)
         return f"{whose(self.rank)} sat idle {doing} for {share} of {judged_span(self.rank)} ({where})."
 
     def finding(self, kind: str, evidence: str, advice: str, gain_s: float | None = None, line: str = "") -> Finding:
@@ -150,7 +156,7 @@ def _slow_workers(idle: _Idleness, evidence: str, loader: LoaderFacts) -> Findin
 def _advised_workers(rank: RankData, loader: LoaderFacts, needed: float) -> int:
     mostly_waits = _cores_in_use(rank) < 0.4 * max(loader.workers, 1)
     most = max(loader.cores, _MAX_ADVISED_WORKERS) if mostly_waits else loader.cores
-    return max(min(math.ceil(1.25 * needed), int(most)), loader.workers + 1)
+    return max(min(math.ceil(1.25 * needed) + 1, int(most)), loader.workers + 1)
 
 
 def _cores_in_use(rank: RankData) -> float:

@@ -16,7 +16,7 @@ from itwin_profile.recording.steps import Histogram, StepMark, quantile_s, secon
 from itwin_profile.settings import Settings
 
 _MIN_METERED_S = 1.0
-_MIN_STRETCHES = 4
+_MIN_STRETCHES, _MAX_STRETCHES = 4, 8
 
 
 def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None:
@@ -148,7 +148,9 @@ def _noise(stages: list[Stages], bins: Histogram) -> float:
     pairs = [pair for each in stages for pair in pairwise([each.record.first[-1], *each.record.marks])]
     stretches = [(end.at - start.at, end.steps - start.steps) for start, end in pairs if end.steps > start.steps]
     if len(stretches) >= _MIN_STRETCHES:
-        seconds, steps = np.array(stretches, float).T
+        # In longer stretches, what comes at regular steps, such as a checkpoint, evens out.
+        parts = np.array_split(np.array(stretches, float), min(len(stretches), _MAX_STRETCHES))
+        seconds, steps = np.array([part.sum(axis=0) for part in parts]).T
     else:
         steps = np.array(list(bins.values()) or [1], float)
         seconds = steps * np.array([seconds_of(number) for number in bins] or [1])

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import difflib
 import functools
 import inspect
 import os
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from itwin_profile.common.log import warn
 from itwin_profile.common.redaction import describe
 from itwin_profile.errors import ConfigError, ProfileError, RecordingError
 from itwin_profile.settings import SETTING_NAMES, Settings, variable_of
@@ -99,9 +101,14 @@ def job_path(job: str | None) -> Path:
         return savedir / job
     from itwin_profile.recording.reader import job_folders, read_streams
 
+    names = []
     for folder in reversed(job_folders(savedir)):
-        if any(job in (each.start.job.job_id, each.start.job.name) for each in read_streams(folder)[:1]):
-            return folder
+        for identity in (each.start.job for each in read_streams(folder)[:1]):
+            if job in (identity.job_id, identity.name):
+                return folder
+            names.append(identity.name or identity.job_id)
+    if close := difflib.get_close_matches(job, names, 1, 0.8):
+        warn(f"there is no job {job} in {savedir}; did you mean {close[0]}?")
     return path
 
 

@@ -162,7 +162,7 @@ def compare(
 
         with writing(output):
             warn(f"wrote {write_comparison(rows, output)}")
-    for warning in warnings if per is None else ():
+    for warning in (each for each in warnings if per is None or "--per" not in each):
         warn(f"warning: {warning}")
     for failure in failures:
         warn(f"FAILED: {failure}")

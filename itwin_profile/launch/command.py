@@ -181,7 +181,6 @@ class CommandSession:
                 append_event(files, "tracker", **self._target.with_source_tags().to_json())
                 self._has_changes = self._is_restored = True
         if self._has_changes and self._rank.global_rank == 0:
-            self._target.announce(self._rank, self._settings)
             warn(f"recorded in {self._job_folder}")
         return self._streams(self._job_folder)
 

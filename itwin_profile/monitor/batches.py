@@ -33,13 +33,11 @@ def loader_batch_size(iterator: Any, batch: Any) -> int | None:
     if getattr(iterator._collate_fn, "__name__", "") == "default_collate":
         return count_samples(batch) or None
     sampler = iterator._index_sampler
-    if type(sampler).__name__ != "BatchSampler":
-        return None
-    if isinstance(sampler.sampler, Sized):
+    if type(sampler).__name__ == "BatchSampler" and isinstance(sampler.sampler, Sized):
         return max(
             min(int(sampler.batch_size), len(sampler.sampler) - (iterator._num_yielded - 1) * sampler.batch_size), 0
         )
-    return size if (size := count_samples(batch)) == sampler.batch_size else None
+    return size if (size := count_samples(batch)) == getattr(sampler, "batch_size", None) else None
 
 
 def precision_name(dtype: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -25,14 +26,16 @@ def start_demo_load(training_thread: int, is_over: Callable[[], bool]) -> None:
 def _drive(descriptor: int, training_thread: int, is_over: Callable[[], bool]) -> None:
     updated_at = looked_at = time.monotonic()
     stacks, busy_s, energy_J = StackSampler(training_thread, looked_at), 0.0, 0.0
+    recent: deque[tuple[float, float]] = deque(maxlen=10)  # As on a real card, the power is a mean of a second.
     while not is_over():
         sleep(_LOOK_PERIOD_S)
         site, now = stacks.site(), time.monotonic()
         is_busy = site is not None and site.activity in ("compute", "gpu_wait")
         busy_s, looked_at = busy_s + is_busy * (now - looked_at), now
         if (seconds := now - updated_at) >= _UPDATE_PERIOD_S - _LOOK_PERIOD_S / 2:
-            power_W = _IDLE_W + (_BUSY_W - _IDLE_W) * busy_s / seconds
-            energy_J += power_W * seconds
+            joules = _IDLE_W * seconds + (_BUSY_W - _IDLE_W) * busy_s
+            recent.append((joules, seconds))
+            energy_J, power_W = energy_J + joules, sum(each for each, _ in recent) / sum(each for _, each in recent)
             os.pwrite(descriptor, SENSORS.pack(100 * busy_s / seconds, power_W, energy_J), 0)
             updated_at, busy_s = now, 0.0
     if os.environ.get(FILE_VARIABLE) == _path_of(descriptor):

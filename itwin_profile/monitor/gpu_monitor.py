@@ -233,8 +233,6 @@ class GPUMonitor:
 
     def _tell(self, message: Track | RunEdge) -> None:
         self._started().tell(message)
-        if isinstance(message, Track) and message.target is not None:
-            message.target.announce(self.rank, self.settings)
 
     def _started(self) -> Supervisor:
         if self._supervisor is None:

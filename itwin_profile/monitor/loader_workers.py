@@ -17,6 +17,7 @@ from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.threads import Thread, sleep, stack_of, thread_id
 from itwin_profile.monitor.locations import Frame, users_frame
 from itwin_profile.monitor.phases import current_tracker
+from itwin_profile.monitor.switching import on_time
 
 _SAMPLED_WORKERS = 2  # They all do the same.
 _MIN_PERIOD_S, _MAX_PERIOD_S, _SEND_PERIOD_S = 0.03, 0.5, 0.25
@@ -84,9 +85,12 @@ def _sample(thread: int, address: str) -> None:
     with closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender:
         sender.setblocking(False)
         while getattr(sys.modules["torch.utils.data"].get_worker_info(), "id", 0) < _SAMPLED_WORKERS:
-            sleep(scatter.uniform(0, 2) * min(max((sampled_at - began_at) / 400, _MIN_PERIOD_S), _MAX_PERIOD_S))
-            now = time.monotonic()
-            if frame := _fetching_frame(thread):
+            pause_s = scatter.uniform(0, 2) * min(max((sampled_at - began_at) / 400, _MIN_PERIOD_S), _MAX_PERIOD_S)
+            due = time.monotonic() + pause_s
+            sleep(pause_s)
+            with on_time(due):
+                frame, now = _fetching_frame(thread), time.monotonic()
+            if frame:
                 seconds[frame.location, frame.source] += now - sampled_at  # type: ignore[assignment]
             sampled_at = now
             if seconds and now - sent_at >= _SEND_PERIOD_S:

@@ -36,7 +36,7 @@ _PATTERNS = {cause: re.compile(pattern) for cause, pattern in _CAUSES.items()}
 _LOGGING = re.compile(r"/(mlflow|wandb|tensorboardX?|logging|loggers|tqdm|comet_ml|neptune)/")
 _COMPUTE = {
     BACKWARD: re.compile(r"/torch/(autograd/(?!profiler|grad_mode)|_tensor\.py:backward$)"),
-    "optimizer step": re.compile(r"/torch/optim/"),
+    "optimizer step": re.compile(r"/torch/(optim/|nn/utils/clip_grad|amp/grad_scaler)"),
     "forward pass": re.compile(r"/torch/(nn|amp|_inductor|_functorch|fx)/|/c[a-z2-7]{51}\.py:|^<eval_with_key>"),
 }
 # These have no Python frame, so only the calling line shows them.

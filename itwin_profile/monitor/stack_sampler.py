@@ -4,14 +4,18 @@ import math
 import random
 import time
 from collections import deque
+from contextlib import nullcontext
 
 from itwin_profile.common.threads import stack_of
 from itwin_profile.monitor.locations import Frame, classify
+from itwin_profile.monitor.switching import on_time
 from itwin_profile.recording.profile import DENSE_SAMPLE_PERIOD_S, GARBAGE_COLLECTION, CodeLocation
 from itwin_profile.sampler.protocol import StackSample
 
 _MIN_PERIOD_S, _MAX_PERIOD_S = 0.065, 0.5  # Each sample takes the interpreter from training for about 0.25 ms.
 _SAMPLES_WANTED = 400  # The period grows with the call's age: a long call has samples enough.
+# A sample that is this late has waited for the training thread to let go of the lock. `on_time` costs a wake-up more.
+_HELD_UP_S, _MAX_HELD_UP_SHARE = (0.0006, 0.0048), 0.15
 _MIN_COLLECTION_S = 0.002
 _MAX_CACHED_STACKS = 5000
 _MAX_DEPTH = 200  # A deeper stack is named by its inner frames.
@@ -30,6 +34,7 @@ class StackSampler:
         self.is_dense = False  # The sampler asks for this while it cannot tell the lines of a step apart.
         self.has_seen_spawn = False  # whether the thread has waited for ranks that it started
         self._random = random.Random()  # Not the global one, whose sequence the user may have seeded.
+        self._held_up_share = 0.0  # a moving average
         self._collecting_since = math.inf
         self._collections: deque[tuple[float, float]] = deque(maxlen=1000)
         self._new_sources: dict[str, str] = {}
@@ -37,7 +42,10 @@ class StackSampler:
         self._sites: dict[tuple[int, ...], tuple[CodeLocation, list[Frame]]] = {}
 
     def sample(self) -> None:
-        site, now = self.site(), time.monotonic()
+        was_held_up = _HELD_UP_S[0] < time.monotonic() - self.due < _HELD_UP_S[1]
+        self._held_up_share += (was_held_up - self._held_up_share) / 16
+        with on_time(self.due) if self._held_up_share > _MAX_HELD_UP_SHARE else nullcontext():
+            site, now = self.site(), time.monotonic()
         if site is not None:
             paused_s = self._sample_collections(site, now)
             self._samples.append(StackSample(now, max(now - self._sampled_at - paused_s, 0.0), site))

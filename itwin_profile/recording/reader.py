@@ -217,7 +217,7 @@ def open_recording(path: str | Path) -> Recording:
     """Open a job's folder, or the newest job in a `savedir`."""
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        raise RecordingError(f"{folder} is not a folder; give a job's id or folder, a savedir or runs:/<id>")
+        raise RecordingError(f"{folder} is not a folder; give a job's name, id or folder, a savedir or runs:/<id>")
     if find_streams(folder):
         return Recording(folder, read_streams(folder))
     for job in reversed(job_folders(folder)):
@@ -225,7 +225,7 @@ def open_recording(path: str | Path) -> Recording:
             return Recording(job, read_streams(job))
         except RecordingError as error:
             warn_once(f"skipping the job {job.name}: {error}")
-    raise RecordingError(f"there is no recording in {folder}; give a job's id or folder, a savedir or runs:/<id>")
+    raise RecordingError(f"there is no recording in {folder}; give a job's name, id or folder, a savedir or runs:/<id>")
 
 
 def _sizes(files: StreamFiles) -> dict[Path, int]:

@@ -136,9 +136,11 @@ def without_findings(summary: Summary) -> str:
     if is_healthy(summary):
         return "The job is healthy. It kept its GPUs busy, and we found nothing to change."
     if not summary.knows_idle_time:
-        return "Findings need a GPU's utilisation, so there are none."
+        return "Findings need a GPU's utilisation." + " To try them on a simulated GPU, set backend to demo." * (
+            not summary.gpus
+        )
     if banners(summary):
-        return "We found nothing that slowed the job in what was measured."
+        return "The part that was measured has no finding about speed."
     return "No one cause costs enough for a finding. The GPU was idle at times all the same, so see the causes."
 
 
@@ -155,6 +157,7 @@ def total_sentence(summary: Summary) -> str:
 def closing_lines(summary: Summary) -> list[str]:
     """The banners, the verdict, the total and the top finding."""
     lines = [*map(str, banners(summary)), summary.verdict, total_sentence(summary)]
+    lines += [without_findings(summary)] * (not summary.gpus)
     for top in summary.findings[:1]:
         which = f"Top finding of {len(summary.findings)}" if summary.findings[1:] else "Finding"
         lines += [f"{which} ({top.kind}): {top.evidence}", f"Try: {top.advice} {format_gain(top)}".rstrip()]

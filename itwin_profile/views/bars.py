@@ -78,7 +78,7 @@ def comparison_bars(rows: list[Compared]) -> dict[str, list[Bar]]:
         ),
         "Time": ([each.duration_s for each in summaries], format_duration),
         "GPU energy": ([each.gpu_energy_J for each in summaries], format_energy),
-        "GPU busy": ([each.gpu_utilization_percent for each in summaries], format_percent),
+        "GPU busy": ([(each.steady or each).gpu_utilization_percent for each in summaries], format_percent),
     }
     return {
         title: [

@@ -236,7 +236,7 @@ def comparison_tables(rows: list[Compared]) -> list[Table]:
             str(row.gpus),
             changed(format_duration(row.summary.duration_s), row.duration_change_percent, row),
             changed(job_energy(row.summary), row.energy_change_percent, row),
-            format_percent(row.summary.gpu_utilization_percent),
+            format_percent((row.summary.steady or row.summary).gpu_utilization_percent),
             format_number(
                 getattr(row.summary.steady, f"{unit}s_per_s", None) or getattr(row.summary, f"{unit}s_per_s")
             ),
@@ -261,7 +261,7 @@ def comparison_tables(rows: list[Compared]) -> list[Table]:
             "Comparison",
             ["Job", "GPUs", "Time", "Energy", "Busy", f"{unit.capitalize()}s/s", f"J/{unit}"],
             figures,
-            "The last two columns are of the steady state." * all(row.summary.steady for row in rows),
+            "The last three columns are of the steady state." * all(row.summary.steady for row in rows),
         ),
         Table("Scaling", ["Job", "Strategy", "GPUs", "Speed-up", "Efficiency", "Energy"], scaling),
     ]
@@ -273,12 +273,13 @@ def comparison_sentences(rows: list[Compared]) -> list[str]:
     for row in rows[1:]:
         parts, speedup = [], row.steady_speedup
         if speedup is not None and row.noise_percent is not None:
-            is_noise = abs(100 * speedup - 100) <= row.noise_percent
-            change = "as fast as" if is_noise else f"{speedup:.2f} times as fast as"
-            noise = f"the difference, {100 * speedup - 100:+.1f}%, is within the noise" if is_noise else "the noise is"
+            noise = f"{row.noise_percent:.1f}%"
             parts.append(
-                f"In the steady state, {row.label} is {change} {rows[0].label} per {row.unit} "
-                f"({noise} {'of ' * is_noise}{row.noise_percent:.1f}%)."
+                f"In the steady state, the speeds of {row.label} and {rows[0].label} cannot be told apart per {row.unit}: "
+                f"the difference, {100 * speedup - 100:+.1f}%, is within the noise of {noise}."
+                if row.is_noise(100 * speedup - 100)
+                else f"In the steady state, {row.label} is {speedup:.2f} times as fast as {rows[0].label} "
+                f"per {row.unit} (the noise is {noise})."
             )
         if row.steady_energy_change_percent is not None:
             parts.append(f"Its energy per {row.unit} changed by {row.steady_energy_change_percent:+.1f}%.")
@@ -294,5 +295,7 @@ def comparison_sentences(rows: list[Compared]) -> list[str]:
                 else ""
             )
             parts.append(f"The finding {found.kind} is gone in {row.label}.{forecast}")
+        parts += [f"The finding {found.kind} is still there." for found in row.remaining]
+        parts += [f"Note that {row.label} did not end well."] * (bool(parts) and state(row.summary) != "complete")
         sentences += [" ".join(parts)] * bool(parts)
     return sentences

@@ -137,3 +137,16 @@ def test_a_region_gives_a_credited_intensity(tmp_path):
 def test_a_lines_text_has_no_string_or_comment(monkeypatch, line, shown):
     monkeypatch.setattr(linecache, "getline", lambda *place: line)
     assert Frame(types.SimpleNamespace(co_filename="train.py"), 1).source == shown
+
+
+def test_a_gate_does_not_excuse_a_large_change_as_noise(tmp_path):
+    uneven = job(3).add(3, 1).repeat(3, (0.1, 1, FORWARD), counts=COUNTS)
+    rows = compared(tmp_path, job(6), uneven, "step")
+    assert "cannot be told apart" in comparison_sentences(rows)[0]
+    assert "measure for longer" in failed_gates(rows, None, None, max_slowdown=0, per="step")[0]
+
+
+def test_a_short_job_proves_a_finding_gone_only_if_it_is_busy(tmp_path):
+    assert compared(tmp_path / "a", job(loading_s=0.3), job(3))[1].mended[0].kind == "input_bound"
+    unclear = compared(tmp_path / "b", job(loading_s=0.3), job(2, loading_s=0.05))[1]
+    assert (unclear.mended, "too little of second" in unclear.warnings[-1]) == ([], True)
