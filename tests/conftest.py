@@ -13,7 +13,9 @@ from tests.support.programs import require_program
 from tests.support.signals import give_children_default_signals
 from tests.support.trackers import FaultyProxy, MLflowServer, Tracker
 
-for name in [name for name in os.environ if name.startswith(("ITWIN_PROFILE_", "MLFLOW_", "SLURM_", "WANDB_"))]:
+for name in [
+    name for name in os.environ if name.startswith(("ITWIN_PROFILE_", "MLFLOW_", "SLURM_", "WANDB_", "COLUMNS"))
+]:
     del os.environ[name]
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",

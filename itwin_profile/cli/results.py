@@ -156,7 +156,7 @@ def compare(
         print(json.dumps({"jobs": plain, "failures": failures, "warnings": warnings}, indent=2, default=to_json))
     else:
         make_console().print(*(render_table(table) for table in comparison_tables(rows) if table.rows))
-        make_console().print(*(plain_text(f"\n{sentence}") for sentence in comparison_sentences(rows)))
+        make_console().print(*(plain_text(f"\n{sentence}") for sentence in comparison_sentences(rows)), soft_wrap=True)
     if output is not None:
         from itwin_profile.views.report import write_comparison
 

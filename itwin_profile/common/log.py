@@ -28,10 +28,9 @@ def warn(message: str) -> None:
 
 def warn_wrapped(message: str) -> None:
     """Print sentences, broken at the terminal's width. In a log file they stay on one line, for `grep`."""
-    width = os.environ.get("COLUMNS", "")
-    with suppress(OSError, ValueError, AttributeError):
-        width = width or str(os.get_terminal_size(sys.stderr.fileno()).columns)
-    room = int(width) - len(_PREFIX) if width.isdecimal() else 0
+    room = 0
+    with suppress(OSError, ValueError, AttributeError):  # It is no terminal.
+        room = os.get_terminal_size(sys.stderr.fileno()).columns - len(_PREFIX)
     for line in (
         textwrap.wrap(message, room, subsequent_indent="  ", break_on_hyphens=False) if room > 20 else [message]
     ):

@@ -275,7 +275,7 @@ def comparison_sentences(rows: list[Compared]) -> list[str]:
         if speedup is not None and row.noise_percent is not None:
             noise = f"{row.noise_percent:.1f}%"
             parts.append(
-                f"In the steady state, the speeds of {row.label} and {rows[0].label} cannot be told apart per {row.unit}: "
+                f"In the steady state, {row.label} and {rows[0].label} cannot be told apart in speed per {row.unit}: "
                 f"the difference, {100 * speedup - 100:+.1f}%, is within the noise of {noise}."
                 if row.is_noise(100 * speedup - 100)
                 else f"In the steady state, {row.label} is {speedup:.2f} times as fast as {rows[0].label} "

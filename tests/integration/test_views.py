@@ -85,7 +85,8 @@ def test_the_closing_lines_and_the_summary_fit_80_columns_of_ascii(lab):
     lab.gpus()
     plain = {"COLUMNS": 80, "LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
     script = lab.copy_program("views/fails_late.py", "fails_late.py")
-    said = lab.spawn(sys.executable, script, **plain).finish(exit_code=1).stderr
+    on_a_terminal = "import pty, sys; pty.spawn(['sh', '-c', 'stty cols 80; exec \"$@\"', 'sh', *sys.argv[1:]])"
+    said = lab.spawn(sys.executable, "-c", on_a_terminal, sys.executable, script, **plain).finish().stdout
     ours = [line for line in said.splitlines() if line.startswith("itwin-profile: ") and "recorded in" not in line]
     *sentences, command = (line.removeprefix("itwin-profile: ") for line in ours)
     text = " ".join(" ".join(sentences).split())
