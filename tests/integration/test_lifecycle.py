@@ -215,3 +215,12 @@ def test_without_a_gpu_one_line_says_why_and_the_host_is_still_logged(lab):
 def test_walking_the_training_threads_stack_cannot_crash_it(lab):
     depth, collects = lab.run_program("lifecycle/walked_while_collecting.py").stdout.split()
     assert (int(depth) > 100, collects) == (True, "True")
+
+
+@pytest.mark.parametrize("lacking", ["threads", "disk"])
+def test_training_ends_well_with_no_threads_or_a_savedir_that_hangs(lab, lacking):
+    lab.gpus()
+    path = f"{PROGRAMS / 'lifecycle/hanging_disk'}:{lab.env['PYTHONPATH']}"
+    result = lab.run_program("lifecycle/no_resources.py", lacking, PYTHONPATH=path)
+    assert result.stdout.endswith("trained\n")
+    assert "itwin-profile: " in result.stderr and "Traceback" not in result.stderr

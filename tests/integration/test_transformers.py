@@ -22,7 +22,9 @@ def test_the_example_then_evaluation_an_exception_and_a_resume(lab):
     whole = lab.summary("whole")
     assert {phase.path: phase.count for phase in whole.phases} == {"epoch": 2, "evaluation": 4}
     assert (whole.steps, whole.samples, whole.tokens, whole.complete) == (8, 48, 48 * 8, True)
-    assert result.told == {"hooks": 0, "running": False}
+    assert (result.told["hooks"], result.told["running"]) == (0, False)
+    flops_per_s = result.told["flops"] / 8 * whole.steady.steps_per_s
+    assert whole.steady.mfu_percent == pytest.approx(100 * flops_per_s / 1e9, rel=0.01)
 
     resumed = lab.summary("resumed")
     assert [call.outcome for call in lab.recording("resumed").streams] == ["raised", "returned"]

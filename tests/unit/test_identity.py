@@ -1,5 +1,7 @@
 """Which rank a process is, and which job it belongs to."""
 
+from pathlib import Path
+
 import pytest
 
 from itwin_profile.ranks import Rank, discover_rank
@@ -25,6 +27,7 @@ HOROVOD = {"HOROVOD_RANK": "1", "HOROVOD_LOCAL_RANK": "1", "HOROVOD_SIZE": "2", 
         ({**SRUN, **TORCHRUN}, Rank(6, 2, 8, True)),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "ENVIRONMENT": "BATCH"}, Rank()),
         (MPI, Rank(3, 1, 4, True)),
+        ({"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}, Rank(3, 1, 4, True)),
         ({**SRUN, **MPI}, Rank(3, 1, 4, True)),
         ({**MPI, **HOROVOD}, Rank(1, 1, 2, False)),
         ({"LOCAL_RANK": "1", "WORLD_SIZE": "2", "NODE_RANK": "0"}, Rank(1, 1, 2, False)),
@@ -35,7 +38,8 @@ HOROVOD = {"HOROVOD_RANK": "1", "HOROVOD_LOCAL_RANK": "1", "HOROVOD_SIZE": "2", 
          Rank(1, 0, 2, True)),
     ],
     ids=[
-        "alone", "nonsense", "torchrun", "srun", "srun torchrun", "batch script", "mpirun", "mpirun in Slurm",
+        "alone", "nonsense", "torchrun", "srun", "srun torchrun", "batch script", "mpirun", "MPICH",
+        "mpirun in Slurm",
         "Horovod on MPI", "Lightning", "Lightning on two nodes", "DeepSpeed", "Ray Train",
     ],
 )  # fmt: skip
@@ -81,3 +85,9 @@ def test_a_requeued_job_keeps_its_id_and_other_tasks_and_steps_do_not_share_it(l
         "slurm-7_3.0",
         "slurm-7_2.1",
     ]
+
+
+@pytest.mark.parametrize(("task", "size"), [(b"/bin/bash\0", 1), (b"python\0train.py\0", 8)])
+def test_a_shell_under_srun_with_a_terminal_is_one_process(monkeypatch, task, size):
+    monkeypatch.setattr(Path, "read_bytes", lambda path: task)
+    assert discover_rank({**SRUN, "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1", "SLURM_TASK_PID": "1"}).world_size == size

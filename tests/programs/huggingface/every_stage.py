@@ -1,5 +1,7 @@
 """Runs the example, then evaluates, fails and resumes, and ends on an exception: every_stage.py EXAMPLE"""
 
+import copy
+import pickle
 import runpy
 import sys
 import time
@@ -13,11 +15,18 @@ from itwin_profile.monitor import running_monitor
 
 runpy.run_path(sys.argv[1])
 
-whole = trainer([GPUMonitorCallback(savedir="whole")], gradient_accumulation_steps=3, eval_strategy="epoch")
+
+class Copies(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        assert b"itwin_profile" not in pickle.dumps(copy.deepcopy(model))
+
+
+measures = GPUMonitorCallback(savedir="whole", peak_tflops=1e-3)
+whole = trainer([measures, Copies()], gradient_accumulation_steps=3, eval_strategy="epoch")
 whole.train()
 whole.evaluate()
 whole.predict(Texts())
-tell(hooks=len(whole.model._forward_pre_hooks), running=running_monitor() is not None)
+tell(flops=whole.state.total_flos, hooks=len(whole.model._forward_pre_hooks), running=running_monitor() is not None)
 
 
 class Breaks(TrainerCallback):
