@@ -67,6 +67,11 @@ def _without_overlap(straggler: Finding, own: list[Finding]) -> tuple[Finding, l
     if (cause := max(causes, key=lambda each: each.seconds or 0, default=None)) is None:
         return straggler, own
     straggler = replace(straggler, advice=cause.advice, location=cause.location, source=cause.source)
+    if (cause.expected_speedup or 0) > (straggler.expected_speedup or 0):  # The others' waiting is a lower bound.
+        energy_J = ratio(straggler.energy_J, straggler.seconds, cause.seconds or 0)
+        straggler = replace(
+            straggler, seconds=cause.seconds, energy_J=energy_J, expected_speedup=cause.expected_speedup
+        )
     evidence = f"{cause.evidence} These seconds overlap with those of the straggler finding, and are counted there."
     uncharged = replace(cause, evidence=evidence, seconds=None, energy_J=None, expected_speedup=None)
     return straggler, [uncharged if each is cause else each for each in own]
@@ -89,7 +94,7 @@ def _waiting(rank: RankData, ranks: list[RankData]) -> Iterator[Finding]:
     )
     if stopped := [each.rank for each in ranks if each.has_stopped_early]:
         evidence += f" The recording of {format_ranks(stopped)} stopped before the call ended."
-    advice = "A GPU spins like this in a collective. Look for a slow or dead rank, or a slow network between the ranks."
+    advice = "Look for a slow or dead rank, or a slow network between the ranks. A GPU spins like this in a collective."
     yield finding("waiting", rank.rank, evidence, advice, seconds, ratio(power_W, 1, seconds * len(rank.calls[0].gpus)))
 
 
@@ -205,12 +210,15 @@ def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
     lost_s = _median(waited[rank.rank][0] for rank in others) - waited[slowest.rank][1]
     if matters(lost_s, slowest.judged_s):
         evidence = (
-            f"Rank {slowest.rank} (host {slowest.summary.host}) holds the others up for "
+            f"Rank {slowest.rank} (host {slowest.summary.host}) holds the others up for at least "
             f"{min(lost_s / slowest.judged_s, 1):.0%} of {judged_span(slowest)}: {_why_slower(slowest, others)}."
         )
         energy_J = total([ratio(rank.idle_power_W, 1, lost_s) for rank in ranks])
         advice = "Even out the work between ranks, or check that rank's data, disk and GPU."
-        speedup = speedup_without(lost_s, slowest.judged_s)
+        # Work that is evened out goes to the other ranks. A throttled GPU's lost time goes away.
+        speedup = speedup_without(
+            lost_s * (1 if any(_throttling(slowest)) else len(others) / len(ranks)), slowest.judged_s
+        )
         yield finding("straggler", slowest.rank, evidence, advice, lost_s, energy_J, speedup=speedup)
 
 

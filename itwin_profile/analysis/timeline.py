@@ -126,7 +126,8 @@ def _with_waiting(trace: Trace) -> Trace:
         waiting_W = levels.mean_W_of_lowest(trace.waiting_s or 0) or 0.0
         lack = np.nan_to_num((levels.working_W - trace["power_W"]) / max(levels.working_W - waiting_W, 1))
         shares = np.clip(lack - np.nan_to_num(1 - percent / 100), 0, 1) * (percent >= 50 * MIN_BUSY_SHARE)
-        shares *= min((trace.waiting_s or 0) / max(float((shares * trace["duration_s"]).sum()), 1e-9), 1)
+        weights = shares**4  # A row that is only a little below may just have had lighter kernels.
+        shares = np.minimum(shares, weights * (trace.waiting_s or 0) / max(float(weights @ trace["duration_s"]), 1e-9))
     return replace(trace, columns={**trace.columns, _WAITING_COLUMN: 100 * shares})
 
 

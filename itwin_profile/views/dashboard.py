@@ -60,10 +60,11 @@ class JobView:
 def _frame(status: JobStatus) -> dict[str, Any]:
     """With no charts."""
     macros = pages.templates().get_template("live.html").module
-    markup = {"state": macros.state(status), "totals": "", "gpus": "", "findings": ""}
+    markup = {"state": macros.state(status), "totals": "", "gpus": "", "findings": "", "whole_job": ""}
     if (summary := status.summary) is not None:
         notes = [note for note in tables.quality_notes(summary) if not note.endswith("still running")]
         markup["totals"] = macros.totals(answer.live_banners(summary), live_tables.headline(status, summary))
+        markup["whole_job"] = "<h2>The whole job</h2>"
         markup["gpus"] = macros.gpus(live_tables.gpu_table(status, summary))
         markup["findings"] = macros.findings(summary, notes[:_MAX_NOTES])
     return {"markup": markup, "figures": _NO_FIGURES, "is_long": False}

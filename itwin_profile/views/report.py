@@ -39,12 +39,12 @@ def write_comparison(rows: list[Compared], path: Path) -> Path:
     banners = [
         each._replace(title=f"{row.label}: {each.title}") for row in rows for each in answer.banners(row.summary)
     ]
-    banners += [answer.Banner(False, "Warning:", f"{each}.") for row in rows for each in row.warnings]
     return _write(
         "comparison.html",
         path,
         title="GPU comparison",
         banners=banners,
+        warnings=[answer.Banner(False, "Warning:", f"{each}.") for row in rows for each in row.warnings],
         sentences=tables.comparison_sentences(rows),
         charts=bars.comparison_bars(rows),
         overview=overview,
