@@ -88,3 +88,10 @@ def test_short_runs_of_plain_python_do_not_count_for_the_torch_call_after_them(l
     lab.gpus()
     told = lab.run_program("advice/plain_python.py", workers).told
     assert told == {"location": line_of("advice/plain_python.py", "# the slow line"), "switch_interval_s": 0.005}
+
+
+@pytest.mark.parametrize(("card", "seed"), [("h100", 1), ("geforce", 2)])
+def test_a_healthy_job_gets_no_finding(lab, card, seed):
+    lab.gpus(card=card)
+    lab.cli("run", "--offline", PROGRAMS / "advice/healthy.py", seed, 8)
+    assert lab.summary().findings == []

@@ -31,8 +31,8 @@ while time.monotonic() < end:
             optimizer.step()
         if number % waits_every == 0 and (step_s > 0.01 or number % 20 == 0):
             board.synchronize()
+    board.synchronize()
     for _ in range(3 * validates):
         board.work(0.1, watts)
     if saves:
         torch.save(model.state_dict(), io.BytesIO())
-board.synchronize()
