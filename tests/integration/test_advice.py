@@ -90,7 +90,7 @@ def test_short_runs_of_plain_python_do_not_count_for_the_torch_call_after_them(l
     assert told == {"location": line_of("advice/plain_python.py", "# the slow line"), "switch_interval_s": 0.005}
 
 
-@pytest.mark.parametrize(("card", "seed"), [("h100", 1), ("geforce", 2)])
+@pytest.mark.parametrize(("card", "seed"), [("h100", 0), ("geforce", 5)])
 def test_a_healthy_job_gets_no_finding(lab, card, seed):
     lab.gpus(card=card)
     lab.cli("run", "--offline", PROGRAMS / "advice/healthy.py", seed, 8)

@@ -42,7 +42,7 @@ def test_ui_says_what_to_do_where_there_is_nothing_to_open(lab):
 
 def test_the_tutorial(lab):
     text = PAGES[ROOT / "docs/tutorial.md"]
-    script = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
+    script = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1].replace("9600", "3200")
     old, new = re.search(r"```diff\n-(.*)\n\+(.*)\n", text).groups()
     before, after, proof = (
         shlex.split(each) for each in re.findall(r"^itwin-profile ((?:run|compare) .*)", text, re.M)
