@@ -3,11 +3,12 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from itwin_profile.common.log import log_error, suppress_and_log, warn, warn_wrapped
 from itwin_profile.common.paths import own_command
@@ -18,6 +19,9 @@ from itwin_profile.delivery.worker import INCOMPLETE, sync_notice
 from itwin_profile.loggers.mlflow.client import configure_own_process
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.writer import record_end
+
+if TYPE_CHECKING:
+    from itwin_profile.delivery.finalize import JobFinalizer
 
 _LACKS_ARTIFACTS = "MLflow has the totals, but not every artifact"
 _IDLE_DELAY_S = 30.0  # In a notebook, interpreter exit is hours away.
@@ -112,7 +116,6 @@ def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
     """In the finalizer process. It sends warnings, and for each job's folder what MLflow still lacks."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     follow_parent(parent_pid)
-    from itwin_profile.delivery.closing import next_steps, result_lines
     from itwin_profile.delivery.finalize import JobFinalizer
 
     send, finalizers = Connection(descriptor).send, {}
@@ -130,19 +133,29 @@ def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
         else:
             finalizers[job.folder, job.rank] = (finalizer, job.tracking_uri)
             send((job.folder, _LACKS_ARTIFACTS))
+    printing = [job for job in jobs if job.prints_result]
+    delivered = finalizers.get((printing[-1].folder, printing[-1].rank), (None,))[0] if printing else None
+    # An artifact store may hang, so the result waits for it only where that has the other ranks' recordings.
+    if is_early := delivered is None or (delivered.summary is not None and not delivered.missing_ranks):
+        _send_result(send, printing, delivered)
     for (folder, _), (finalizer, tracking_uri) in finalizers.items():
         configure_own_process(tracking_uri)
         send((folder, None if finalizer.deliver_artifacts() else _LACKS_ARTIFACTS))
-    printing = [job for job in jobs if job.prints_result]
-    for job in printing[-1:]:
-        with suppress_and_log("cannot summarize the job"):
-            delivered = finalizers.get((job.folder, job.rank), (None,))[0]
-            steps = next_steps(job.folder, delivered, job.tracking_uri)
-            steps += [f"That was the last of {len(printing)} jobs: {own_command('list', job.folder.parent)}"] * (
-                len(printing) > 1
-            )
-            send(_Result(result_lines(job.folder, delivered), steps))
+    if not is_early:
+        _send_result(send, printing, delivered)
     exit_now()
+
+
+def _send_result(send: Callable[[_Result], None], jobs: list[PendingJob], delivered: "JobFinalizer | None") -> None:
+    """Of the last job alone, since a sweep may have hundreds."""
+    from itwin_profile.delivery.closing import next_steps, result_lines
+
+    for job in jobs[-1:]:
+        with suppress_and_log("cannot summarize the job"):
+            steps = next_steps(job.folder, delivered, job.tracking_uri)
+            if jobs[1:]:
+                steps.append(f"That was the last of {len(jobs)} jobs: {own_command('list', job.folder.parent)}")
+            send(_Result(result_lines(job.folder, delivered), steps))
 
 
 def _forget_after_fork() -> None:
