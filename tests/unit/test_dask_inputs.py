@@ -2,6 +2,7 @@
 
 import functools
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from itwin_profile.errors import ConfigError
-from itwin_profile.integrations.dask import NeuralNetClassifier, TorchDataLoader
+from itwin_profile.integrations.dask import NeuralNetClassifier, TorchDataLoader, inputs
 
 IRIS = load_iris()
 X, NAMES = StandardScaler().fit_transform(IRIS.data), IRIS.target_names[IRIS.target]
@@ -100,3 +101,9 @@ def test_loader_calls_the_hooks_of_a_split_dataset_once():
 def test_loader_refuses_bad_data(train, message):
     with pytest.raises(ConfigError, match=message):
         TorchDataLoader(train)
+
+
+def test_the_scheduler_imports_nothing_of_ours_to_encode_the_labels():
+    classes, codes = inputs.encode(da.from_array(np.array(["b", "a", "c", "a"]), chunks=2))
+    assert (list(classes), list(codes.compute())) == (["a", "b", "c"], [1, 0, 2, 0])
+    assert b"itwin_profile" not in cloudpickle.dumps(dict(codes.dask))

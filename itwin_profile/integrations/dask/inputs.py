@@ -1,5 +1,6 @@
 """Checks the classifier's X, y and model against each other, before any worker starts to train."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import nn
 
 from itwin_profile.errors import ConfigError
 from itwin_profile.integrations.dask.arrays import as_array, is_lazy, to_tensor
-from itwin_profile.integrations.dask.training import class_scores
+from itwin_profile.integrations.dask.prediction import class_scores
 
 _TRIAL_ROWS = 2
 
@@ -60,13 +61,9 @@ def encode(y: Any) -> tuple[NDArray[Any], Any]:
         raise ConfigError("y must hold class labels, but has continuous or missing values")
     if len(classes) < 2:
         raise ConfigError(f"y must have at least two classes, but has only one class: {classes[0]}")
-    if is_lazy(y):
-        return classes, y.map_blocks(_codes, classes=classes, meta=np.empty(0, np.int64))
-    return classes, _codes(y, classes)
-
-
-def _codes(y: NDArray[Any], classes: NDArray[Any]) -> NDArray[np.int64]:
-    return np.searchsorted(classes, y).astype(np.int64)
+    # The scheduler unpickles the graph. With a function of ours in it, it would stand still to import torch.
+    to_codes = partial(np.searchsorted, classes)
+    return classes, y.map_blocks(to_codes, meta=np.empty(0, np.intp)) if is_lazy(y) else to_codes(y)
 
 
 def try_model(model: nn.Module, X: Any, class_count: int) -> None:

@@ -1,4 +1,4 @@
-"""Applies a trained model to rows, here or in a Dask graph."""
+"""Applies a trained model to rows, here or in a Dask graph. The scheduler imports this, so it avoids Lightning."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import nn
 
 from itwin_profile.integrations.dask.arrays import is_lazy, to_tensor
-from itwin_profile.integrations.dask.training import class_scores
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,14 @@ class Predictor:
     def _labels(self, rows: NDArray[Any]) -> NDArray[Any]:
         labels: NDArray[Any] = self.classes[self._probabilities(rows).argmax(axis=1)]
         return labels
+
+
+def class_scores(output: torch.Tensor) -> torch.Tensor:
+    """A column for each class. A single logit is that of the second of two classes."""
+    if output.ndim == 1 or output.shape[1:] == (1,):
+        logit = output.reshape(-1, 1)
+        return torch.cat([torch.zeros_like(logit), logit], dim=1)
+    return output
 
 
 def _on_block(rows: NDArray[Any], method: Any, predictor: Predictor) -> Any:

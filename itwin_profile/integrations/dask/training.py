@@ -15,6 +15,7 @@ from torch import nn
 from itwin_profile.integrations.dask.data import TorchDataLoader
 from itwin_profile.integrations.dask.environment import DaskClusterEnvironment
 from itwin_profile.integrations.dask.placement import RankInfo
+from itwin_profile.integrations.dask.prediction import class_scores
 from itwin_profile.integrations.lightning import GPUMonitorCallback
 
 Epoch = dict[str, float]
@@ -72,14 +73,6 @@ def train(fit_config: FitConfig, meta: RankInfo | None = None) -> Trained | None
 
 def trains_itself(model: nn.Module) -> bool:
     return isinstance(model, LightningModule) and is_overridden("training_step", model)
-
-
-def class_scores(output: torch.Tensor) -> torch.Tensor:
-    """A column for each class. A single logit is that of the second of two classes."""
-    if output.ndim == 1 or output.shape[1:] == (1,):
-        logit = output.reshape(-1, 1)
-        return torch.cat([torch.zeros_like(logit), logit], dim=1)
-    return output
 
 
 @contextmanager
