@@ -15,6 +15,7 @@ from itwin_profile.recording.steps import FIRST_STEPS, StepRecord
 # How likely an activity is to leave the GPU idle. It decides only what the sensors cannot.
 _PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "compute": 0.2}
 _KNOWN_CAUSE_BONUS = 0.4  # Any line of the user's may be a wait for the GPU. Loading and saving are not.
+_MAX_PRIOR = _PRIOR_IDLENESS["host"] + _KNOWN_CAUSE_BONUS
 _PRIOR_READINGS = 6
 _PRIOR_SD = 0.3
 _SHARPENING = 2.5
@@ -147,7 +148,9 @@ def _estimates(call: Call) -> list[Estimate]:
 def _prior(site: CodeLocation, totals: LocationTotals, power_range_W: list[float] | None) -> float:
     prior = _PRIOR_IDLENESS.get(site.activity, 0.0)
     if power_range_W is None:
-        return prior + _KNOWN_CAUSE_BONUS * (site.activity == "host" and site.has_known_cause)
+        prior += _KNOWN_CAUSE_BONUS * (site.activity == "host" and site.has_known_cause)
+        # A long stall reaches into partly idle windows only with its ends, which are much like the rest of it.
+        return (prior * totals.mixed_s + _MAX_PRIOR * totals.idle_s) / (totals.seconds or 1.0)
     # A recording without excerpts has the mean instant power at each line instead.
     low_W, high_W = power_range_W or (0.0, 0.0)
     if not totals.power_readings or high_W < 1.2 * low_W or high_W == low_W:

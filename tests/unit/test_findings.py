@@ -10,7 +10,7 @@ from itwin_profile.backends.base import Throttle
 from itwin_profile.monitor.locations import Frame, classify
 from itwin_profile.recording.profile import CodeLocation
 from itwin_profile.recording.reader import open_recording
-from tests.support.fake_clock import AUGMENT, BACKWARD, FORWARD, LOADING, OPTIMIZER, Job, Run, draw_steps
+from tests.support.fake_clock import AUGMENT, BACKWARD, FORWARD, LOADING, OPTIMIZER, SAVING, Job, Run, draw_steps
 from tests.support.recordings import write_call
 from tests.support.traces import read_trace
 
@@ -53,6 +53,13 @@ def test_on_drawn_steps_ranges_hold_the_truth_and_no_advice_is_false(tmp_path, c
     advised = [run.job.idle_s["data loading"] for run in runs if "input_bound" in kinds(run.summary)]
     assert len(advised) >= 3
     assert min(advised) > 0.05 * 30
+
+
+def test_a_long_stall_keeps_its_end_beside_a_known_cause_that_is_partly_hidden(tmp_path):
+    step = [(1.3, 0, LOADING), (0.45, 0, AUGMENT), (0.6, 1, SAVING), (0.8, 0, SAVING)]
+    runs = [Run(tmp_path / str(seed), Job("h100").repeat(15, *step, seed=seed), seed) for seed in range(6)]
+    found_s = sum(cause.seconds for run in runs for cause in run.summary.idle if cause.cause == AUGMENT.cause)
+    assert found_s == pytest.approx(sum(run.job.idle_s[AUGMENT.cause] for run in runs), rel=0.07)
 
 
 @pytest.mark.parametrize("card", ["h100", "geforce"])
