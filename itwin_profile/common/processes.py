@@ -5,6 +5,7 @@ import the user's script again. They also leave resource trackers running.
 """
 
 import _socket
+import gc
 import itertools
 import math
 import os
@@ -211,6 +212,11 @@ def follow_parent(parent_pid: int) -> None:
         exit_now(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def collect_rarely() -> None:
+    """For a process of our own. Collections take a third of mlflow's import, and 0.1 s each once it is loaded."""
+    gc.set_threshold(20_000)
 
 
 def exit_now(code: int = 0) -> None:

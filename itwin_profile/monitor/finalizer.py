@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from itwin_profile.common.log import log_error, suppress_and_log, warn, warn_wrapped
 from itwin_profile.common.paths import own_command
-from itwin_profile.common.processes import ConnectedProcess, exit_now, follow_parent
+from itwin_profile.common.processes import ConnectedProcess, collect_rarely, exit_now, follow_parent
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import Event, RLock, Thread
 from itwin_profile.delivery.worker import INCOMPLETE, sync_notice
@@ -116,6 +116,7 @@ def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
     """In the finalizer process. It sends warnings, and for each job's folder what MLflow still lacks."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     follow_parent(parent_pid)
+    collect_rarely()
     from itwin_profile.delivery.finalize import JobFinalizer
 
     send, finalizers = Connection(descriptor).send, {}

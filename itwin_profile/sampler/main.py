@@ -4,7 +4,6 @@ Training waits for the first reading, so whatever that does not need is imported
 """
 
 import functools
-import gc
 import math
 import os
 import signal
@@ -15,7 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from itwin_profile.common.log import WarnOnce, suppress_and_warn
-from itwin_profile.common.processes import exit_now, update_environment
+from itwin_profile.common.processes import collect_rarely, exit_now, update_environment
 from itwin_profile.sampler.channel import Channel, LocalChannel, TrainerChannel
 from itwin_profile.sampler.protocol import (
     Attach,
@@ -52,7 +51,7 @@ def run_sampler(descriptor: int, config: SamplerConfig) -> None:
         signal.signal(signal.SIGTERM, lambda number, frame: _terminated.set())
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # They have been blocked since before the process began.
     sys.setswitchinterval(0.001)  # Readings stay punctual while another thread imports mlflow.
-    gc.set_threshold(20_000)  # A full collection holds up the readings for 0.1 s once mlflow is loaded.
+    collect_rarely()
     stop_flag, address = serve_stop_flag()
     channel, exit_code = TrainerChannel(descriptor, config, address), 1
     with suppress_and_warn("the sampler failed", channel.warn):
