@@ -7,6 +7,8 @@ RAY := .venv-ray
 # Some of the pinned releases have dropped Python 3.10.
 PINS := $(if $(findstring 3.10.,$(shell $(PYTHON) --version)),,--constraint constraints.txt)
 PIP := -m pip install --quiet $(PINS)
+# Half of an install is compiling, which pip does on one core. Some packages hold files that are not meant to compile.
+COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib 2>/dev/null || true
 export MLFLOW_DISABLE_TELEMETRY ?= true
 # Each sampler is a new interpreter. Without bytecode, which any installed package has, it compiles ours again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -48,12 +50,14 @@ benchmark: $(PEERS)/.installed
 # torch goes first, so that nothing else picks another build of it.
 $(VENV)/.demo: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(PIP) torch==2.13.0
-	$(BIN)/python $(PIP) --editable '.[torch,report]'
+	$(BIN)/python $(PIP) --no-compile torch==2.13.0
+	$(BIN)/python $(PIP) --no-compile --editable '.[torch,report]'
+	$(COMPILE)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.demo
-	$(BIN)/python $(PIP) --editable '.[dev]'
+	$(BIN)/python $(PIP) --no-compile --editable '.[dev]'
+	$(COMPILE)
 	touch $@
 
 $(OLDEST)/.installed: setup.cfg tests/compat/oldest.txt
@@ -66,7 +70,7 @@ $(OLDEST)/.installed: setup.cfg tests/compat/oldest.txt
 $(RAY)/.installed: setup.cfg constraints.txt
 	test -x $(RAY)/bin/python || $(PYTHON) -m venv $(RAY)
 	$(RAY)/bin/python $(PIP) torch==2.13.0
-	$(RAY)/bin/python $(PIP) 'ray[train,tune]' hypothesis pytest pytest-timeout --editable '.[torch]'
+	$(RAY)/bin/python $(PIP) 'ray[train,tune]' hypothesis pytest pytest-rerunfailures pytest-timeout --editable '.[torch]'
 	touch $@
 
 # Zeus brings amdsmi, which without ROCm breaks the import of Ray, and so of itwinai.

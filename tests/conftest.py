@@ -26,6 +26,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
+    PYTHONPATH=str(Path(__file__).parent / "support/site"),
 )
 give_children_default_signals()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)

@@ -89,7 +89,8 @@ def test_ending_with_forked_workers_alive(lab, ending, exit_code, complete):
     summary = lab.summary()
     assert summary.complete == complete
     assert logged(lab, "gpu_energy_J")[-1][1] == pytest.approx(summary.gpu_energy_J, abs=0.01)
-    assert ending != "raise" or trainer.stderr.rstrip().endswith('KeyError: "the user\'s own"')
+    own_lines = [line for line in trainer.stderr.splitlines() if not line.startswith("itwin-profile: ")]
+    assert ending != "raise" or own_lines[-1] == 'KeyError: "the user\'s own"'
 
 
 def test_sampler_delivers_and_leaves_when_the_trainer_is_killed(lab):

@@ -195,9 +195,9 @@ def test_eight_ranks_open_one_new_sqlite_store_at_once(lab):
 def test_with_an_unwritable_savedir_the_tracker_still_gets_samples_and_total(lab, store):
     lab.gpus(watts=[200])
     lab.write("itwin-profile", "a file, where the folder should be")
-    result = lab.run_program(JOB, SECONDS=2, TMPDIR=lab.folder, **PATIENT)
+    result = lab.run_program(JOB, SECONDS=5, TMPDIR=lab.folder, **PATIENT)
     assert result.stderr.count("cannot write") == 1
-    assert len(store.values(store.workers()[0], "gpu_power_W")) == 4
+    assert len(store.values(store.workers()[0], "gpu_power_W")) == 10
     assert store.job().data.metrics["job_gpu_energy_J"] == pytest.approx(result.told["true_J"], rel=0.03)
 
 
