@@ -102,12 +102,8 @@ class Lab:
     def __init__(self, folder, temp_root):
         self.folder, self._temp_root = folder, temp_root
         self.savedir = folder / "itwin-profile"
-        paths = [
-            ROOT,
-            ROOT / "tests/simgpu",
-            ROOT / "tests/support/importable",
-            *filter(None, [os.getenv("PYTHONPATH")]),
-        ]
+        paths = [ROOT, ROOT / "tests/simgpu", ROOT / "tests/support/importable"]
+        paths += filter(None, [os.getenv("PYTHONPATH")])
         self.env = {**os.environ, _MARK: str(folder), "PYTHONPATH": os.pathsep.join(map(str, paths))}
         self.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{self.env['PATH']}"
         self.env["CUDA_VISIBLE_DEVICES"] = ""  # Until `gpus` is called there are none, on any machine.
