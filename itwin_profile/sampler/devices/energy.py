@@ -134,6 +134,8 @@ class EnergyMeter:
             return 0.0
         nearby = range(min(self._index(at - 1), index - 1), max(self._index(at + 1), index + 1) + 1)
         powers_W = [power_W for each in nearby if (power_W := self._mean_power_W(each)) is not None]
+        if index > 1 and left.bridged_s > knots[index - 2].bridged_s:
+            powers_W.append(0.0)  # The mean over a gap says nothing of the power at its end.
         return distance_s * (max(powers_W) - min(powers_W)) if powers_W else math.inf
 
     def forget_before(self, at: float) -> None:
