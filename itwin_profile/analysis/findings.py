@@ -144,6 +144,7 @@ def _memory_growth(rank: RankData) -> Iterator[Finding]:
 def _steady_growth(trace: Trace, column: str) -> tuple[str, float] | None:
     """A description and MiB per second. A rise that levels off is an allocator warming up, and not a leak."""
     rows = trace.logged & ~np.isnan(trace[column])
+    rows[-1:] = False  # The last interval is cut short, and may repeat the reading before it.
     values, times = trace[column][rows], trace["elapsed_s"][rows]
     if len(values) < _GROWTH_PARTS or times[-1] - times[0] < _MIN_RUN_S:
         return None

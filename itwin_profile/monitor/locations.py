@@ -122,9 +122,7 @@ def classify(frames: Sequence[Frame]) -> CodeLocation:
     waits = next((depth for depth, frame in enumerate(frames[:-1]) if frame.code.co_name not in _WAITING_FUNCTIONS), 0)
     frames = frames[waits:]  # A wait counts for the line that asked for it.
     users = [depth for depth, frame in enumerate(frames) if _is_users(frame.code.co_filename)]
-    # Where all code is installed, the nearest thing to the user's line is whatever called torch.
-    written = [depth for depth, frame in enumerate(frames) if not _GENERATED.search(frame.code.co_filename)]
-    own_depth = next(iter(users or [depth for depth in written if "/torch/" not in frames[depth].name] or written), 0)
+    own_depth = users[0] if users else _nearest_to_users(frames)
     own, called = frames[own_depth], frames[: own_depth if users else None]
     if any(frame.code.co_filename.startswith("<frozen importlib") for frame in called):
         return CodeLocation("host", START_UP, own.location)
@@ -151,6 +149,16 @@ def classify(frames: Sequence[Frame]) -> CodeLocation:
         if pattern.search(caller.name):
             return CodeLocation("compute", name, own.location)
     return CodeLocation("compute" if is_in_model else "host", function, own.location)
+
+
+def _nearest_to_users(frames: Sequence[Frame]) -> int:
+    """Where all code is installed: the depth of whatever called torch or the standard library."""
+
+    def remoteness(depth: int) -> tuple[bool, bool, bool]:
+        name = frames[depth].code.co_filename
+        return bool(_GENERATED.search(name)), "/torch/" in name, name.startswith(_STDLIB) and "-packages/" not in name
+
+    return min(range(len(frames)), key=remoteness)
 
 
 def _direct_caller(frames: Sequence[Frame], cause_depths: list[int], users: list[int]) -> str | None:

@@ -1,5 +1,6 @@
 """Idle causes and findings that must hold with queued work and a slow sensor, on a fake clock."""
 
+import json
 import types
 
 import numpy as np
@@ -181,6 +182,12 @@ def test_memory_growth_must_keep_its_pace(tmp_path, curve, is_leak):
     assert kinds(summarize(open_recording(tmp_path / "job"))) == ["memory_growth"] * is_leak
 
 
+def test_a_short_leak_is_found_though_the_last_interval_repeats_a_reading(tmp_path):
+    memory_MiB = 256.0 * np.array([*range(17), 18, 18, 18])
+    write_call(tmp_path / "job", seconds=20, columns={"memory_used_MiB": memory_MiB})
+    assert kinds(summarize(open_recording(tmp_path / "job"))) == ["memory_growth"]
+
+
 def frame(filename, function, line):
     return Frame(types.SimpleNamespace(co_filename=filename, co_name=function), line)
 
@@ -199,6 +206,13 @@ def test_generated_code_is_never_the_users_line(generated):
     site = classify([frame(generated, "call", 80), own, frame("/home/me/train.py", "<module>", 3)])
     assert (site.location, site.inside) == ("model.py:14", "")
     assert site.cause in ("attend", "forward pass")
+
+
+@pytest.mark.parametrize("called", [json.__file__, "/env/site-packages/torch/functional.py"])
+def test_where_all_code_is_installed_the_line_is_the_callers(called):
+    caller = frame("/env/site-packages/lab/train.py", "prepare", 14)
+    site = classify([frame(called, "work", 80), caller, frame("/env/site-packages/lab/cli.py", "main", 3)])
+    assert (site.cause, site.location) == ("prepare", "train.py:14")
 
 
 @pytest.mark.parametrize("seed", [1070, 1159])

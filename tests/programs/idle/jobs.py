@@ -40,9 +40,9 @@ def too_hot():
 
 
 def leaking():
-    for n in range(20):
-        board.memory_used = n << 28
-        board.work(0.25)
+    for n in range(120):
+        board.memory_used = (1 << 30) + (n << 25)
+        board.work(0.05)
 
 
 def busy():
