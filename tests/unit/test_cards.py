@@ -11,6 +11,8 @@ import pytest
 from itwin_profile.backends.base import Sensor
 from itwin_profile.cli.doctor.raw_readings import RawReadings
 from itwin_profile.cli.doctor.self_test import judge_sensors
+from itwin_profile.sampler.devices.history import DeviceHistory
+from itwin_profile.sampler.devices.sensors import SensorSchedule
 from itwin_profile.sampler.protocol import Span
 from itwin_profile.views.tables import totals
 from tests.support.fake_clock import START, Job, Run, Sensors, card_like, draw_card
@@ -103,6 +105,27 @@ def test_no_epoch_gets_energy_from_a_gap(tmp_path, card, seconds, fault):
     assert 10 <= len(known_J) <= 17
     assert known_J == pytest.approx([600] * len(known_J), rel=0.07)
     assert run.gpu.energy_J == pytest.approx(run.job.true_J, rel=0.03)  # The counter bridges the gap for the total.
+
+
+def test_the_first_epochs_of_a_sampler_that_starts_late_have_their_own_energy_or_none():
+    job, known_J = epochs_job("h100", 5, 1.0), []
+    for seed in range(60):
+        sensors, history, now = Sensors(job, seed), DeviceHistory(0, lambda *incident: None), START + 0.7 + seed / 140
+        schedule = SensorSchedule(history)
+        while now < job.end:
+            schedule.observe(now, [sensors.read(sensor, now) for sensor in schedule.due(now)])
+            now = schedule.next_read_at() + 1e-4
+        usages = [history.usage_between(history.cut(span.start), history.cut(span.end)) for span in job.spans[1:3]]
+        known_J += [usage.energy_J for usage in usages if usage.energy_covered_s]
+    assert len(known_J) >= 60
+    assert known_J == pytest.approx([600] * len(known_J), rel=0.05)
+
+
+def test_an_epoch_that_outlasts_the_samplers_memory_keeps_its_energy(tmp_path):
+    job = Job("h100").add(5)
+    job.spans.append(Span(("epoch",), 0, job.end, job.end + 200, 1, 0, 0))
+    (epoch,) = Run(tmp_path, job.add(200, 1.0, watts=600).add(1)).summary.epochs
+    assert epoch.gpu_energy_J == pytest.approx(200 * 600, rel=0.001)
 
 
 def test_no_interval_gets_energy_from_a_gap(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from itwin_profile.backends.base import Sensor
-from itwin_profile.sampler.devices.energy import EnergyMeter, EnergyTotals
+from itwin_profile.sampler.devices.energy import EnergyMeter
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
 
@@ -52,16 +52,16 @@ def test_a_cut_at_a_change_of_load_gives_each_side_its_own_power():
     assert meter.totals_at(0.43).energy_J == pytest.approx(600 * 0.43)
 
 
-def test_the_error_of_a_cut_just_after_a_restart_is_not_understated():
-    """The GPU idles until 10.1 s, and every segment's mean is 550 W."""
-    meter = EnergyMeter(lambda *incident: None, resume=EnergyTotals(4, counter_J=0))
-    for tick in range(31):
-        if tick % 10:
-            meter.add_power(10 + tick / 10, 550)
-        else:
-            meter.add(10 + tick / 10, 3300 + 55 * tick, 550)
-    idle_J = 100 * 0.1
-    assert meter.cut_error_J(10.1) >= meter.totals_at(10.1).energy_J - 3300 - idle_J > 40
+@pytest.mark.parametrize("pause_s", [0.05, 0.15, 0.4])
+def test_the_error_of_a_cut_allows_for_a_pause_while_the_counter_is_read_seldom(pause_s):
+    def true_J(at):
+        return 600 * at - 500 * min(at, pause_s)
+
+    meter = EnergyMeter(lambda *incident: None)
+    for tick in (0, *range(10, 20)):
+        meter.add(tick / 10, true_J(tick / 10), None)
+    error_J = meter.totals_at(pause_s).energy_J - true_J(pause_s)
+    assert 20 < error_J <= meter.cut_error_J(pause_s) + 1e-6 < 1.5 * error_J
 
 
 def test_power_is_not_integrated_across_a_silence():

@@ -147,6 +147,10 @@ class DCGMHistory(DeviceHistory):
         """Nobody waits for an update that may be half a minute away."""
         return now
 
+    def remembers(self, at: float) -> bool:
+        """It keeps its latest totals alone."""
+        return False
+
     def cut(self, at: float) -> Cut:
         """For phases: energy alone, and none that came too late to tell which phase it belongs to."""
         return Cut(at, self._timely if at >= self._first_seen_at else Usage(), 0.0)

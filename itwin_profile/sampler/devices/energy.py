@@ -134,9 +134,9 @@ class EnergyMeter:
             return 0.0
         nearby = range(min(self._index(at - 1), index - 1), max(self._index(at + 1), index + 1) + 1)
         powers_W = [power_W for each in nearby if (power_W := self._mean_power_W(each)) is not None]
-        if index > 1 and left.bridged_s > knots[index - 2].bridged_s:
-            powers_W.append(0.0)  # The mean over a gap says nothing of the power at its end.
-        return distance_s * (max(powers_W) - min(powers_W)) if powers_W else math.inf
+        if not powers_W:
+            return math.inf
+        return max(distance_s * (max(powers_W) - min(powers_W)), self._hidden_pause_J(index, at))
 
     def forget_before(self, at: float) -> None:
         del self._knots[: max(self._index(at) - 1, 0)]
@@ -163,6 +163,17 @@ class EnergyMeter:
         if not self._is_just_before_fine(index, right.at - rest_s) or added_J <= 0 or not after_W:
             return time_share
         return max(1 - after_W * rest_s / added_J, 0.0)
+
+    def _hidden_pause_J(self, index: int, at: float) -> float:
+        """A long segment with less power than the fine ones near it holds a pause, which may lie all on one side."""
+        knots, mean_W = self._knots, self._mean_power_W(index) or 0.0
+        fine_W = [
+            power_W
+            for each in range(self._index(knots[index - 1].at - 1), self._index(knots[index].at + 1) + 1)
+            if (power_W := self._mean_power_W(each)) and knots[each].at - knots[each - 1].at <= _MAX_FINE_SEGMENT_S
+        ]
+        near_s, far_s = sorted((at - knots[index - 1].at, knots[index].at - at))
+        return min(near_s * mean_W, far_s * (max(fine_W, default=0.0) - mean_W))
 
     def _is_just_before_fine(self, index: int, at: float) -> bool:
         right, *later = self._knots[index : index + 2]

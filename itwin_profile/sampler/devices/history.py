@@ -84,6 +84,10 @@ class DeviceHistory:
             tracks = [self.energy] * self.has_energy + [self.utilization] * self.has_utilization
             return max(min((track.settled_until for track in tracks), default=self.read_at), now - _MAX_DELAY_S)
 
+    def remembers(self, at: float) -> bool:
+        """Whether `cut` can still be asked for `at`."""
+        return at > self._trimmed_at - _MEMORY_S
+
     def cut(self, at: float) -> Cut:
         with self.lock:
             totals = self.energy.totals_at(at) or EnergyTotals(at)

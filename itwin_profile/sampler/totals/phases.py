@@ -93,11 +93,13 @@ class PhaseTotals:
         }
 
     def _usages(self, span: Span, histories: list[DeviceHistory]) -> _Usages:
-        at_start = self._at_start.get((span.path, span.start), {})
+        def start_of(history: DeviceHistory) -> Cut:
+            """A cut is better made late, when the readings on both sides of it are in."""
+            kept = self._at_start.get((span.path, span.start), {}).get(history.number)
+            return kept if kept and not history.remembers(span.start) else history.cut(span.start)
+
         return {
-            history.number: history.usage_between(
-                at_start.get(history.number) or history.cut(span.start), history.cut(span.end)
-            )
+            history.number: history.usage_between(start_of(history), history.cut(span.end))
             for history in histories
             if span.end - span.start >= _UPDATES_PER_SPAN * history.resolution_s
         }
