@@ -231,13 +231,13 @@ def step(samples: int = 0, tokens: int = 0, flops: float = 0) -> None:
     if not _open_trackers or (tracker := current_tracker()) is None:
         return
     # Tensors and NumPy scalars must not reach the sampler.
-    samples, tokens, flops = int(samples or 0), int(tokens or 0), float(flops or 0)
+    samples, tokens, flops = int(samples or 0), int(tokens or 0), float(flops or 0.0)
     with tracker.lock:
-        if tracker.counter.is_automatic:
-            tracker.counter.take_over()
-        tracker.counter.add(samples, tokens, flops if 0 < flops < _MAX_FLOPS else 0.0)
+        if (counter := tracker.counter).is_automatic:
+            counter.take_over()
+        counter.add(samples, tokens, flops if 0.0 < flops < _MAX_FLOPS else 0.0)
         if tracker.timer is not None:
-            tracker.timer.step(tracker.counter.steps)
+            tracker.timer.step(counter.steps)
 
 
 def _forget_trackers() -> None:

@@ -75,7 +75,7 @@ class StepRecord:
 
 def bin_of(seconds: float) -> int:
     """Counted from a nanosecond, so that none is negative."""
-    return int(BINS_PER_E_FOLD * math.log(1e9 * seconds + 1))
+    return int(BINS_PER_E_FOLD * math.log1p(1e9 * seconds))
 
 
 def seconds_of(bin_number: int) -> float:
