@@ -22,7 +22,7 @@ def test_its_trainer_and_loggers_work_under_our_decorator_and_are_measured_once(
     lab.gpus(watts=[450])
     told = lab.run_program(ITWINAI_JOB, CUDA_VISIBLE_DEVICES=0, **PATIENT).told
     (worker,) = store.workers()
-    assert (told["children"], told["status"], told["switch"]) == (["itwin-profile-sampler"], "RUNNING", True)
+    assert (told["children"], told["status"], told["switch"]) == (1, "RUNNING", True)
     assert "epoch_time_s" in worker.data.metrics
     assert len(store.values(worker, "gpu_power_W")) == round(told["true_s"])
     assert store.job().data.metrics["job_gpu_energy_J"] == pytest.approx(told["true_J"], rel=0.02)

@@ -1,8 +1,8 @@
 """itwinai's own trainer and loggers, under our decorator."""
 
-import multiprocessing
 import time
 
+import psutil
 import simgpu
 import torch
 from itwinai.loggers import ConsoleLogger, LoggersCollection, MLFlowLogger
@@ -22,7 +22,7 @@ class MyTrainer(TorchTrainer):
         tell(status=mlflow.get_run(self.mlflow_worker_run_id).info.status)
 
     def train_epoch(self):
-        tell(children=[child.name for child in multiprocessing.active_children()])
+        tell(children=len(psutil.Process().children()))
         time.sleep(4)
         return super().train_epoch()
 
