@@ -3,7 +3,7 @@
 measure_gpu_data: true
 probing_interval: 1   # seconds between samples
 warmup_time: 1        # seconds before the charts begin; the energy covers them too
-backend: auto         # with no GPU, `simulated` shows the charts with made-up readings
+backend: auto         # with no GPU, `demo` shows the charts and findings on a simulated one
 
 epochs: 40
 config:

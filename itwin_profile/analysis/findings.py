@@ -50,7 +50,11 @@ def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | No
         """As a share of the time. With no forecast, the cost stands in, after all that have one."""
         return 2 - 1 / found.expected_speedup if found.expected_speedup else (found.seconds or 0) / (duration_s + 1)
 
-    findings.sort(key=lambda each: (each.kind != "stalled", -gain(each)))
+    def is_off_gpu(found: Finding) -> bool:
+        """No other change matters while a rank trains on its CPU."""
+        return found.kind == "unused_gpu" and found.rank is not None
+
+    findings.sort(key=lambda each: (each.kind != "stalled", not is_off_gpu(each), -gain(each)))
     return [complete(each, ranks, gpu_hour_price) for each in findings]
 
 

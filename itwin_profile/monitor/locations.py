@@ -156,7 +156,8 @@ def _nearest_to_users(frames: Sequence[Frame]) -> int:
 
     def remoteness(depth: int) -> tuple[bool, bool, bool]:
         name = frames[depth].code.co_filename
-        return bool(_GENERATED.search(name)), "/torch/" in name, name.startswith(_STDLIB) and "-packages/" not in name
+        is_passed_through = "/torch/" in name or bool(_WRAPPERS.search(name))
+        return bool(_GENERATED.search(name)), is_passed_through, name.startswith(_STDLIB) and "-packages/" not in name
 
     return min(range(len(frames)), key=remoteness)
 

@@ -8,6 +8,7 @@ import pytest
 
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.base import Throttle
+from itwin_profile.monitor import auto_steps
 from itwin_profile.monitor.locations import Frame, classify
 from itwin_profile.recording.profile import CodeLocation
 from itwin_profile.recording.reader import open_recording
@@ -136,6 +137,12 @@ def test_a_slow_host_is_the_straggler_however_the_other_gpu_waits(tmp_path, busy
     assert "more in augment (train.py:6)" in finding.evidence
 
 
+def test_ranks_that_never_use_their_gpus_hear_that_first(tmp_path):
+    first = Job("h100").repeat(20, (0.2, 0, FORWARD), (0.3, 0, COLLECTIVE))
+    summary = two_ranks(tmp_path, first, Job("h100").repeat(20, (0.5, 0, FORWARD)))
+    assert kinds(summary) == ["unused_gpu", "straggler"]
+
+
 def test_a_rank_that_died_is_named_and_is_no_straggler(tmp_path):
     job = tmp_path / "job"
     write_call(
@@ -208,7 +215,7 @@ def test_generated_code_is_never_the_users_line(generated):
     assert site.cause in ("attend", "forward pass")
 
 
-@pytest.mark.parametrize("called", [json.__file__, "/env/site-packages/torch/functional.py"])
+@pytest.mark.parametrize("called", [json.__file__, "/env/site-packages/torch/functional.py", auto_steps.__file__])
 def test_where_all_code_is_installed_the_line_is_the_callers(called):
     caller = frame("/env/site-packages/lab/train.py", "prepare", 14)
     site = classify([frame(called, "work", 80), caller, frame("/env/site-packages/lab/cli.py", "main", 3)])
