@@ -37,7 +37,10 @@ def test_one_process_through_every_stage_a_failure_a_resume_and_the_cli(lab, sto
     assert (summary.steps, summary.samples, summary.complete, summary.failed) == (10, 40, True, False)
     table = lab.folder / "logs/lightning_logs/version_0/gpu-rank-0/metrics.csv"
     assert csv_column(table, "gpu_energy_J")[-1] == pytest.approx(summary.gpu_energy_J, rel=0.01)
-    assert len(csv_column(table, "epoch_energy_per_sample_J")) == 2
+    assert len(csv_column(table, "epoch_duration_s")) == 2
+    # The first epoch ends before the sampler has learnt its sensor, and may have no energy.
+    per_sample_J = 200 * summary.epochs[1].duration_s / 20
+    assert csv_column(table, "epoch_energy_per_sample_J")[-1] == pytest.approx(per_sample_J, rel=0.1)
     assert np.median(told["other"]) == pytest.approx(200, rel=0.1)
 
     run, summary = store.job(), lab.summary("resumed")

@@ -64,6 +64,13 @@ def test_the_error_of_a_cut_allows_for_a_pause_while_the_counter_is_read_seldom(
     assert 20 < error_J <= meter.cut_error_J(pause_s) + 1e-6 < 1.5 * error_J
 
 
+def test_jitter_in_a_steady_load_is_not_taken_for_a_pause():
+    meter = EnergyMeter(lambda *incident: None)
+    for tick in (0, *range(10, 20)):
+        meter.add(tick / 10 + 0.01 * (tick == 15), 20.0 * tick, None)
+    assert meter.cut_error_J(0.3) < 1
+
+
 def test_power_is_not_integrated_across_a_silence():
     meter = EnergyMeter(lambda *incident: None)
     for at in (0, 1, 60, 61):

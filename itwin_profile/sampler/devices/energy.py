@@ -3,11 +3,13 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from statistics import median
 from typing import NamedTuple
 
 _STUCK_AFTER_S = 1.3  # Some counters update only once a second.
 _MIN_UPDATE_S = 0.1
 _MAX_FINE_SEGMENT_S = 0.35
+_FINE_POWER_NOISE = 0.04  # A fine segment's ends are dated to a few milliseconds.
 _IMPOSSIBLE_W = 3000.0
 _POWER_LAG_S = 0.55  # of a sensor that gives the mean of the last second
 
@@ -173,7 +175,8 @@ class EnergyMeter:
             if (power_W := self._mean_power_W(each)) and knots[each].at - knots[each - 1].at <= _MAX_FINE_SEGMENT_S
         ]
         near_s, far_s = sorted((at - knots[index - 1].at, knots[index].at - at))
-        return min(near_s * mean_W, far_s * (max(fine_W, default=0.0) - mean_W))
+        shortfall_W = median(fine_W or [0.0]) - mean_W
+        return min(near_s * mean_W, far_s * shortfall_W) if shortfall_W > _FINE_POWER_NOISE * mean_W else 0.0
 
     def _is_just_before_fine(self, index: int, at: float) -> bool:
         right, *later = self._knots[index : index + 2]
