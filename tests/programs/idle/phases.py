@@ -19,6 +19,7 @@ def timed(name, watts):
 
 
 with GPUMonitor(warmup_time=0, start_timeout=60):
+    board.work(2.5, 250)  # The counter is read seldom at first, so the earliest phases could have no energy.
     for _ in range(5):
         with phase("epoch"):
             timed("heavy", 600), timed("rest", 70), timed("light", 250)
