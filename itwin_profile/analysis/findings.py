@@ -31,7 +31,7 @@ _MAX_DURATION_SPREAD = 0.1
 
 
 def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | None = None) -> list[Finding]:
-    """The greatest gain first. Findings with the same advice are merged, and the worst rank speaks for all."""
+    """The most urgent first. Findings with the same advice are merged, and the worst rank speaks for all."""
     straggler = next(_straggler(ranks), None)
     each_rank = []
     for rank in ranks:

@@ -132,7 +132,7 @@ class EnergyMeter:
             return math.inf if distance_s > _MIN_UPDATE_S else distance_s * (beside_W or 0.0)
         if right.integrated_s > left.integrated_s:
             distance_s += _POWER_LAG_S
-        elif right.at - left.at <= _MAX_FINE_SEGMENT_S or self._is_just_before_fine(index, at):
+        elif self._is_fine(index) or self._is_just_before_fine(index, at):
             return 0.0
         nearby = range(min(self._index(at - 1), index - 1), max(self._index(at + 1), index + 1) + 1)
         powers_W = [power_W for each in nearby if (power_W := self._mean_power_W(each)) is not None]
@@ -149,7 +149,7 @@ class EnergyMeter:
     def _energy_share(self, index: int, time_share: float) -> float:
         """Phases end where the load changes, so each side of the cut is weighted by the power on that side."""
         knots = self._knots
-        if knots[index].at - knots[index - 1].at > _MAX_FINE_SEGMENT_S:
+        if not self._is_fine(index):
             return self._coarse_energy_share(index, time_share)
         before_W = self._mean_power_W(index - 1) or knots[index - 1].power_W
         after_W = self._mean_power_W(index + 1) or knots[index].power_W
@@ -172,15 +172,19 @@ class EnergyMeter:
         fine_W = [
             power_W
             for each in range(self._index(knots[index - 1].at - 1), self._index(knots[index].at + 1) + 1)
-            if (power_W := self._mean_power_W(each)) and knots[each].at - knots[each - 1].at <= _MAX_FINE_SEGMENT_S
+            if (power_W := self._mean_power_W(each)) and self._is_fine(each)
         ]
         near_s, far_s = sorted((at - knots[index - 1].at, knots[index].at - at))
         shortfall_W = median(fine_W or [0.0]) - mean_W
         return min(near_s * mean_W, far_s * shortfall_W) if shortfall_W > _FINE_POWER_NOISE * mean_W else 0.0
 
+    def _is_fine(self, index: int) -> bool:
+        """Whether a short segment ends at the knot `index`."""
+        knots = self._knots
+        return 0 < index < len(knots) and knots[index].at - knots[index - 1].at <= _MAX_FINE_SEGMENT_S
+
     def _is_just_before_fine(self, index: int, at: float) -> bool:
-        right, *later = self._knots[index : index + 2]
-        return bool(later) and later[0].at - right.at <= _MAX_FINE_SEGMENT_S and right.at - at <= _MIN_UPDATE_S
+        return self._is_fine(index + 1) and self._knots[index].at - at <= _MIN_UPDATE_S
 
     def _mean_power_W(self, index: int) -> float | None:
         if not 0 < index < len(self._knots):
