@@ -17,7 +17,7 @@ _PREFIX = "itwin_profile_"
 _PORTS_TO_TRY = 64
 _USUAL_PAUSES, _MIN_LIFE_S, _FIRST_LIFE_S = 3, 10.0, 90.0
 
-# our unit: (Prometheus's base unit, the factor to it)
+# our unit: (Prometheus's base unit, the factor to it). Any other unit is served as it is.
 _BASE_UNITS = {
     "W": ("watts", 1),
     "J": ("joules_total", 1),
@@ -25,11 +25,12 @@ _BASE_UNITS = {
     "MiB": ("bytes", BYTES_PER_MIB),
     "C": ("celsius", 1),
     "MHz": ("hertz", 1e6),
+    "throttle": ("ratio", 1),
 }
 
 
 def _series(metric: Metric) -> tuple[str, float, str]:
-    unit, factor = _BASE_UNITS.get(metric.unit, ("ratio", 1))
+    unit, factor = _BASE_UNITS.get(metric.unit, (metric.unit, 1))
     return f"{str(metric.key).removesuffix(f'_{metric.unit}')}_{unit}", factor, metric.meaning
 
 

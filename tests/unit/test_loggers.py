@@ -5,6 +5,8 @@ import pytest
 from itwin_profile.errors import ConfigError
 from itwin_profile.loggers import ConsoleLogger, LoggersCollection, PrometheusLogger
 from itwin_profile.loggers.csv import CSVLogger
+from itwin_profile.loggers.prometheus import _series
+from itwin_profile.recording.metrics import Metric
 from tests.support.readback import csv_column
 
 
@@ -69,3 +71,15 @@ def test_csv_logger_gains_columns_and_appends_to_an_earlier_file(tmp_path):
 def test_a_wrong_address_is_refused(arguments):
     with pytest.raises(ConfigError, match=next(iter(arguments))):
         PrometheusLogger(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("column", "key", "served"),
+    [
+        ("fan_speed_percent", "gpu_fan_speed_percent", ("gpu_fan_speed_ratio", 0.01)),
+        ("fan_speed_rpm", "gpu_fan_speed_rpm", ("gpu_fan_speed_rpm", 1)),
+        ("throttle", "gpu_throttled", ("gpu_throttled_ratio", 1)),
+    ],
+)
+def test_a_prometheus_series_is_named_for_the_unit_that_it_holds(column, key, served):
+    assert _series(Metric(column, key))[:2] == served
