@@ -101,19 +101,22 @@ def _energy_range(
     traces = [trace for trace, _ in without_overlap(metered)]
     if energy_J is None or not all(trace.profile.sensors.read_cost_s for trace in traces):
         return None, None, False
-    below_J = above_J = noise_J = peak_W = 0.0
+    below_J = above_J = noise_J = misdated_J = peak_W = 0.0
     for trace in traces:
         (levels, sensors), joules = trace.profile, trace.added_after("energy_J", 0) or 0.0
         highest_W = max([float(np.nanmax(np.r_[0, trace["power_W"]])), *levels.busy_s_by_W])
         swing_W, peak_W = max(sensors.power_swing_W, highest_W - (levels.lowest_W or 0)), max(peak_W, highest_W)
+        period_s = sensors.power_period_s or _USUAL_PERIOD_S
         # The call's ends fall between two updates, and a power sensor that gives a mean trails by half a second.
-        ends_s = (sensors.power_period_s or _USUAL_PERIOD_S) / 2 + _POWER_LAG_S * bool(trace["integrated_s"].any())
+        ends_s = period_s / 2 + _POWER_LAG_S * bool(trace["integrated_s"].any())
         power_share = 1 / (sensors.counter_to_power or 1.0) - 1
         below_J += ends_s * swing_W + joules * max(-power_share, 0)
         above_J += ends_s * swing_W + joules * max(power_share, 0)
         noise_J += joules * (sensors.counter_to_power_error or _USUAL_NOISE)
+        misdated_J += period_s * highest_W  # The first or last reading may be taken for the update beside it.
     is_doubtful = max(below_J, above_J) > max(_NOTED_ERROR * energy_J - noise_J, _NOTED_ERROR / 2 * energy_J, noise_J)
-    return max(energy_J - below_J - noise_J, 0.0), energy_J + above_J + noise_J + uncovered_s * peak_W, is_doubtful
+    either_J = noise_J + misdated_J
+    return max(energy_J - below_J - either_J, 0.0), energy_J + above_J + either_J + uncovered_s * peak_W, is_doubtful
 
 
 def _reasons_shared(traces: list[Trace], job_pids: set[tuple[str, int]]) -> list[str]:

@@ -40,6 +40,12 @@ def test_on_any_card_the_energy_is_close_or_its_range_holds_the_truth(tmp_path, 
     assert gpu.max_energy_J - gpu.min_energy_J < 0.4 * true_J
 
 
+@pytest.mark.parametrize(("seed", "seconds", "starved_s"), [(17, 0.55, 0), (17, 3, 0), (39, 1.55, 0.3)])
+def test_the_range_of_a_steady_call_allows_for_a_reading_that_is_dated_wrongly(tmp_path, seed, seconds, starved_s):
+    run = Run(tmp_path, Job("h100").add(seconds), seed, frozen=(START, START + starved_s))
+    assert run.gpu.min_energy_J <= run.job.true_J <= run.gpu.max_energy_J
+
+
 @pytest.mark.parametrize("card", ["ideal", "h100", "a100", "geforce"])
 def test_periods_windows_and_costs_are_learnt(tmp_path, card):
     job = Job(card).bursts(8).repeat(30, (2.31, 1.0), (2.57, 0.0))
