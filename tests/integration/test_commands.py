@@ -123,7 +123,7 @@ def test_a_program_that_we_cannot_enter_gets_its_own_gpu(lab, server):
 
 
 def test_with_no_process_listed_the_visible_gpus_are_measured(lab, tracker):
-    lab.cli("run", "--", "sleep", 3, CUDA_VISIBLE_DEVICES="1,3")
+    lab.cli("run", "--", "sleep", 8, CUDA_VISIBLE_DEVICES="1,3")
     summary = lab.summary()
     assert [gpu.uuid for gpu in summary.gpus] == [nvidia_uuid(1), nvidia_uuid(3)]
     assert tracker.job().data.metrics["job_gpu_energy_J"] == pytest.approx(900 * summary.duration_s, rel=0.02)
