@@ -96,6 +96,6 @@ def page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=executable, args=arguments)
         page = browser.new_page(viewport={"width": 1280, "height": 900})
-        page.set_default_timeout(90_000)
+        page.context.set_default_timeout(180_000)  # also for the pages that it opens
         yield page
         browser.close()

@@ -18,7 +18,7 @@ def test_a_stock_lightning_script_on_two_nodes_of_two_ranks(lab, server):
     script = PROGRAMS / "lightning/stock.py"
     env = {"SLURM_JOB_ID": 41, "SLURM_GPUS_ON_NODE": 2, "MASTER_PORT": free_port(), "ITWIN_PROFILE_FLUSH_TIMEOUT": 90}
     env.update(PATH=f"{PROGRAMS / 'launch/bin'}:{lab.env['PATH']}", ITWIN_PROFILE_FINISH_TIMEOUT=200)
-    result = lab.spawn("bash", ROOT / "examples/multinode.sbatch", script, **env).finish(timeout_s=290)
+    result = lab.spawn("bash", ROOT / "examples/multinode.sbatch", script, **env).finish()
 
     job, workers, summary = server.job(), server.workers(), lab.summary()
     calls, offset_s = sorted(lab.recording().calls, key=lambda call: call.global_rank), time.time() - time.monotonic()

@@ -24,6 +24,7 @@ from tests.support.waiting import wait_until
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests/programs"
 _MARK = "ITWIN_TEST_LAB"
+_GIVE_UP_S = 540  # On two slow and busy cores, a job whose processes each import Lightning takes four minutes.
 
 
 def nvidia_uuid(index):
@@ -81,7 +82,7 @@ class Process:
         wait_until(is_told, key)
         return self.told[key]
 
-    def finish(self, exit_code=0, timeout_s=240):
+    def finish(self, exit_code=0, timeout_s=_GIVE_UP_S):
         assert self.popen.wait(timeout_s) == exit_code, (
             f"exit code {self.popen.returncode}\n{self.stdout}\n{self.stderr}"
         )

@@ -78,7 +78,7 @@ class MLflowServer:
             self._process = subprocess.Popen(
                 [*self._inside, *command], env=env, stdout=log, stderr=log, cwd=self._store.parent
             )
-        wait_until(self._answers, "the MLflow server", timeout_s=180)
+        wait_until(self._answers, "the MLflow server")
         return self
 
     @property

@@ -1,7 +1,7 @@
 import time
 
 
-def wait_until(condition, what, timeout_s=90):
+def wait_until(condition, what, timeout_s=180):
     """Return the condition's first true value. The limit is generous: it only ends a test that has failed."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
