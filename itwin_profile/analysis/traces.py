@@ -78,6 +78,7 @@ class Trace:
     @property
     def skipped_s(self) -> float:
         """How much of the call's start the warm-up leaves out of the mean utilisation."""
+        # Not the stream's `min_after_warmup_s`, which only keeps an older recording's points as they were delivered.
         return skipped_s(self.stream.start.settings.warmup_time, self.duration_s)
 
     @property

@@ -68,7 +68,7 @@ class Reading:
 
 @dataclass
 class Status:
-    """The sensors that are read once per interval."""
+    """The sensors that are read once a second, or once per interval if that is shorter."""
 
     average_power_W: float | None = None
     memory_used_MiB: float | None = None

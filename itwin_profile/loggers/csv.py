@@ -13,7 +13,8 @@ from itwin_profile.loggers.entries import Metrics
 class CSVLogger(Logger):
     """Appends to `savedir`/rank-<n>/metrics.csv, with a column per metric. Other kinds of item are dropped.
 
-    Samples go to a folder of their own, gpu-rank-<n>, so that each file has one writer.
+    Samples go to a folder of their own, gpu-rank-<n>, so that each file has one writer. The Lightning callback
+    uses it beside Lightning's own `CSVLogger`, and `loggers` does not export it.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """The one table of metrics: each one's column, key and unit, and how it reduces over time and over GPUs.
 
-To add one, give it a field in `backends.base.Status`, a column in `samples.Row`, and a line here.
+To add one, give it a field in `backends.base.Status`, a column in `samples.Row`, and a line at the end here,
+since `export` writes its columns in this order.
 """
 
 import math

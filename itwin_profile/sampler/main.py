@@ -77,7 +77,7 @@ def profile_gpu_utilization(
     """Measure the parent process's GPU until `stop_flag.value` is true, or the parent is gone.
 
     It can be the target of your own `Process`. `GPUMonitor` gives it a `link`, the channel over which the
-    settings, loggers and phases then come.
+    settings, loggers and phases then come. The released default of 2 s applies only without a link.
     """
     from itwin_profile.sampler.recorder import Recorder
 
