@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.support.jobs import CLI, ON_GPU, PLAIN, RANKS, WATTS, check_one_job
+from tests.support.jobs import CLI, JOB_S, ON_GPU, PLAIN, RANKS, WATTS, check_one_job
 from tests.support.lab import PROGRAMS, nvidia_uuid
 from tests.support.programs import free_port, require_program
 from tests.support.waiting import wait_until
@@ -54,7 +54,7 @@ def test_a_shell_script_around_helpers_and_torchrun(lab, tracker):
     ("words", "gpus"),
     [
         (["python", RANKS, "alone"], [0]),
-        (["--", "bash", "-c", f"python {PLAIN} 3; true"], [0]),
+        (["--", "bash", "-c", f"python {PLAIN} {JOB_S}; true"], [0]),
         (["--", "accelerate", "launch", "--cpu", "--num_processes", 1, RANKS, "accelerate"], [0]),
         ([RANKS, "spawn"], [0, 1]),
         (["--", "python", RANKS, "spawn"], [0, 1]),
@@ -82,7 +82,9 @@ def test_pods_that_set_rank_and_spawn(lab, tracker):
 
 def test_one_torchrun_on_each_node(lab, tracker):
     words = [*torchrun(1).split(), "--nnodes", 2, "--node-rank"]
-    for node in [lab.spawn(*CLI, "run", "--", *words, node, PLAIN, 3, CUDA_VISIBLE_DEVICES=node) for node in range(2)]:
+    for node in [
+        lab.spawn(*CLI, "run", "--", *words, node, PLAIN, JOB_S, CUDA_VISIBLE_DEVICES=node) for node in range(2)
+    ]:
         node.finish()
     check_one_job(lab, tracker, [0, 1])
 
@@ -90,7 +92,7 @@ def test_one_torchrun_on_each_node(lab, tracker):
 @pytest.mark.parametrize("launcher", [["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe"], ["mpiexec.hydra"]])
 def test_mpi(lab, tracker, launcher):
     require_program(launcher[0])
-    lab.cli("run", "--", *launcher, "-n", 2, "python", PLAIN, 3)
+    lab.cli("run", "--", *launcher, "-n", 2, "python", PLAIN, JOB_S)
     check_one_job(lab, tracker, [0, 1])
 
 
@@ -123,7 +125,7 @@ def test_a_program_that_we_cannot_enter_gets_its_own_gpu(lab, server):
 
 
 def test_with_no_process_listed_the_visible_gpus_are_measured(lab, tracker):
-    lab.cli("run", "--", "sleep", 8, CUDA_VISIBLE_DEVICES="1,3")
+    lab.cli("run", "--", "sleep", JOB_S, CUDA_VISIBLE_DEVICES="1,3")
     summary = lab.summary()
     assert [gpu.uuid for gpu in summary.gpus] == [nvidia_uuid(1), nvidia_uuid(3)]
     assert tracker.job().data.metrics["job_gpu_energy_J"] == pytest.approx(900 * summary.duration_s, rel=0.02)
@@ -167,7 +169,7 @@ def test_a_signal_arrives_once(lab, is_for_the_group):
 def test_a_killed_command_ends_as_killed_with_its_total(lab, tracker, number, status):
     process = lab.spawn(*CLI, "run", "--", "python", PLAIN, 100)
     process.wait_to_be_told("training_0")
-    wait_until(lambda: lab.recorded_s() > 2, "some samples")
+    wait_until(lambda: lab.recorded_s() >= JOB_S, "some samples")
     process.popen.send_signal(number)
     process.finish(-number)
     wait_until(lambda: not lab.processes(), "every process to end")

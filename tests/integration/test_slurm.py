@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import PLAIN, RANKS, WATTS, check_one_job
+from tests.support.jobs import JOB_S, PLAIN, RANKS, WATTS, check_one_job
 from tests.support.programs import require_program
 from tests.support.slurm import Slurm
 from tests.support.trackers import MLflowServer, Tracker
@@ -65,7 +65,7 @@ def batch(lab, cluster, request):
 
 
 def test_srun_on_two_nodes(lab, batch):
-    batch.run(f"srun {RUN} {PLAIN} 3", "--nodes=2", "--ntasks-per-node=2")
+    batch.run(f"srun {RUN} {PLAIN} {JOB_S}", "--nodes=2", "--ntasks-per-node=2")
     assert check_one_job(lab, batch.tracker, [0, 1, 2, 3]).complete
 
 
@@ -77,6 +77,7 @@ def test_srun_on_two_nodes(lab, batch):
 def test_a_cancelled_job_is_killed_with_its_total(lab, batch, words):
     job = batch.submit(f"srun {RUN} {words}", "--nodes=2")
     batch.wait_for_training(2)
+    wait_until(lambda: lab.recorded_s() >= JOB_S, "some samples")
     batch.slurm.ask("scancel", job)
     batch.slurm.wait_for_jobs()
     check_one_job(lab, batch.tracker, [0, 2], "KILLED")

@@ -1,4 +1,4 @@
-"""Measures a second from an unusual place: called_from.py PLACE"""
+"""Measures three seconds from an unusual place: called_from.py PLACE"""
 
 import multiprocessing
 import sys
@@ -12,7 +12,7 @@ from itwin_profile import GPUMonitor
 
 def train():
     with GPUMonitor(FileLogger()):
-        time.sleep(1)
+        time.sleep(3)
 
 
 def run(worker):
@@ -28,8 +28,8 @@ match sys.argv[1]:
     case "thread that ends first":
         monitor = GPUMonitor(FileLogger())
         run(threading.Thread(target=monitor.start))
-        time.sleep(1)
+        time.sleep(3)
         monitor.stop()
     case "never stopped":
         GPUMonitor(FileLogger()).start()
-        time.sleep(1)
+        time.sleep(3)
