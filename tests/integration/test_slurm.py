@@ -50,7 +50,7 @@ class Batch:
         return output
 
     def wait_for_training(self, ranks):
-        wait_until(lambda: self._lab.recorded_s() > 3 and len(self._lab.summary().gpus) == ranks, "training")
+        wait_until(lambda: self._lab.recorded_s() >= JOB_S and len(self._lab.summary().gpus) == ranks, "training")
 
 
 @pytest.fixture
@@ -77,7 +77,6 @@ def test_srun_on_two_nodes(lab, batch):
 def test_a_cancelled_job_is_killed_with_its_total(lab, batch, words):
     job = batch.submit(f"srun {RUN} {words}", "--nodes=2")
     batch.wait_for_training(2)
-    wait_until(lambda: lab.recorded_s() >= JOB_S, "some samples")
     batch.slurm.ask("scancel", job)
     batch.slurm.wait_for_jobs()
     check_one_job(lab, batch.tracker, [0, 2], "KILLED")
