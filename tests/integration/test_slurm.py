@@ -86,7 +86,7 @@ def test_a_cancelled_job_is_killed_with_its_total(lab, batch, words):
 @pytest.mark.schedulers
 def test_a_cancelled_job_reaches_a_local_store(lab, batch, store):
     job = batch.submit(f"exec {RUN} {PLAIN} 200")
-    wait_until(lambda: lab.recorded_s() > 3, "training")
+    batch.wait_for_training(1)
     batch.slurm.ask("scancel", job)
     batch.slurm.wait_for_jobs()
     check_one_job(lab, store, [0], "KILLED")
@@ -110,7 +110,7 @@ def test_a_rank_that_fails_takes_the_others_with_it(lab, batch):
 
 @pytest.mark.schedulers
 def test_a_requeued_job_is_one_and_complete(lab, batch):
-    job = batch.submit(f"srun {RUN} {PLAIN} $((SLURM_RESTART_COUNT ? 3 : 200))", "--nodes=2", "--requeue")
+    job = batch.submit(f"srun {RUN} {PLAIN} $((SLURM_RESTART_COUNT ? {JOB_S} : 200))", "--nodes=2", "--requeue")
     batch.wait_for_training(2)
     batch.slurm.ask("scontrol", "requeue", job)
     wait_until(lambda: batch.slurm.ask("squeue", "--noheader", "--format=%T") == "PENDING", "the requeue")
@@ -132,11 +132,14 @@ def test_an_offline_array_and_sync_all(lab, batch):
     ("script", "gpus"),
     [
         (f"srun {RUN} {RANKS} spawn", [0, 1, 2, 3]),
-        (f"itwin-profile run -- srun ./on-node python {PLAIN} 3", [0, 2]),
-        (f"mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo --bind-to none {RUN} {PLAIN} 3", [0, 2]),
+        (f"itwin-profile run -- srun ./on-node python {PLAIN} {JOB_S}", [0, 2]),
+        (
+            f"mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo --bind-to none {RUN} {PLAIN} {JOB_S}",
+            [0, 2],
+        ),
         (
             "for node in 0 1; do srun -N1 -n1 -r$node ./on-node torchrun --nnodes 2 --node-rank $node "
-            f"--master-addr n1 --no-python itwin-profile run {PLAIN} 3 & done; wait",
+            f"--master-addr n1 --no-python itwin-profile run {PLAIN} {JOB_S} & done; wait",
             [0, 2],
         ),
         (
@@ -168,7 +171,7 @@ def test_two_steps_of_several_nodes_at_once(lab, batch):
 
 @pytest.mark.schedulers
 def test_one_process_in_an_interactive_shell(lab, batch):
-    typed = lab.write("typed", f"{RUN} {PLAIN} 2; exit\n")
+    typed = lab.write("typed", f"{RUN} {PLAIN} {JOB_S}; exit\n")
     command = "srun --ntasks=4 --nodes=1 --pty bash --norc"
     lab.spawn(*batch.slurm.inside(lab.folder), "sh", "-c", f"script -qec '{command}' /dev/null < {typed}").finish()
     check_one_job(lab, batch.tracker, [0])
