@@ -9,6 +9,7 @@ from functools import partial
 from itwin_profile.backends.demo import FILE_VARIABLE, SENSORS
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.common.threads import Thread, sleep
+from itwin_profile.monitor.garbage_collection import CollectionTimer
 from itwin_profile.monitor.stack_sampler import StackSampler
 
 _IDLE_W, _BUSY_W = 80.0, 400.0
@@ -25,7 +26,7 @@ def start_demo_load(training_thread: int, is_over: Callable[[], bool]) -> None:
 
 def _drive(descriptor: int, training_thread: int, is_over: Callable[[], bool]) -> None:
     updated_at = looked_at = time.monotonic()
-    stacks, busy_s, energy_J = StackSampler(training_thread, looked_at), 0.0, 0.0
+    stacks, busy_s, energy_J = StackSampler(training_thread, looked_at, CollectionTimer()), 0.0, 0.0
     recent: deque[tuple[float, float]] = deque(maxlen=10)  # As on a real card, the power is a mean of a second.
     while not is_over():
         sleep(_LOOK_PERIOD_S)

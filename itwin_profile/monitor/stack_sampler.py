@@ -3,10 +3,10 @@
 import math
 import random
 import time
-from collections import deque
 from contextlib import nullcontext
 
 from itwin_profile.common.threads import stack_of
+from itwin_profile.monitor.garbage_collection import CollectionTimer
 from itwin_profile.monitor.locations import Frame, classify
 from itwin_profile.monitor.switching import on_time
 from itwin_profile.recording.profile import DENSE_SAMPLE_PERIOD_S, GARBAGE_COLLECTION, CodeLocation
@@ -28,15 +28,14 @@ def sample_period_s(age_s: float, is_dense: bool) -> float:
 class StackSampler:
     """Samples one thread's stack when `due`, and names the location of each sample."""
 
-    def __init__(self, thread_id: int, origin: float) -> None:
+    def __init__(self, thread_id: int, origin: float, collections: CollectionTimer) -> None:
         self._thread_id = thread_id
+        self._collections = collections
         self._origin = self._sampled_at = self._slot_end = self.due = origin
         self.is_dense = False  # The sampler asks for this while it cannot tell the lines of a step apart.
         self.has_seen_spawn = False  # whether the thread has waited for ranks that it started
         self._random = random.Random()  # Not the global one, whose sequence the user may have seeded.
         self._held_up_share = 0.0  # a moving average
-        self._collecting_since = math.inf
-        self._collections: deque[tuple[float, float]] = deque(maxlen=1000)
         self._new_sources: dict[str, str] = {}
         self._samples: list[StackSample] = []
         self._sites: dict[tuple[int, ...], tuple[CodeLocation, list[Frame]]] = {}
@@ -55,15 +54,6 @@ class StackSampler:
         self._sampled_at, self._slot_end = now, slot_start + period_s
         self.due = slot_start + self._random.uniform(0, period_s)
 
-    def note_collection(self, phase: str, details: object) -> None:
-        """For `gc.callbacks`. No stack can be sampled during a collection, so long ones are timed."""
-        if phase == "start":
-            self._collecting_since = time.monotonic()
-            return
-        if (now := time.monotonic()) - self._collecting_since > _MIN_COLLECTION_S:
-            self._collections.append((self._collecting_since, now))
-        self._collecting_since = math.inf
-
     def take_sources(self) -> dict[str, str]:
         """The text of each line that has been seen since the last call."""
         sources, self._new_sources = self._new_sources, {}
@@ -72,9 +62,8 @@ class StackSampler:
     def _sample_collections(self, after: CodeLocation, now: float) -> float:
         """Add the samples that the collections since the last one have held up. Returns their seconds."""
         site, total_s = CodeLocation("host", GARBAGE_COLLECTION, after.inside or after.location), 0.0
-        spans = dict(self._collections.popleft() for _ in range(len(self._collections)))
-        spans.setdefault(self._collecting_since, now)  # This thread often runs just before the last callback does.
-        for start, end in ((max(start, self._sampled_at), min(end, now)) for start, end in spans.items()):
+        for start, end in self._collections.take(now):
+            start, end = max(start, self._sampled_at), min(end, now)
             if end - start <= _MIN_COLLECTION_S:
                 continue
             count = min(math.ceil((end - start) / DENSE_SAMPLE_PERIOD_S), 100)
@@ -94,7 +83,7 @@ class StackSampler:
     def site(self) -> CodeLocation | None:
         """Where the thread is now. None if it has ended."""
         stack = stack_of(self._thread_id, _MAX_DEPTH)
-        if not (stack := stack[1:] if stack and stack[0].f_code is self.note_collection.__code__ else stack):
+        if not stack:
             return None
         # Hashing a code object, or asking for its line, is slow.
         key = tuple([number for each in stack for number in (id(each.f_code), each.f_lasti)])

@@ -3,7 +3,6 @@
 The training thread only ever waits for this one, and only for a bounded time.
 """
 
-import gc
 import itertools
 import math
 import os
@@ -24,6 +23,7 @@ from itwin_profile.loggers.entries import Entry
 from itwin_profile.loggers.mlflow.client import credentials
 from itwin_profile.monitor import auto_steps
 from itwin_profile.monitor.cuda_events import CudaTimer
+from itwin_profile.monitor.garbage_collection import CollectionTimer
 from itwin_profile.monitor.loader_workers import WorkerSamples
 from itwin_profile.monitor.locations import describe_failure
 from itwin_profile.monitor.phases import PhaseTracker
@@ -94,6 +94,7 @@ class Supervisor:
         self.done: Done | None = None
         self._phases = PhaseTracker(settings.auto_steps, CudaTimer() if settings.cuda_events else None)
         self._workers = WorkerSamples()
+        self._collections = CollectionTimer()
         self._torch_devices = TorchDevices()
         self._attached: dict[str, Attach] = {}
         self._relays: dict[str, list[Callable[[Entry], None]]] = {}
@@ -127,9 +128,9 @@ class Supervisor:
             self._is_ready.wait(self._settings.start_timeout)
         finally:
             self.begin = Begin(time.monotonic(), time.time())
-            self._stacks = StackSampler(training_thread, self.begin.at)
+            self._stacks = StackSampler(training_thread, self.begin.at, self._collections)
             if self._settings.idle_causes:
-                gc.callbacks.append(self._stacks.note_collection)
+                self._collections.start()
             self._has_begun.set()
 
     def attach(self, message: Attach, relay: Callable[[Entry], None] | None = None) -> None:
@@ -158,8 +159,7 @@ class Supervisor:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         self._failure = describe_failure(error) if outcome == "raised" else None
         self._phases.close()
-        with suppress(ValueError, AttributeError):  # It was never added.
-            gc.callbacks.remove(self._stacks.note_collection)
+        self._collections.stop()
         self._is_ending.set()
         self._wake.set()
         try:
