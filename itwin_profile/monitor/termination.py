@@ -6,6 +6,7 @@ Slurm kills all that is left of a step, the sampler included, as soon as the tas
 import faulthandler
 import os
 import signal
+import threading
 from collections.abc import Callable
 from multiprocessing.util import Finalize
 
@@ -13,6 +14,7 @@ from itwin_profile.common.threads import Event, Thread, call_within, sleep, unpa
 
 MAX_DELAY_S = 20.0  # Slurm's own limit, KillWait, is 30 s by default.
 _is_held = False
+_forking = threading.local()  # `must_unblock` while this thread forks
 
 
 def hold_sigterm(before_dying: Callable[[], None]) -> None:
@@ -37,11 +39,25 @@ def hold_sigterm(before_dying: Callable[[], None]) -> None:
     _is_held = True
 
 
+def _block_for_fork() -> None:
+    """A child has our handler and our pipe until `_release_in_child`. A SIGTERM for it must wait until then."""
+    _forking.must_unblock = False
+    if _is_held:
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        _forking.must_unblock = signal.SIGTERM not in blocked_before
+
+
+def _unblock_after_fork() -> None:
+    if _forking.must_unblock:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
 def _release_in_child() -> None:
     global _is_held
     if _is_held and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         faulthandler.unregister(signal.SIGTERM)
     _is_held = False
+    _unblock_after_fork()
 
 
-os.register_at_fork(after_in_child=_release_in_child)
+os.register_at_fork(before=_block_for_fork, after_in_parent=_unblock_after_fork, after_in_child=_release_in_child)

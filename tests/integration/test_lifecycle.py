@@ -226,3 +226,12 @@ def test_training_ends_well_with_no_threads_or_a_savedir_that_hangs(lab, lacking
     result = lab.run_program("lifecycle/no_resources.py", lacking, PYTHONPATH=path)
     assert result.stdout.endswith("trained\n")
     assert "itwin-profile: " in result.stderr and "Traceback" not in result.stderr
+
+
+def test_an_exception_from_a_signal_handler_is_never_lost(lab):
+    assert lab.run_program("lifecycle/raises_in_a_handler.py").told == {"lost": 0}
+
+
+def test_under_slurm_terminating_a_fresh_fork_ends_only_that_child(lab):
+    told = lab.run_program("lifecycle/terminates_fresh_forks.py", SLURM_JOB_ID=7).told
+    assert told == {"exit_codes": [-signal.SIGTERM], "blocked": []}
