@@ -13,13 +13,15 @@ from itwin_profile.delivery.progress import DeliveryProgress, find_progress, new
 from itwin_profile.delivery.series import SeriesOffset
 from itwin_profile.loggers.base import Logger
 from itwin_profile.loggers.entries import Artifact, Entry, Metrics, Params, Tags, with_prefix
-from itwin_profile.loggers.mlflow.client import connect
-from itwin_profile.loggers.mlflow.runs import RunNotThereYetError, RunTree
+from itwin_profile.loggers.mlflow.client import Run, connect
+from itwin_profile.loggers.mlflow.runs import MADE_TAG, RunNotThereYetError, RunTree
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.layout import stream_ids
 
 TRACKER = "MLflow"  # its name among the destinations
 _UPLOADED_TAG = "itwin_profile.uploaded."
+_PARAM_TAG = "itwin_profile."  # before the name of a param of ours, in a run that the user made
+_ITWINAI_WORKER_PARAM = "distributed_strategy"  # which itwinai's trainer logs before it trains
 
 
 class Exporter(Protocol):
@@ -55,7 +57,7 @@ class MLflowExporter:
             reached, is_whole = progress.reached.after(batch), self._cursor.is_at_end
             progress = replace(progress, position=position, reached=reached, is_whole=is_whole)
             job.write([entry for entry in batch if isinstance(entry, Tags) and entry.on_job_too])
-            worker.write([*(self._adapt(entry, progress.users_tags) for entry in batch), progress.to_tag()])
+            worker.write([*(self._adapt(entry, worker.run, progress.users_tags) for entry in batch), progress.to_tag()])
             self.exported_entries += len(batch)
         if self._cursor.is_at_end and not progress.is_whole:
             worker.write([(progress := replace(progress, is_whole=True)).to_tag()])
@@ -65,7 +67,9 @@ class MLflowExporter:
         assert self.runs is not None
         self.runs.end(outcome, time.time())
 
-    def _adapt(self, entry: Entry, users_tags: Collection[str]) -> Entry:
+    def _adapt(self, entry: Entry, run: Run, users_tags: Collection[str]) -> Entry:
+        if isinstance(entry, Params) and self._cursor.start.kind == "measurement" and not _takes_our_params(run):
+            return Tags({_PARAM_TAG + key: value for key, value in entry.values.items()})
         if isinstance(entry, Tags):
             return Tags({key: value for key, value in entry.values.items() if key not in users_tags})
         return with_prefix(entry, self._cursor.start.settings.metric_prefix)
@@ -85,6 +89,14 @@ class MLflowExporter:
         if not progress.is_whole:
             self._cursor.advance(progress.position, has_ended)
         return progress
+
+
+def _takes_our_params(run: Run) -> bool:
+    """MLflow cannot change a param, so one of ours would make the script fail where it logs the same name.
+
+    itwinai's trainer has logged its own by now, and its report needs ours beside them.
+    """
+    return MADE_TAG in run.tags or _ITWINAI_WORKER_PARAM in run.params
 
 
 class ArtifactExporter:

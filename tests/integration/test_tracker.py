@@ -45,14 +45,17 @@ def test_calls_write_into_the_active_run_continue_its_series_and_leave_its_statu
     assert [told["at_return"], run.data.metrics["job_gpu_energy_J"]] == pytest.approx(
         [sum(told["energies"])] * 2, abs=0.01
     )
-    assert run.data.params == {
-        "probing_interval": "1",
-        "strategy": "non-distributed",
-        "global_rank": "0",
-        "global_world_size": "1",
-    }
+    assert run.data.params == {}
+    assert run.data.tags["itwin_profile.strategy"] == "non-distributed"
     assert {"host", "gpu_name", "gpu_uuid", "gpu_driver", "slurm_job_id", "gpu_energy_method"} <= set(run.data.tags)
     assert lab.summary().job_id == run.info.run_id
+
+
+def test_a_script_can_log_params_of_our_names_after_our_first_delivery(lab, store):
+    lab.gpus(watts=[200])
+    lab.run_program("tracker/logs_our_param_names.py", **PATIENT)
+    (run,) = store.runs()
+    assert run.data.params == dict.fromkeys(["strategy", "global_rank", "global_world_size", "probing_interval"], "own")
 
 
 def test_a_server_that_is_down_for_30_s_gets_every_point_once(lab, empty_store):
