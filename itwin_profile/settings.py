@@ -141,7 +141,7 @@ class Settings:
     prometheus_timeout: float = _setting(10.0, _number(0.1), "The longest wait for Prometheus, in seconds.")
     metric_prefix: str | None = _setting(None, _prefix, "A prefix for our metrics' keys, such as system/.")
     auto_steps: bool = _setting(True, parse_bool, "Count the steps of torch's optimisers, until step() is called.")
-    cuda_events: bool = _setting(False, parse_bool, "Time steps, phases and loading on the GPU, with CUDA events.")
+    cuda_events: bool = _setting(True, parse_bool, "Time steps, phases and loading on the GPU, with CUDA events.")
     peak_tflops: float | None = _setting(None, _number(0.001), "One GPU's peak in TFLOP/s, for MFU.")
     gpu_hour_price: float | None = _setting(None, _number(0), "The price of one GPU for an hour, in your currency.")
     carbon_region: str | None = _setting(None, _region, "A country, whose mean carbon intensity is used.")

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from itwin_profile.analysis.advice import MIN_SHARE, finding, judged_span, matters, speedup_without, whose
-from itwin_profile.analysis.idle import LocationTime, rank_causes
+from itwin_profile.analysis.idle import LocationTime, rank_causes, total_idle_s
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding, ratio, weighted_mean
 from itwin_profile.analysis.steady import idle_share
@@ -22,6 +22,7 @@ from itwin_profile.recording.profile import (
     COMPILATION,
     DATA_LOADING,
     GARBAGE_COLLECTION,
+    GRADIENT_HOOK,
     START_UP,
     CodeLocation,
     Sites,
@@ -96,7 +97,7 @@ def diagnose(rank: RankData, waits_for_others: bool) -> Iterator[Finding]:
     if (share := idle_share(rank)) is None:
         return
     found = [*_input(rank), *_checkpoints(rank), *_recompiling(rank), *_collections(rank)]
-    if any(trace.integral("utilization_percent")[0] for trace in rank.gpus):  # Else it is `unused_gpu`.
+    if rank.uses_gpu:  # Else it is `unused_gpu`.
         found += [*_host(rank), *(() if waits_for_others else _launches(rank))]
         rest_s = share * (rank.judged_s - _unmeasured_s(rank)) - sum(each.seconds or 0 for each in found)
         if not waits_for_others and matters(rest_s, rank.judged_s, _MIN_UNEXPLAINED_SHARE):
@@ -114,7 +115,9 @@ def _quote(rank: RankData, location: str) -> str:
 
 
 def _input(rank: RankData) -> Iterator[Finding]:
-    timed_s = sum(each.record.gpu_times.loading_s for each in rank.judged if each.record.gpu_times)
+    # Where the events missed part of the loading, such as the start of workers, they still give a least time.
+    timed_s = sum(stages.record.gpu_times.loading_s for stages in rank.judged if stages.record.gpu_times)
+    timed_s = min(timed_s, sum(line.idle_s for line in rank.judged_lines))
     if not (idle := _Idleness(rank, lambda site: site.cause == DATA_LOADING, timed_s)).matters():
         return
     evidence, loader = idle.evidence("during data loading"), rank.judged[-1].record.loader
@@ -200,6 +203,9 @@ def _host(rank: RankData) -> Iterator[Finding]:
     evidence = idle.evidence("during logging" if worst.cause == "logging" else f"while the host ran {worst.cause}")
     if worst.cause == "logging":
         yield idle.finding("host_bound", evidence, "Log less often, or from a background thread.")
+    elif worst.cause == GRADIENT_HOOK:
+        advice = "Make that hook cheaper, or run it less often. The backward pass launches nothing while it runs."
+        yield idle.finding("host_bound", evidence, advice)
     elif not worst.has_known_cause and _LOADER_NAME.search(worst.cause):
         advice = "Prepare the next batch while the GPU works: in a DataLoader with workers, or on a background thread."
         yield idle.finding("host_bound", evidence, advice)
@@ -250,39 +256,40 @@ def _unexplained(rank: RankData, seconds: float, named: set[str | None]) -> Find
     if suspects:
         listed = ", ".join(f"{each.cause} ({_quote(rank, each.location)})" for each in suspects)
         evidence += f" The training thread spent most time in {listed}."
-        advice = "Try those lines one at a time, set cuda_events, or trace some steps with torch.profiler."
+        advice = "Try those lines one at a time, or trace some steps with torch.profiler."
     return finding("unexplained_idle", rank.rank, evidence, advice, seconds, ratio(rank.idle_power_W, 1, seconds))
 
 
 def _startup(rank: RankData) -> Iterator[Finding]:
     """Every job imports its libraries, so that alone must take very long."""
-    for stages in (each for each in rank.stages[:1] if each.startup_s is not None):
-        sites, duration_s = stages.startup_sites, rank.duration_s
-        own = {site: totals for site, totals in sites.items() if site.cause != START_UP}
-        if (_idle_s(own) >= _MIN_STAGE_S or _idle_s(sites) >= _MIN_IMPORTS_S) and _idle_s(
-            sites
-        ) >= _MIN_STAGE_SHARE * duration_s:
-            sites = own if _idle_s(own) >= _MIN_STAGE_S else sites
-            advice = {
-                COMPILATION: "Keep the compiler's cache between jobs: set TORCHINDUCTOR_CACHE_DIR to a lasting folder.",
-                START_UP: "Install the environment on a local disk or in an image, where imports are fast.",
-            }.get(
-                _longest(sites).cause,
-                "Do that work once, ahead of the job or on a machine with no GPU, and load its result.",
-            )
-            yield _stage_finding(rank, "slow_startup", "before the first step", stages.startup_sites, sites, advice)
+    stages = rank.stages[0]
+    sites = stages.startup_sites
+    if stages.startup_s is None or total_idle_s(sites) < _MIN_STAGE_SHARE * rank.duration_s:
+        return
+    blamed = {site: totals for site, totals in sites.items() if site.cause != START_UP}
+    if total_idle_s(blamed) < _MIN_STAGE_S:
+        if total_idle_s(sites) < _MIN_IMPORTS_S:
+            return
+        blamed = sites
+    advice = {
+        COMPILATION: "Keep the compiler's cache between jobs: set TORCHINDUCTOR_CACHE_DIR to a lasting folder.",
+        START_UP: "Install the environment on a local disk or in an image, where imports are fast.",
+    }.get(
+        _longest(blamed).cause, "Do that work once, ahead of the job or on a machine with no GPU, and load its result."
+    )
+    yield _stage_finding(rank, "slow_startup", "before the first step", sites, blamed, advice)
 
 
 def _tail(rank: RankData) -> Iterator[Finding]:
     sites = rank.stages[-1].tail_sites
-    if _idle_s(sites) >= max(_MIN_STAGE_S, _MIN_STAGE_SHARE * rank.duration_s):
+    if total_idle_s(sites) >= max(_MIN_STAGE_S, _MIN_STAGE_SHARE * rank.duration_s):
         kind = {CHECKPOINTING: "checkpoint_bound", DATA_LOADING: "input_bound"}.get(_longest(sites).cause, "host_bound")
         advice = "Speed that work up, or do it after the job has given its GPUs back."
         yield _stage_finding(rank, kind, "after the last step", sites, sites, advice)
 
 
 def _stage_finding(rank: RankData, kind: str, when: str, sites: Sites, blamed: Sites, advice: str) -> Finding:
-    seconds, site = _idle_s(sites), _longest(blamed)
+    seconds, site = total_idle_s(sites), _longest(blamed)
     line = site.inside or site.location
     evidence = (
         f"{whose(rank)} sat idle for {format_duration(seconds)} {when}, which is {seconds / rank.duration_s:.0%} "
@@ -290,10 +297,6 @@ def _stage_finding(rank: RankData, kind: str, when: str, sites: Sites, blamed: S
     )
     found = finding(kind, rank.rank, evidence, advice, seconds, ratio(rank.idle_power_W, 1, seconds))
     return replace(found, location=line, source=rank.sources.get(line) or None)
-
-
-def _idle_s(sites: Sites) -> float:
-    return sum(totals.idle_s + totals.mixed_idle_s for totals in sites.values())
 
 
 def _longest(sites: Sites) -> CodeLocation:

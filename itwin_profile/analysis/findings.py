@@ -177,9 +177,11 @@ def _stalls(rank: RankData) -> Iterator[Finding]:
 
 
 def _idle_own_gpu(rank: RankData, others: list[Finding]) -> Iterator[Finding]:
+    if rank.uses_gpu or rank.has_not_trained:
+        return
     for trace in rank.gpus:
-        busy, seen_s = trace.integral("utilization_percent")
-        if seen_s >= _MIN_RUN_S and busy == 0:
+        seen_s = trace.integral("utilization_percent")[1]
+        if seen_s >= _MIN_RUN_S:
             evidence = f"{whose(rank)} ({trace.device['uuid']}) did no work at all."
             advice = "Check that the model and the batches are moved to the GPU."
             rest_s = max(seen_s - sum(each.seconds or 0 for each in others), 0.0)
@@ -193,7 +195,7 @@ def _unused_gpus(ranks: list[RankData]) -> Iterator[Finding]:
     taken |= {event["uuid"] for event in sightings if not event["idle"]}
     unused = {event["uuid"]: event["power_W"] for event in sightings if event["uuid"] not in taken}
     duration_s = max((rank.duration_s for rank in ranks), default=0.0)
-    if unused and duration_s >= _MIN_RUN_S:
+    if unused and duration_s >= _MIN_RUN_S and not all(rank.has_not_trained for rank in ranks):
         names = ", ".join(list(unused)[:4]) + (", ..." if len(unused) > 4 else "")
         evidence = f"{len(unused)} GPU(s) that the job can see stayed idle, and are not in its totals: {names}."
         advice = "Start one rank per GPU, or ask for fewer GPUs."

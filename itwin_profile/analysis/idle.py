@@ -9,8 +9,16 @@ import numpy as np
 from itwin_profile.analysis.excerpts import Estimate, PowerScale, estimate_idle_shares, excerpts_after
 from itwin_profile.analysis.results import Cause
 from itwin_profile.analysis.traces import Array, Call, grouped
-from itwin_profile.recording.profile import GARBAGE_COLLECTION, START_UP, TOP_LEVEL, CodeLocation, LocationTotals, Sites
-from itwin_profile.recording.steps import FIRST_STEPS, StepRecord
+from itwin_profile.recording.profile import (
+    DATA_LOADING,
+    GARBAGE_COLLECTION,
+    START_UP,
+    TOP_LEVEL,
+    CodeLocation,
+    LocationTotals,
+    Sites,
+)
+from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes, StepRecord
 
 # How likely an activity is to leave the GPU idle. It decides only what the sensors cannot.
 _PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "compute": 0.2}
@@ -45,7 +53,9 @@ class Attribution:
     """Idle windows count for their lines. The idle time of partly idle windows is estimated, with a range."""
 
     def __init__(self, call: Call, sites: Sites) -> None:
-        self._sites, self._mixed_idle_s = sites, sum(totals.mixed_idle_s for totals in sites.values())
+        self._sites = _with_timed_loading(sites, StepRecord.from_profile(call.stream.profile).gpu_times)
+        certain_s = sum(totals.idle_s for totals in self._sites.values())
+        self._mixed_idle_s = max(total_idle_s(sites) - certain_s, 0.0)
         self.lines = self._attribute(call) if sites else []
 
     def least_idle_s(self, matches: Callable[[CodeLocation], bool]) -> float:
@@ -80,6 +90,32 @@ class Attribution:
             bounds_s = (totals.idle_s + min(least_s, estimate_s), totals.idle_s + max(most_s, estimate_s))
             lines.append(LocationTime(site, totals.seconds, totals.idle_s + estimate_s, estimate_s, *bounds_s))
         return lines
+
+
+def total_idle_s(sites: Sites) -> float:
+    """All the idle time that the sensor saw at these lines."""
+    return sum(totals.idle_s + totals.mixed_idle_s for totals in sites.values())
+
+
+def _with_timed_loading(sites: Sites, gpu_times: GPUTimes | None) -> Sites:
+    """CUDA events make the idle time of data loading certain, where they timed nearly all of that loading.
+
+    They see one stream, and not what runs between them. So they cannot find more idle time than the sensor did.
+    """
+    loading = {site: totals for site, totals in sites.items() if site.cause == DATA_LOADING}
+    mixed_s = sum(totals.mixed_s for totals in loading.values())
+    sampled_s = sum(totals.seconds for totals in loading.values())
+    if gpu_times is None or not gpu_times.fetching_s or not mixed_s:
+        return sites
+    if sampled_s > gpu_times.fetching_s + 2 * _sampling_error_s(gpu_times.fetching_s):
+        return sites
+    unplaced_s = gpu_times.loading_s - sum(totals.idle_s for totals in loading.values())
+    unplaced_s = min(max(unplaced_s, 0.0), sum(totals.mixed_idle_s for totals in sites.values()))
+    timed = dict(sites)
+    for site, totals in loading.items():
+        idle_s = totals.idle_s + unplaced_s * totals.mixed_s / mixed_s
+        timed[site] = LocationTotals(seconds=max(totals.seconds, idle_s), idle_s=idle_s)
+    return timed
 
 
 class _Bounds(NamedTuple):

@@ -77,6 +77,16 @@ class RankData:
         stream = self.calls[-1].stream
         return "raised" in (stream.outcome, (stream.last("command") or {}).get("outcome"))
 
+    @property
+    def has_not_trained(self) -> bool:
+        """Whether it made no step, and has not ended well either."""
+        return not self.count("steps") and (self.has_failed or not self.calls[-1].is_complete)
+
+    @cached_property
+    def uses_gpu(self) -> bool:
+        """Whether it holds memory on a GPU, or one read as busy. Small kernels can round to 0% utilisation."""
+        return any(trace.device.get("confirmed") or trace.integral("utilization_percent")[0] for trace in self.gpus)
+
     @cached_property
     def replaced(self) -> list[Call]:
         """The calls that did not end well, and after which a new process took over."""

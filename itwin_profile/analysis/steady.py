@@ -32,13 +32,14 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
     )
     usages = [usage for each in stages for usage in _usages(each).values()]
     bins, gpu_bins = _merge([each.record.step_bins for each in stages]), _gpu_bins(stages)
+    step_bins = gpu_bins if _are_timed(stages) else bins  # A host that runs ahead knows only how long launches take.
     lines = [line for rank, _ in stepping for line in rank.judged_lines]
     sources = {line: text for rank in ranks for line, text in rank.sources.items()}
     return Steady(
         steps=int(done.steps),
         duration_s=done.at,
-        step_time_s=quantile_s(bins, 0.5),
-        step_time_p95_s=quantile_s(bins, 0.95),
+        step_time_s=quantile_s(step_bins, 0.5),
+        step_time_p95_s=quantile_s(step_bins, 0.95),
         steps_per_s=steps_per_s,
         samples_per_s=samples_per_s,
         tokens_per_s=tokens_per_s,
@@ -91,6 +92,11 @@ def _gpu_bins(stages: list[Stages]) -> Histogram:
     return _merge([each.record.gpu_times.step_bins for each in stages if each.record.gpu_times])
 
 
+def _are_timed(stages: list[Stages]) -> bool:
+    """Whether CUDA events have timed the steps of every call."""
+    return all(own.record.gpu_times and own.record.gpu_times.step_bins for own in stages)
+
+
 def _usages(stages: Stages) -> dict[str, Usage]:
     """By the GPU's UUID."""
     return {
@@ -115,10 +121,11 @@ def _power_W(ranks: list[RankData]) -> float | None:
 def _mfu(flops_per_s: float | None, stages: list[Stages], settings: Settings) -> dict[str, float | str | None]:
     gpus = {trace.device["uuid"]: trace.device for each in stages for trace in each.call.gpus}
     precision = next((each.record.precision for each in stages if each.record.precision), None)
-    if flops_per_s is None or not gpus:
-        return {"mfu_percent": None, "mfu_basis": None}
+    note = next((own.record.flops_note for own in stages if own.record.flops_note), None)
+    if note or flops_per_s is None or not gpus:
+        return {"mfu_percent": None, "mfu_basis": note if gpus else None}
     peaks = [
-        settings.peak_tflops or (None if gpu["shared"] else peak_tflops(gpu["name"], precision or "bf16"))
+        settings.peak_tflops or peak_tflops(gpu["name"], precision or "bf16", is_shared=bool(gpu["shared"]))
         for gpu in gpus.values()
     ]
     if None in peaks:

@@ -19,6 +19,7 @@ from itwin_profile.recording.warmup import EPSILON_S, skipped_s
 Array = NDArray[Any]
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
+_SAME_INSTANT_S = 1e-3  # A row's duration has only single precision.
 _SHARED_COLUMNS = ("elapsed_s", "duration_s", "flags")
 _DEVICE_COLUMNS = (*_SHARED_COLUMNS, "covered_s", "integrated_s", *(each.column for each in METRICS if each.over_gpus))
 _HOST_COLUMNS = (*_SHARED_COLUMNS, "phase", *(each.column for each in METRICS if not each.over_gpus))
@@ -150,10 +151,31 @@ def load_call(stream: Stream, rows: Array | None = None) -> Call:
 
     host = Trace(stream, columns(_HOST_COLUMNS, (rows["flags"] & int(Flag.LAST_DEVICE)) != 0), {})
     gpus = [
-        Trace(stream, columns(_DEVICE_COLUMNS, rows["device"] == number), device)
+        _with_idle_start(Trace(stream, columns(_DEVICE_COLUMNS, rows["device"] == number), device), host)
         for number, device in recorded_devices(stream, rows).items()
     ]
     return Call(stream, host, gpus)
+
+
+def _with_idle_start(gpu: Trace, host: Trace) -> Trace:
+    """A GPU that the job took up late has no earlier rows. It gets idle ones, as far as it was seen idle."""
+    until_s = min(gpu.device.get("idle_until_s", 0.0), float(gpu["elapsed_s"][0] - gpu["duration_s"][0]))
+    starts_s = host["elapsed_s"] - host["duration_s"]
+    is_earlier = starts_s < until_s - _SAME_INSTANT_S
+    if not is_earlier.any():
+        return gpu
+    ends_s = np.minimum(host["elapsed_s"][is_earlier], until_s)
+    known = {
+        "elapsed_s": ends_s,
+        "duration_s": ends_s - starts_s[is_earlier],
+        "flags": host["flags"][is_earlier] & int(Flag.WARMUP),
+        **dict.fromkeys(("utilization_percent", "covered_s", "integrated_s"), np.zeros(len(ends_s))),
+    }
+    unknown = np.full(len(ends_s), ABSENT)
+    columns = {
+        name: np.r_[known.get(name, unknown), column].astype(column.dtype) for name, column in gpu.columns.items()
+    }
+    return Trace(gpu.stream, columns, gpu.device)
 
 
 def without_overlap(traces: Iterable[Trace]) -> Iterator[tuple[Trace, float]]:

@@ -4,10 +4,12 @@ import io
 import os
 import re
 import socket
+import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from itwin_profile.backends.base import (
@@ -26,6 +28,7 @@ from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.errors import NoGPUError
 
 _NO_READING = (0xFFFF, 0xFFFFFFFF, 0xFFFFFFFFFFFFFFFF)
+_WHERE_AMDSMI_IS = "ROCm has its own in share/amd_smi, so set ROCM_PATH to where ROCm is"
 _TWO_DIE_CARD = re.compile(r"^(?!.*MI210).*(MI2[05]0|Aldebaran)", re.IGNORECASE)  # The MI210 has one.
 _DIES_SHARE = "the two dies of this card share one power sensor"
 _PARTITIONS_SHARE = "partitions of one socket share its power sensor"
@@ -47,16 +50,28 @@ class _Handles(NamedTuple):
     partition: int | None = None  # set where the driver gives each partition's activity
 
 
+def _rocm_bindings() -> list[str]:
+    """The folders in which ROCm keeps an amdsmi that matches its library. PyPI's stops at ROCm 7.0."""
+    wheel = find_spec("_rocm_sdk_core")
+    roots = [*((wheel and wheel.submodule_search_locations) or ()), os.environ.get("ROCM_PATH") or "/opt/rocm"]
+    folders = [os.path.join(root, "share", "amd_smi") for root in roots]
+    return [folder for folder in folders if os.path.isdir(os.path.join(folder, "amdsmi"))]
+
+
 @cache
 def _import_amdsmi() -> Any:
     """Without a matching ROCm, the import prints to stdout and raises KeyError, OSError or AttributeError."""
+    search_path = sys.path[:]
+    sys.path[:0] = _rocm_bindings()
     try:
         with redirect_stdout(io.StringIO()):
             import amdsmi
     except ModuleNotFoundError as error:
-        raise NoGPUError("amdsmi is not installed; it comes with the extra itwin-profile[amd]") from error
+        raise NoGPUError(f"amdsmi is not installed; {_WHERE_AMDSMI_IS}") from error
     except Exception as error:
-        raise NoGPUError("amdsmi cannot load a ROCm library that matches it") from error
+        raise NoGPUError(f"amdsmi cannot load a ROCm library that matches it; {_WHERE_AMDSMI_IS}") from error
+    finally:
+        sys.path[:] = search_path
     return amdsmi
 
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -19,13 +20,15 @@ from itwin_profile.backends.base import (
     parse_pci,
     probe,
 )
-from itwin_profile.backends.nvidia_gpm import ActivityMeter
+from itwin_profile.backends.nvidia_gpm import ActivityMeter, BusyMeter
 from itwin_profile.backends.visibility import cuda_visible, cuda_visible_mig
+from itwin_profile.common.log import log, suppress_and_log
 from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.errors import NoGPUError
 
 _POWER_INSTANT_FIELD = 186
 _GPU_SCOPE, _MODULE_SCOPE = 0, 1
+_MAX_POWER_OVER_LIMIT = 3  # A laptop's boost can double its default limit.
 # The other reasons (idle, application clocks, sync boost, display, board and reliability limits) are a healthy GPU's.
 _THROTTLE_REASONS = {Throttle.POWER: 0x4, Throttle.HEAT: 0x20 | 0x40, Throttle.BRAKE: 0x80, Throttle.OTHER: 0x8}
 
@@ -41,6 +44,15 @@ class _Handles(NamedTuple):
         return self.instance or self.board
 
 
+def _without_spike(device: Device, power_W: float) -> float | None:
+    """A laptop's GPU that wakes can report 590 to 750 W once."""
+    limit_W = max(device.power_limit_W or 0, device.default_power_limit_W or 0)
+    if limit_W and power_W > _MAX_POWER_OVER_LIMIT * limit_W:
+        log.debug("left out a reading of %g W, at a power limit of %g W", power_W, limit_W)
+        return None
+    return power_W
+
+
 class NvidiaBackend(GPUBackend):
     """NVIDIA GPUs, through NVML."""
 
@@ -50,6 +62,7 @@ class NvidiaBackend(GPUBackend):
         except Exception as error:
             raise NoGPUError(str(error)) from error
         self._activity: dict[str, ActivityMeter] = {}
+        self._busy: dict[Device, BusyMeter] = {}
 
     @property
     def man_lib(self) -> Any:
@@ -98,27 +111,33 @@ class NvidiaBackend(GPUBackend):
         return self._text(self.man_lib.nvmlSystemGetDriverVersion)
 
     def read(self, device: Device) -> Reading:
-        board, reading = self._handles(device).board, Reading()
+        reading = Reading()
         problems = reading.problems
-        reading.energy_J = probe(problems, "energy counter", self._energy_J, board)
-        instant_W = probe({}, "power", self._instant_power_W, board)
-        reading.power_W = probe(problems, "power", self._power_W, board) if instant_W is None else instant_W
-        reading.utilization_percent = probe(problems, "utilization", self.get_gpu_utilization, board)
+        reading.energy_J = probe(problems, "energy counter", self.read_sensor, device, Sensor.COUNTER)
+        reading.power_W = probe({}, "power", self.read_sensor, device, Sensor.INSTANT_POWER)
+        if reading.power_W is None:
+            reading.power_W = probe(problems, "power", self.read_sensor, device, Sensor.POWER)
+        reading.utilization_percent = probe(problems, "utilization", self.read_sensor, device, Sensor.UTILIZATION)
         return reading
 
-    def read_sensor(self, device: Device, sensor: Sensor) -> float:
-        read = {
-            Sensor.COUNTER: self._energy_J,
-            Sensor.POWER: self._power_W,
-            Sensor.INSTANT_POWER: self._instant_power_W,
-            Sensor.UTILIZATION: self.get_gpu_utilization,
-        }[sensor]
-        return read(self._handles(device).board)
+    def read_sensor(self, device: Device, sensor: Sensor) -> float | None:
+        handles = self._handles(device)
+        if sensor is Sensor.COUNTER:
+            return self._energy_J(handles.board)
+        if sensor is Sensor.POWER:
+            return _without_spike(device, self._power_W(handles.board))
+        if sensor is Sensor.INSTANT_POWER:
+            return _without_spike(device, self._instant_power_W(handles.board))
+        if handles.instance and self.settings.extra_metrics:  # GPM may disturb DCGM, so it is only read on request.
+            if device not in self._busy:
+                self._busy[device] = BusyMeter(self.man_lib, *handles)
+            return self._busy[device].read()
+        return self.get_gpu_utilization(handles.board)
 
     def read_status(self, device: Device) -> Status:
         handles, status = self._handles(device), Status()
         problems, board = status.problems, handles.board
-        status.average_power_W = probe({}, "power", self.get_gpu_power_usage, board)
+        status.average_power_W = probe({}, "power", lambda: _without_spike(device, self.get_gpu_power_usage(board)))
         status.memory_used_MiB = probe(problems, "memory", lambda: self._memory(handles.own).used / BYTES_PER_MIB)
         status.temperature_C = probe(problems, "temperature", self._temperature_C, board)
         status.sm_clock_MHz = probe(problems, "clock", self.man_lib.nvmlDeviceGetClockInfo, board, 1)
@@ -131,10 +150,29 @@ class NvidiaBackend(GPUBackend):
         running = self.man_lib.nvmlDeviceGetComputeRunningProcesses(self._handles(device).own)
         return {each.pid: each.usedGpuMemory and each.usedGpuMemory / BYTES_PER_MIB for each in running}
 
+    def sample_buffers(self, device: Device) -> dict[str, Any]:
+        """The driver's own recent samples, each with its age, and the cost of asking. Only the self-test reads them."""
+        nvml, buffers = self.man_lib, {}
+        for name, kind in {
+            "utilization": nvml.NVML_GPU_UTILIZATION_SAMPLES,
+            "power": nvml.NVML_TOTAL_POWER_SAMPLES,
+        }.items():
+            with suppress_and_log(f"the driver keeps no samples of {name}"):
+                asked_at = time.time()
+                _, samples = nvml.nvmlDeviceGetSamples(self._handles(device).board, kind, 0)
+                buffers[name] = {
+                    "cost_s": round(time.time() - asked_at, 6),
+                    "ages_s": [round(asked_at - sample.timeStamp / 1e6, 4) for sample in samples],
+                    "values": [sample.sampleValue.uiVal for sample in samples],
+                }
+        return buffers
+
     def close(self) -> None:
         with suppress(self.man_lib.NVMLError):
             for meter in self._activity.values():
                 meter.close()
+            for busy_meter in self._busy.values():
+                busy_meter.close()
             self.man_lib.nvmlShutdown()
 
     @cached_property
@@ -168,7 +206,8 @@ class NvidiaBackend(GPUBackend):
     def _text(self, query: Callable[..., Any], *arguments: Any) -> str | None:
         """A description that measuring can do without. Under WSL, a GPU's name may not be UTF-8."""
         try:
-            return str(query(*arguments))
+            text = query(*arguments)
+            return text.decode() if isinstance(text, bytes) else str(text)  # Old bindings give bytes.
         except self.man_lib.NVMLError_GpuIsLost:
             raise
         except (self.man_lib.NVMLError, UnicodeError):
@@ -183,7 +222,7 @@ class NvidiaBackend(GPUBackend):
             with suppress(nvml.NVMLError):  # An empty slot, or another tenant's.
                 handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, slot)
                 total_MiB = probe({}, "memory", lambda own: self._memory(own).total / BYTES_PER_MIB, handle)
-                uuid = nvml.nvmlDeviceGetUUID(handle)
+                uuid = self._text(nvml.nvmlDeviceGetUUID, handle)
                 yield replace(board, handle=_Handles(parent, handle), instance_uuid=uuid, memory_total_MiB=total_MiB)
 
     def _is_instance(self, device: Device, wanted: str) -> bool:

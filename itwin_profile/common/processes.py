@@ -31,11 +31,12 @@ from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.threads import Lock, RLock, sleep, unpatched
 from itwin_profile.common.waiting import forget_child, hide_child
 
-# The parent's sys.path comes first, so that the child can import what the parent could.
+# The parent's sys.path comes first, so that the child can import what the parent could. The child's own follows,
+# since a parent that is still in a .pth file has not got the user's and the system's packages yet.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = filter(None, sys.path); import os, pickle; "
     "os.dup2(int(sys.argv[1]), 0); os.close(int(sys.argv[1])); work = open(0, 'rb', closefd=False); "
-    "sys.path[:] = pickle.load(work); sys.exit(pickle.load(work)._bootstrap())"
+    "sys.path[:] = dict.fromkeys(pickle.load(work) + sys.path); sys.exit(pickle.load(work)._bootstrap())"
 )
 _SOCKET_TIMEOUT = struct.pack("ll", 5, 0)
 _start_lock = Lock()

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+_PALS_LOCAL_RANK = ("PMI_LOCAL_RANK", "PALS_LOCAL_RANKID")  # Cray's launcher under PBS sets either or both.
+
 
 @dataclass(frozen=True)
 class JobIdentity:
@@ -56,7 +58,7 @@ def rank_in_group(global_rank: int, world_size: int, env: Mapping[str, str] = os
         return outer
     if spawn:
         return Rank(global_rank, spawn[0], world_size, outer.multi_node)
-    local_rank = _number(env, "LOCAL_RANK")
+    local_rank = _number(env, "LOCAL_RANK", *_PALS_LOCAL_RANK)
     return replace(
         outer,
         global_rank=global_rank,
@@ -83,7 +85,8 @@ def launcher_rank(env: Mapping[str, str] = os.environ) -> Rank:
 
     size, per_node = number("WORLD_SIZE"), number("LOCAL_WORLD_SIZE", "LOCAL_SIZE")
     if (rank := number("RANK")) is not None:  # torchrun, DeepSpeed, Ray Train, a pod
-        return build(rank, number("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"), size, per_node)
+        local_rank = number("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", *_PALS_LOCAL_RANK, "SLURM_LOCALID")
+        return build(rank, local_rank, size, per_node)
 
     if size and (local_rank := number("LOCAL_RANK")) is not None:  # Lightning's launcher sets no global rank.
         per_node = per_node or size // (number("SLURM_NNODES") or (number("NODE_RANK") or 0) + 1)
@@ -93,8 +96,10 @@ def launcher_rank(env: Mapping[str, str] = os.environ) -> Rank:
         local_rank, size = number("OMPI_COMM_WORLD_LOCAL_RANK"), number("OMPI_COMM_WORLD_SIZE")
         return build(rank, local_rank, size, number("OMPI_COMM_WORLD_LOCAL_SIZE"))
 
-    if (rank := number("PMI_RANK")) is not None:  # MPICH, Intel MPI, and `srun --mpi=pmi2`
-        return build(rank, number("MPI_LOCALRANKID", "SLURM_LOCALID"), number("PMI_SIZE"), number("MPI_LOCALNRANKS"))
+    if (rank := number("PMI_RANK")) is not None:  # MPICH, Intel MPI, Cray's PALS, `srun --mpi=pmi2`
+        local_rank = number("MPI_LOCALRANKID", *_PALS_LOCAL_RANK, "SLURM_LOCALID")
+        per_node = number("MPI_LOCALNRANKS", "PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE")
+        return build(rank, local_rank, number("PMI_SIZE"), per_node)
 
     if (rank := number("SLURM_PROCID")) is not None and not (rank == 0 and _is_slurm_shell(env)):
         return build(rank, number("SLURM_LOCALID"), number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), None)

@@ -5,6 +5,7 @@ list them, so a program that joins all its threads does not wait for ours.
 """
 
 import gc
+import os
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ from importlib import import_module
 from itertools import accumulate, chain, repeat, starmap, takewhile
 from operator import methodcaller
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from itwin_profile.common.log import suppress_and_log
 
@@ -38,18 +39,35 @@ sleep: Callable[[float], None] = unpatched("time", "sleep")
 _start_thread = unpatched("_thread", "start_new_thread")
 
 
+def can_read_stacks() -> bool:
+    """Without the interpreter lock, reading another thread's frames can crash (cpython issue 118680)."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def threads_in_python() -> set[int]:
+    """The threads that have a Python stack now, whoever started them."""
+    found: set[int] = set()
+    _call_without_collections(partial(found.update, chain.from_iterable(starmap(sys._current_frames, [()]))))
+    return found
+
+
 def stack_of(thread: int, max_depth: int = 1000) -> list[FrameType]:
-    """A thread's frames, the innermost first. Never walk another thread's stack in any other way.
+    """A thread's frames, the innermost first. Never walk another thread's stack in any other way."""
+    innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+    links: Iterable[Any] = chain(innermost, repeat("f_back", max_depth - 1))
+    frames: list[FrameType] = []
+    _call_without_collections(partial(frames.extend, takewhile(bool, accumulate(links, getattr))))
+    return frames
+
+
+def _call_without_collections(walk: Callable[[], None]) -> None:
+    """`walk` reads other threads' frames, and must run no Python code.
 
     Python 3.11 makes frame objects on demand, and crashes if a garbage collection lets the thread move on meanwhile.
     So collections are off for the walk. It is all one call into C, and no other thread can see them off.
     """
-    innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
-    links: Iterable[Any] = chain(innermost, repeat("f_back", max_depth - 1))
-    frames: list[FrameType] = []
-    walk = partial(frames.extend, takewhile(bool, accumulate(links, getattr)))
-    list(map(methodcaller("__call__"), (gc.disable, walk, gc.enable) if gc.isenabled() else (walk,)))
-    return frames
+    if can_read_stacks():
+        list(map(methodcaller("__call__"), (gc.disable, walk, gc.enable) if gc.isenabled() else (walk,)))
 
 
 class Event:
@@ -92,6 +110,8 @@ class Wakeup:
 class Thread:
     """A daemon thread that starts at once. Raises RuntimeError where none can."""
 
+    running: ClassVar[set[int]] = set()  # their ids
+
     def __init__(self, target: Callable[[], object]) -> None:
         self._has_ended = Event()
         self._id = _start_thread(self._run, (target,))
@@ -101,12 +121,14 @@ class Thread:
         return self._id != thread_id() and self._has_ended.wait(timeout_s)
 
     def _run(self, target: Callable[[], object]) -> None:
+        self.running.add(thread_id())
         try:
             with suppress_and_log("a thread failed"):
                 target()
         finally:
             # `threading` lists a foreign thread for good once any code has asked for `current_thread`.
             threading._active.pop(thread_id(), None)  # type: ignore[attr-defined]
+            self.running.discard(thread_id())
             self._has_ended.set()
 
 
@@ -119,3 +141,6 @@ def call_within(timeout_s: float, function: Callable[[], Result]) -> Result | No
         with suppress_and_log("a call failed"):
             return function()
     return results[0] if results else None
+
+
+os.register_at_fork(after_in_child=Thread.running.clear)

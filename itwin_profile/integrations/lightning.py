@@ -9,8 +9,9 @@ from itwin_profile.errors import import_extra
 from itwin_profile.integrations.callback_session import CallbackSession, never_raises, with_settings_signature
 from itwin_profile.integrations.lightning_loggers import LightningBuffer, find_trackers, kind_of, own_tracking_uri
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.monitor.batches import count_samples, count_tokens, precision_name
+from itwin_profile.monitor.batches import count_samples, count_tokens
 from itwin_profile.monitor.phases import note_precision, step
+from itwin_profile.monitor.precision import precision_name
 
 __all__ = ["GPUMonitorCallback"]
 
@@ -61,7 +62,7 @@ class GPUMonitorCallback(EitherCallback):
             own_tracking_uri(trainer.loggers),
             [self._buffer] if None in map(kind_of, trainer.loggers) else [],
         )
-        note_precision(precision_name(str(trainer.precision)))
+        note_precision(precision_name(str(trainer.precision), pl_module))
 
     @never_raises
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -6,7 +6,6 @@ had no callback; this wait ends.
 
 import itertools
 import json
-import os
 import sys
 import time
 from dataclasses import asdict, dataclass
@@ -70,7 +69,9 @@ class TrackingConfig:
         """On rank 0."""
         key, target = _next_key(), self.mlflow and self.mlflow.for_all_ranks().to_json()
         if (store := _store()) is not None:
-            store.set(key, json.dumps({**asdict(self), "mlflow": target}))
+            text = json.dumps({**asdict(self), "mlflow": target})
+            for rank in range(1, sys.modules["torch.distributed"].get_world_size()):
+                store.set(f"{key}/{rank}", text)
 
     @classmethod
     def receive(cls, own_tracking_uri: str | None) -> "TrackingConfig | None":
@@ -78,18 +79,20 @@ class TrackingConfig:
         key, deadline = _next_key(), time.monotonic() + MAX_WAIT_S
         if (store := _store()) is None:
             return None
+        key += f"/{sys.modules['torch.distributed'].get_rank()}"
         while not (text := store.compare_set(key, "", "")):  # Unlike `get`, this does not block.
             if time.monotonic() > deadline:
                 return None
             time.sleep(0.02)
+        store.delete_key(key)  # torchrun's store outlives a restart, and its nodes agree on no count of those.
         told = json.loads(text)
         target = told["mlflow"] and MLflowTarget.from_json(told["mlflow"], own_tracking_uri)
         return cls(target, tuple(LoggerSpec(**each) for each in told["loggers"]), JobIdentity(**told["job"]))
 
 
 def _next_key() -> str:
-    """Every rank makes the same calls in the same order. torchrun's store outlives a restart."""
-    return f"itwin_profile/tracking/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_numbers)}"
+    """Every rank makes the same calls in the same order."""
+    return f"itwin_profile/tracking/{next(_numbers)}"
 
 
 def _store() -> Any:

@@ -8,16 +8,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from itwin_profile.common.log import suppress_and_warn
+from itwin_profile.common.log import log_error, suppress_and_warn
 from itwin_profile.common.ranks import Rank, discover_rank
 from itwin_profile.errors import import_extra
 from itwin_profile.integrations.callback_session import CallbackSession, never_raises, with_settings_signature
 from itwin_profile.integrations.tracking_config import LoggerSpec, TrackingConfig
 from itwin_profile.integrations.transformers_exits import ExitWatcher, clear_up_after_exceptions
+from itwin_profile.integrations.transformers_flops import DenseTransformer, UnknownFlopsError
 from itwin_profile.loggers.mlflow.target import MLflowTarget, resolve_target
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.monitor.batches import count_samples, count_tokens, precision_name
-from itwin_profile.monitor.phases import note_precision, step
+from itwin_profile.monitor.batches import count_samples, count_tokens
+from itwin_profile.monitor.phases import note_precision, note_unknown_flops, step
+from itwin_profile.monitor.precision import precision_name
 
 __all__ = ["GPUMonitorCallback"]
 
@@ -37,11 +39,12 @@ class GPUMonitorCallback(TrainerCallback):
     def __init__(self, logger: Any = None, **settings: Any) -> None:
         self._session = CallbackSession(logger, settings)
         self._exits: ExitWatcher | None = None
-        self._inputs: _InputCounter | None = None  # while training
+        self._inputs: _InputCounter | None = None
+        self._is_training = False
         self._mlflow: MLflowTarget | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_exits": None, "_inputs": None}
+        return {**vars(self), "_exits": None, "_inputs": None, "_is_training": False}
 
     @property
     def monitor(self) -> GPUMonitor | None:
@@ -52,8 +55,9 @@ class GPUMonitorCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         self._mlflow = None
         self._start(args)
+        self._is_training = True
+        self._inputs = _InputCounter(self._exits and self._exits.trainer, state, model)
         note_precision(_precision(args, model))
-        self._inputs = _InputCounter(self._exits and self._exits.trainer, state)
 
     @never_raises
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -96,7 +100,7 @@ class GPUMonitorCallback(TrainerCallback):
 
     def _end_evaluation(self) -> None:
         self._session.leave("evaluation")
-        if self._inputs is None:
+        if not self._is_training:
             self._stop()
 
     def _start(self, args: Any) -> None:
@@ -125,6 +129,7 @@ class GPUMonitorCallback(TrainerCallback):
         if self._inputs is not None:
             self._inputs.close()
         self._exits = self._inputs = None
+        self._is_training = False
 
     def _find_trackers(self, args: Any, rank: Rank) -> TrackingConfig:
         """The trainer's own integrations come before us, and have opened their runs."""
@@ -146,7 +151,7 @@ def _precision(args: Any, model: Any) -> str | None:
         return "bf16" if args.bf16 else "fp16"
     if args.deepspeed or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":  # They have settings of their own.
         return None
-    return precision_name(str(getattr(model, "dtype", "")))
+    return precision_name(str(getattr(model, "dtype", "")), model)
 
 
 class _InputCounter:
@@ -156,21 +161,23 @@ class _InputCounter:
     it costs a collective and a wait for the GPU.
     """
 
-    def __init__(self, trainer: Any, state: Any) -> None:
+    def __init__(self, trainer: Any, state: Any, model: Any) -> None:
         self._samples = self._tokens = 0
+        self._flops = 0.0
         self._job_tokens = state.num_input_tokens_seen
-        self._undo, self._trainer = ExitStack(), trainer
-        self._flops: float | None = None  # The first step's are left out, and no steady state has that.
+        self._undo = ExitStack()
+        self._transformer: DenseTransformer | None = None
+        try:
+            self._transformer = DenseTransformer.of(model)
+        except Exception as error:
+            self._stop_counting_flops(error)
         if (training_step := getattr(trainer, "training_step", None)) is None:
             return
 
         @functools.wraps(training_step)
         def counted_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             with suppress_and_warn("samples and tokens are not counted"):
-                self._samples += count_samples(
-                    inputs.get("input_ids", inputs) if isinstance(inputs, Mapping) else inputs
-                )
-                self._tokens += count_tokens(inputs)
+                self._count(inputs)
             return training_step(model, inputs, *args, **kwargs)
 
         if "training_step" in vars(trainer):
@@ -186,13 +193,24 @@ class _InputCounter:
         if now > before:  # Shared out so that the ranks' parts add up to the trainer's count.
             rank, ranks = args.process_index, args.world_size
             tokens = (now + rank) // ranks - (before + rank) // ranks
-        self._samples, self._tokens, self._job_tokens = 0, 0, now
-        flops_before, self._flops = self._flops, self._count_flops(state, args.world_size)
-        return samples, tokens, 0.0 if flops_before is None else max(self._flops - flops_before, 0.0)
+        flops = self._flops if self._transformer else 0.0
+        self._samples, self._tokens, self._flops, self._job_tokens = 0, 0, 0.0, now
+        return samples, tokens, flops
 
-    def _count_flops(self, state: Any, ranks: int) -> float:
-        """The trainer moves its rank's count into that of all ranks whenever it logs."""
-        return float(state.total_flos / ranks + getattr(self._trainer, "current_flos", 0))
+    def _count(self, inputs: Any) -> None:
+        self._samples += count_samples(inputs.get("input_ids", inputs) if isinstance(inputs, Mapping) else inputs)
+        self._tokens += count_tokens(inputs)
+        if self._transformer is not None:
+            try:
+                self._flops += self._transformer.flops(inputs)
+            except UnknownFlopsError as error:
+                self._stop_counting_flops(error)
+
+    def _stop_counting_flops(self, error: Exception) -> None:
+        self._transformer = None
+        log_error("cannot count the model's FLOPs", error)
+        reason = error if isinstance(error, UnknownFlopsError) else "its layers cannot be read"
+        note_unknown_flops(f"the model's FLOPs are not counted, since {reason}")
 
     def close(self) -> None:
         self._undo.close()

@@ -13,7 +13,7 @@ from typing import Any
 
 from itwin_profile.common.imports import after_import
 from itwin_profile.common.log import log_error, suppress_and_log
-from itwin_profile.monitor import compiled_steps
+from itwin_profile.monitor import compiled_steps, cuda_graphs
 from itwin_profile.monitor.batches import count_tokens, loader_batch_size
 from itwin_profile.monitor.phases import PhaseTracker, current_tracker
 from itwin_profile.recording.steps import LoaderFacts
@@ -28,6 +28,8 @@ _FEED = "_itwin_profile_feed"
 def install() -> None:
     after_import("torch.optim.optimizer", _follow_optimizers)
     after_import("torch.utils.data.dataloader", _follow_loaders)
+    cuda_graphs.install()
+    cuda_graphs.on_replayed_step(_count_optimizer_step)
 
 
 class _Feed:
@@ -86,9 +88,7 @@ class TrainingLoop:
         if counter.is_automatic:
             with self._tracker.lock:
                 counter.knows_samples = self._is_certain and self._fed_steps > _MIN_FED_SHARE * self._steps
-                counter.add(samples, tokens, 0.0)
-                if self._tracker.timer is not None:
-                    self._tracker.timer.step(counter.steps)
+                self._tracker.add_step(samples, tokens, 0.0)
 
     def _take_training_feeds(self) -> list[_Feed]:
         """The iterator that has fed earlier steps, or at an epoch's start the one that gave the last batch."""
@@ -130,7 +130,7 @@ def _follow_optimizers(optimizer_module: ModuleType) -> None:
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         if getattr(torch.compiler, "is_compiling", bool)():
             compiled_steps.note(optimizer)
-        elif not _is_nested(sys._getframe(1)):
+        elif not _is_nested(sys._getframe(1)) and not cuda_graphs.add_to_capture(optimizer):
             _count_optimizer_step(optimizer)
 
     compiled_steps.follow(_count_optimizer_step)
@@ -158,8 +158,7 @@ def _follow_loaders(dataloader: ModuleType) -> None:
     def fetch_and_count(iterator: Any) -> Any:
         if (tracker := current_tracker()) is None:
             return fetch(iterator)
-        if tracker.timer is not None:
-            tracker.timer.enter("loading")
+        timed_fetch = tracker.timer.begin_fetch() if tracker.timer is not None else None
         began_at = monotonic()
         try:
             batch = fetch(iterator)
@@ -168,10 +167,11 @@ def _follow_loaders(dataloader: ModuleType) -> None:
                 feed.is_exhausted = True
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # As without us.
             raise
+        finally:
+            if timed_fetch is not None:
+                timed_fetch.end()
         try:
             tracker.counter.batches += 1
-            if tracker.timer is not None:
-                tracker.timer.leave_loading()
             if torch.is_grad_enabled():
                 _count_batch(iterator, batch, monotonic() - began_at)
         except Exception as error:

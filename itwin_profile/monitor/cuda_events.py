@@ -1,75 +1,100 @@
-"""Times steps, phases and loading on the GPU's own clock, with CUDA events that are read once they have passed."""
+"""Records CUDA events as a guest in the user's process, and reads the time between them once they have passed.
 
-import copy
-import sys
+Only the training thread calls CUDA. It never waits, makes no context, and asks nothing during a graph's capture.
+"""
+
 from collections import deque
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
-from itwin_profile.common.log import suppress_and_warn
-from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes, bin_of
+from itwin_profile.common.log import log_error, warn_once
+from itwin_profile.common.redaction import describe
+from itwin_profile.common.threads import thread_id
+from itwin_profile.monitor import cuda_graphs
+from itwin_profile.monitor.torch_devices import reserved_MiB, started_cuda
 
-_MAX_PENDING = 4096
+_MAX_PENDING = 2048  # twice the kernels that CUDA queues before it blocks the host
+_MAX_READS_AT_ONCE = 8  # Each event adds at most one interval, so this catches up.
+_DEVICE_CHECK_PERIOD_S = 10.0  # A check takes about 0.1 ms for each visible GPU.
 
 
-class CudaTimer:
-    """It never waits for the GPU, and calls CUDA only from the thread that trains. Hold the tracker's lock."""
+class Stamp(NamedTuple):
+    """A recorded event, and where it is."""
 
-    def __init__(self) -> None:
-        self._times, self._has_times, self._is_broken = GPUTimes(), False, False
-        self._pending: deque[tuple[Any, Any, Callable[[float], None]]] = deque()
-        self._starts: dict[object, Any] = {}
-        self._steps = 0
+    event: Any
+    device: int
+    stream: Any
 
-    def times(self) -> GPUTimes | None:
-        return copy.deepcopy(self._times) if self._has_times else None
 
-    def enter(self, what: object) -> None:
-        self._starts[what] = self._record()
+class _Interval(NamedTuple):
+    """Two events that the GPU may not have reached yet."""
 
-    def leave(self, path: tuple[str, ...]) -> None:
-        self._measure(self._starts.pop(path, None), self._record(), partial(self._add_phase, "/".join(path)))
+    start: Stamp
+    end: Stamp
+    on_passed: Callable[[float], None]
 
-    def leave_loading(self) -> None:
-        """No kernel is queued during a fetch, so the GPU has nothing to do between the events around it."""
-        if (start := self._starts.pop("loading", None)) is not None and self._steps >= FIRST_STEPS:
-            self._measure(start, self._record(), self._add_loading)
 
-    def step(self, steps: int) -> None:
-        start, self._steps = self._starts.get("step"), steps
-        self.enter("step")
-        self._measure(start if steps > FIRST_STEPS else None, self._starts["step"], self._add_step)
+class CudaEvents:
+    """Events on the device where torch holds most memory. After any error there are no more."""
 
-    def _record(self) -> Any:
-        cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        if self._is_broken or cuda is None or not cuda.is_initialized():
+    def __init__(self, training_thread: int) -> None:
+        self.training_thread = training_thread
+        self.is_broken = False
+        self._pending: deque[_Interval] = deque()
+        self._device: int | None = None
+        self._device_check_due = 0.0
+
+    def record(self, beside: Stamp | None = None) -> Stamp | None:
+        """An event on the stream of `beside`, or else on the current one. None where there can be none now."""
+        stamp: Stamp | None = self._with_cuda(lambda cuda: self._record(cuda, beside))
+        return stamp
+
+    def measure(self, start: Stamp | None, end: Stamp | None, on_passed: Callable[[float], None]) -> bool:
+        """Have `on_passed` called with the seconds between two events. False if they cannot be compared."""
+        if start is None or end is None or start.device != end.device or len(self._pending) >= _MAX_PENDING:
+            return False
+        self._pending.append(_Interval(start, end, on_passed))
+        return True
+
+    def read_all_passed(self) -> None:
+        self._with_cuda(lambda cuda: self._read_passed(_MAX_PENDING))
+
+    def check_device_soon(self) -> None:
+        self._device_check_due = 0.0
+
+    def _with_cuda(self, action: Callable[[Any], Any]) -> Any:
+        """The one way to CUDA, which keeps the rules above."""
+        if self.is_broken or thread_id() != self.training_thread:
             return None
-        self._is_broken = True
-        with suppress_and_warn("CUDA events cannot be used"):
-            event = None
-            if not cuda.is_current_stream_capturing():  # A CUDA graph allows no question about an event.
-                self._read_passed()
-                (event := cuda.Event(enable_timing=True)).record()
-            self._is_broken = False
-            return event
-        return None
+        try:
+            if (cuda := started_cuda()) is None:
+                return None
+            with cuda_graphs.capture_lock:
+                return None if cuda_graphs.is_capturing(cuda) else action(cuda)
+        except Exception as error:
+            self.is_broken = True
+            log_error("CUDA events cannot be used", error)
+            warn_once(f"CUDA events cannot be used ({describe(error)}); training goes on")
+            return None
 
-    def _measure(self, start: Any, end: Any, add: Callable[[float], None]) -> None:
-        if start is not None and end is not None and len(self._pending) < _MAX_PENDING:
-            self._pending.append((start, end, add))
+    def _record(self, cuda: Any, beside: Stamp | None) -> Stamp | None:
+        if self._device is None or monotonic() >= self._device_check_due:
+            held_MiB = reserved_MiB(cuda)
+            self._device = max(held_MiB, key=held_MiB.__getitem__, default=None)
+            self._device_check_due = monotonic() + _DEVICE_CHECK_PERIOD_S
+        if self._device is None:
+            return None
+        stream = beside.stream if beside and beside.device == self._device else cuda.current_stream(self._device)
+        event = cuda.Event(enable_timing=True)
+        event.record(stream)
+        self._read_passed(_MAX_READS_AT_ONCE)
+        return Stamp(event, self._device, stream)
 
-    def _read_passed(self) -> None:
-        while self._pending and self._pending[0][0].query() and self._pending[0][1].query():
-            start, end, add = self._pending.popleft()
-            add(max(start.elapsed_time(end) / 1e3, 0.0))
-            self._has_times = True
-
-    def _add_step(self, seconds: float) -> None:
-        self._times.step_bins[bin_of(seconds)] = self._times.step_bins.get(bin_of(seconds), 0) + 1
-
-    def _add_phase(self, path: str, seconds: float) -> None:
-        self._times.phases_s[path] = self._times.phases_s.get(path, 0.0) + seconds
-
-    def _add_loading(self, seconds: float) -> None:
-        self._times.loading_s += seconds
+    def _read_passed(self, limit: int) -> None:
+        for _ in range(min(limit, len(self._pending))):
+            start, end, on_passed = self._pending[0]
+            if not (end.event.query() and start.event.query()):  # They may be on different streams.
+                return
+            self._pending.popleft()
+            on_passed(max(start.event.elapsed_time(end.event) / 1e3, 0.0))

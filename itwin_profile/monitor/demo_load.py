@@ -9,8 +9,7 @@ from functools import partial
 from itwin_profile.backends.demo import FILE_VARIABLE, SENSORS
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.common.threads import Thread, sleep
-from itwin_profile.monitor.garbage_collection import CollectionTimer
-from itwin_profile.monitor.stack_sampler import StackSampler
+from itwin_profile.monitor.training_stack import TrainingStack
 
 _IDLE_W, _BUSY_W = 80.0, 400.0
 _LOOK_PERIOD_S, _UPDATE_PERIOD_S = 0.005, 0.1
@@ -26,11 +25,11 @@ def start_demo_load(training_thread: int, is_over: Callable[[], bool]) -> None:
 
 def _drive(descriptor: int, training_thread: int, is_over: Callable[[], bool]) -> None:
     updated_at = looked_at = time.monotonic()
-    stacks, busy_s, energy_J = StackSampler(training_thread, looked_at, CollectionTimer()), 0.0, 0.0
+    stack, busy_s, energy_J = TrainingStack(training_thread), 0.0, 0.0
     recent: deque[tuple[float, float]] = deque(maxlen=10)  # As on a real card, the power is a mean of a second.
     while not is_over():
         sleep(_LOOK_PERIOD_S)
-        site, now = stacks.site(), time.monotonic()
+        site, now = stack.site(), time.monotonic()
         is_busy = site is not None and site.activity in ("compute", "gpu_wait")
         busy_s, looked_at = busy_s + is_busy * (now - looked_at), now
         if (seconds := now - updated_at) >= _UPDATE_PERIOD_S - _LOOK_PERIOD_S / 2:

@@ -16,6 +16,7 @@ from itwin_profile.recording.profile import (
     CHECKPOINTING,
     COMPILATION,
     DATA_LOADING,
+    GRADIENT_HOOK,
     START_UP,
     TOP_LEVEL,
     WAITING_FOR_RANKS,
@@ -24,7 +25,9 @@ from itwin_profile.recording.profile import (
 
 # Matched against "<file>:<function>". The first cause with a matching frame anywhere in the stack wins.
 _CAUSES = {
-    COMPILATION: r"/torch/_dynamo/convert_frame\.py|/torch/_inductor/(compile_fx|async_compile)\.py|/triton/compiler/"
+    COMPILATION: r"/torch/_dynamo/convert_frame\.py|/torch/_inductor/async_compile\.py|/triton/compiler/"
+    # These two files also hold what runs the compiled code.
+    r"|/torch/_inductor/compile_fx\.py:_?compile_fx|/triton_heuristics\.py:(precompile|autotune_to_one_config)$"
     r"|/torch/jit/_(script|trace)\.py:(script|trace)$|/jax/_src/compiler\.py",
     WAITING_FOR_RANKS: r"/torch/distributed/(distributed_c10d|c10d_logger)\.py|/horovod/torch/mpi_ops|/deepspeed/comm/",
     DATA_LOADING: r"/torch/utils/data/|/accelerate/data_loader\.py|/loops/fetchers\.py|/nvidia/dali/"
@@ -43,11 +46,12 @@ _COMPUTE = {
 _WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|synchronize|block_until_ready)\(")
 _WAITING_FUNCTIONS = {"item", "cpu", "tolist", "synchronize", "block_until_ready", "__float__", "__bool__"}
 _WRAPPERS = re.compile(r"/(tqdm/|contextlib\.py|torch/utils/_contextlib\.py|itwin_profile/monitor/)")
-# What calls the user's own hooks, autograd functions and optimisers.
+# What calls the user's own autograd functions and optimisers.
 _CALLERS = {
-    BACKWARD: re.compile(r"/torch/autograd/(graph|function|__init__)\.py"),
+    BACKWARD: re.compile(r"/torch/autograd/function\.py"),
     "optimizer step": re.compile(r"/torch/optim/optimizer\.py:wrapper$"),
 }
+_AUTOGRAD_ENGINE = re.compile(r"/torch/autograd/(graph|__init__)\.py|/torch/utils/hooks\.py")
 _LITERAL_OR_COMMENT = re.compile(r"""(\"{3}|'{3}|["'])(?:\\.|(?!\1).)*(?:\1|$)|\s*#.*""")
 _MAX_SOURCE_LENGTH = 160
 # Code that a compiler or `exec` made. Inductor and Triton name their files by hash, in a folder that users can move.
@@ -145,6 +149,8 @@ def classify(frames: Sequence[Frame]) -> CodeLocation:
             if pattern.search(frame.name):
                 return CodeLocation("compute", function if is_in_model else name, own.location)
     caller = next((frame for depth, frame in enumerate(frames) if depth > own_depth and depth not in users), own)
+    if _AUTOGRAD_ENGINE.search(caller.name):
+        return CodeLocation("host", GRADIENT_HOOK, own.location)
     for name, pattern in _CALLERS.items():
         if pattern.search(caller.name):
             return CodeLocation("compute", name, own.location)

@@ -5,20 +5,19 @@ This is the only code on the training loop's hot path.
 
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from time import monotonic
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from itwin_profile.common.threads import RLock
+from itwin_profile.monitor import cuda_graphs
+from itwin_profile.monitor.gpu_timer import GPUTimer
 from itwin_profile.monitor.steps import StepCounter
-from itwin_profile.recording.steps import StepRecord
+from itwin_profile.monitor.torch_devices import reserved_MiB, started_cuda
+from itwin_profile.recording.steps import FIRST_STEPS, StepRecord
 from itwin_profile.sampler.protocol import PhasePath, Progress, Span
-
-if TYPE_CHECKING:
-    from itwin_profile.monitor.cuda_events import CudaTimer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,10 +47,11 @@ class _Node:
 class PhaseTracker:
     """Counts the phases and steps of one measured call. Threads with no monitor of their own use the oldest."""
 
-    def __init__(self, auto_steps: bool = False, timer: "CudaTimer | None" = None) -> None:
+    def __init__(self, auto_steps: bool = False) -> None:
         self.lock = RLock()  # A signal handler may mark a phase too.
         self.root, self.is_closed = _Node((), None), False
-        self.counter, self.timer = StepCounter(auto_steps), timer
+        self.counter = StepCounter(auto_steps)
+        self.timer: GPUTimer | None = None
         self.auto_steps: Any = None  # the state of `auto_steps.py`
         self.worker_address: str | None = None  # to which DataLoader workers send their stack samples
         self.ended: list[Span] = []
@@ -83,6 +83,12 @@ class PhaseTracker:
         steps, samples, tokens = (max(count, 0) for count in counts)  # `step` may have taken over meanwhile.
         return Span(node.path, node.spans, start, end, steps, samples * counter.knows_samples, tokens)
 
+    def add_step(self, samples: int, tokens: int, flops: float) -> None:
+        """Hold the lock."""
+        self.counter.add(samples, tokens, flops)
+        if self.timer is not None:
+            self.timer.add_step(self.counter.last)
+
     def totals(self) -> Progress:
         with self.lock:
             tallies = {node.path: (node.count, node.seconds) for node in self._nodes}
@@ -95,15 +101,21 @@ class PhaseTracker:
         with self.lock:
             progress = self.totals()
             progress.ended, self.ended = self.ended, []
-            counter, gpu_times = self.counter, self.timer.times() if self.timer else None
-            progress.flops, progress.batches, progress.is_automatic = (
-                counter.flops,
-                counter.batches,
-                counter.is_automatic,
-            )
+            counter = self.counter
+            progress.batches, progress.is_automatic = counter.batches, counter.is_automatic
             progress.record = StepRecord(
-                counter.first[:], [], dict(counter.bins), {}, 0.0, counter.precision, counter.loader, gpu_times
+                first=counter.first[:],
+                step_bins=dict(counter.bins),
+                precision=counter.precision,
+                loader=counter.loader,
+                flops_note=counter.flops_note,
             )
+            if counter.steps > FIRST_STEPS:
+                progress.steady_end = counter.last
+            if self.timer is not None:
+                progress.record.gpu_times = self.timer.times({node.path: node.spans for node in self._nodes})
+                if progress.steady_end is not None:
+                    progress.steady_end = self.timer.steps.steady_end(counter.first[-1], counter.last, now)
             progress.running = [self.span(node, now) for node in self._nodes if node.open and node.entered[0] <= now]
         return progress
 
@@ -135,6 +147,12 @@ def note_precision(precision: str | None) -> None:
         tracker.counter.precision = precision
 
 
+def note_unknown_flops(reason: str) -> None:
+    """Say why the steps have no count of FLOPs, and so no MFU."""
+    if (tracker := current_tracker()) is not None:
+        tracker.counter.flops_note = reason
+
+
 def _remove_outer(name: str) -> Any:
     """Take a phase from among the open ones, since generators leave theirs out of order."""
     entry, inner = _innermost.get(), []
@@ -150,9 +168,10 @@ def _remove_outer(name: str) -> Any:
 
 
 def _synchronize() -> None:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    """Wait for each GPU that the job uses. During a graph's capture nothing runs, and a wait would spoil it."""
+    if cuda := started_cuda():
+        for ordinal in () if cuda_graphs.is_capturing(cuda) else reserved_MiB(cuda):
+            cuda.synchronize(ordinal)
 
 
 class phase:  # noqa: N801 - used as a function is
@@ -187,7 +206,7 @@ class phase:  # noqa: N801 - used as a function is
                 counter = tracker.counter
                 node.entered = (monotonic(), counter.steps, counter.samples, counter.tokens)
                 if tracker.timer is not None:
-                    tracker.timer.enter(node.path)
+                    tracker.timer.enter_phase(node.path)
         self._entry = entry = (self._name, node, tracker, outer)
         _innermost.set(entry)
 
@@ -212,7 +231,7 @@ class phase:  # noqa: N801 - used as a function is
                 node.seconds += now - node.entered[0]
                 node.spans += 1
                 if tracker.timer is not None:
-                    tracker.timer.leave(node.path)
+                    tracker.timer.leave_phase(node.path)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
@@ -235,9 +254,7 @@ def step(samples: int = 0, tokens: int = 0, flops: float = 0) -> None:
     with tracker.lock:
         if (counter := tracker.counter).is_automatic:
             counter.take_over()
-        counter.add(samples, tokens, flops if 0.0 < flops < _MAX_FLOPS else 0.0)
-        if tracker.timer is not None:
-            tracker.timer.step(counter.steps)
+        tracker.add_step(samples, tokens, flops if 0.0 < flops < _MAX_FLOPS else 0.0)
 
 
 def _forget_trackers() -> None:

@@ -1,14 +1,13 @@
-"""Samples the training thread's Python stack from inside its process, which needs no privileges."""
+"""Decides when the training thread's stack is sampled, and for how much time each sample stands."""
 
 import math
 import random
 import time
 from contextlib import nullcontext
 
-from itwin_profile.common.threads import stack_of
 from itwin_profile.monitor.garbage_collection import CollectionTimer
-from itwin_profile.monitor.locations import Frame, classify
 from itwin_profile.monitor.switching import on_time
+from itwin_profile.monitor.training_stack import TrainingStack
 from itwin_profile.recording.profile import DENSE_SAMPLE_PERIOD_S, GARBAGE_COLLECTION, CodeLocation
 from itwin_profile.sampler.protocol import StackSample
 
@@ -17,8 +16,6 @@ _SAMPLES_WANTED = 400  # The period grows with the call's age: a long call has s
 # A sample that is this late has waited for the training thread to let go of the lock. `on_time` costs a wake-up more.
 _HELD_UP_S, _MAX_HELD_UP_SHARE = (0.0006, 0.0048), 0.15
 _MIN_COLLECTION_S = 0.002
-_MAX_CACHED_STACKS = 5000
-_MAX_DEPTH = 200  # A deeper stack is named by its inner frames.
 
 
 def sample_period_s(age_s: float, is_dense: bool) -> float:
@@ -28,23 +25,20 @@ def sample_period_s(age_s: float, is_dense: bool) -> float:
 class StackSampler:
     """Samples one thread's stack when `due`, and names the location of each sample."""
 
-    def __init__(self, thread_id: int, origin: float, collections: CollectionTimer) -> None:
-        self._thread_id = thread_id
+    def __init__(self, stack: TrainingStack, origin: float, collections: CollectionTimer) -> None:
+        self._stack = stack
         self._collections = collections
         self._origin = self._sampled_at = self._slot_end = self.due = origin
         self.is_dense = False  # The sampler asks for this while it cannot tell the lines of a step apart.
-        self.has_seen_spawn = False  # whether the thread has waited for ranks that it started
         self._random = random.Random()  # Not the global one, whose sequence the user may have seeded.
         self._held_up_share = 0.0  # a moving average
-        self._new_sources: dict[str, str] = {}
         self._samples: list[StackSample] = []
-        self._sites: dict[tuple[int, ...], tuple[CodeLocation, list[Frame]]] = {}
 
     def sample(self) -> None:
         was_held_up = _HELD_UP_S[0] < time.monotonic() - self.due < _HELD_UP_S[1]
         self._held_up_share += (was_held_up - self._held_up_share) / 16
         with on_time(self.due) if self._held_up_share > _MAX_HELD_UP_SHARE else nullcontext():
-            site, now = self.site(), time.monotonic()
+            site, now = self._stack.site(), time.monotonic()
         if site is not None:
             paused_s = self._sample_collections(site, now)
             self._samples.append(StackSample(now, max(now - self._sampled_at - paused_s, 0.0), site))
@@ -53,11 +47,6 @@ class StackSampler:
         slot_start = max(self._slot_end, now)
         self._sampled_at, self._slot_end = now, slot_start + period_s
         self.due = slot_start + self._random.uniform(0, period_s)
-
-    def take_sources(self) -> dict[str, str]:
-        """The text of each line that has been seen since the last call."""
-        sources, self._new_sources = self._new_sources, {}
-        return sources
 
     def _sample_collections(self, after: CodeLocation, now: float) -> float:
         """Add the samples that the collections since the last one have held up. Returns their seconds."""
@@ -74,26 +63,3 @@ class StackSampler:
     def take(self) -> list[StackSample]:
         samples, self._samples = self._samples, []
         return samples
-
-    def current_stack(self) -> list[str]:
-        """Outermost first. File names and functions only: a line's text may hold a secret."""
-        frames = reversed(stack_of(self._thread_id, 40))
-        return [f"{each.f_code.co_filename}:{each.f_lineno} in {each.f_code.co_name}" for each in frames]
-
-    def site(self) -> CodeLocation | None:
-        """Where the thread is now. None if it has ended."""
-        stack = stack_of(self._thread_id, _MAX_DEPTH)
-        if not stack:
-            return None
-        # Hashing a code object, or asking for its line, is slow.
-        key = tuple([number for each in stack for number in (id(each.f_code), each.f_lasti)])
-        if (known := self._sites.get(key)) is None:
-            if len(self._sites) >= _MAX_CACHED_STACKS:
-                self._sites.clear()
-            # The frames are kept so that the ids of their code objects stay theirs.
-            frames = [Frame(each.f_code, each.f_lineno or 0) for each in stack]
-            self.has_seen_spawn |= any(each.name.endswith("/torch/multiprocessing/spawn.py:join") for each in frames)
-            known = self._sites[key] = ((site := classify(frames)), frames)
-            lines = (each for each in reversed(frames) if each.location in (site.location, site.inside))
-            self._new_sources.update({each.location: each.source for each in lines})
-        return known[0]

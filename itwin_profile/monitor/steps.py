@@ -14,9 +14,14 @@ class StepCounter:
     def __init__(self, is_automatic: bool) -> None:
         self.is_automatic = is_automatic
         self.precision: str | None = None
+        self.flops_note: str | None = None  # why there are no FLOPs
         self.loader: LoaderFacts | None = None
         self.batches = 0  # from any DataLoader, as a sign of life
         self._clear()
+
+    @property
+    def last(self) -> StepMark:
+        return StepMark(self.last_step_at, self.steps, self.samples, self.tokens, self.flops)
 
     def add(self, samples: int, tokens: int, flops: float) -> None:
         now = monotonic()

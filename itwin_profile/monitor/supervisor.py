@@ -18,17 +18,18 @@ from itwin_profile.common.log import Warn, log_error, suppress_and_log
 from itwin_profile.common.processes import ConnectedProcess
 from itwin_profile.common.ranks import JobIdentity, Rank, process_group
 from itwin_profile.common.redaction import describe
-from itwin_profile.common.threads import Event, Thread, Wakeup
+from itwin_profile.common.threads import Event, Thread, Wakeup, can_read_stacks
 from itwin_profile.loggers.entries import Entry
 from itwin_profile.loggers.mlflow.client import credentials
-from itwin_profile.monitor import auto_steps
-from itwin_profile.monitor.cuda_events import CudaTimer
+from itwin_profile.monitor import auto_steps, cuda_graphs
 from itwin_profile.monitor.garbage_collection import CollectionTimer
+from itwin_profile.monitor.gpu_timer import GPUTimer
 from itwin_profile.monitor.loader_workers import WorkerSamples
 from itwin_profile.monitor.locations import describe_failure
 from itwin_profile.monitor.phases import PhaseTracker
 from itwin_profile.monitor.stack_sampler import StackSampler
 from itwin_profile.monitor.torch_devices import TorchDevices
+from itwin_profile.monitor.training_stack import TrainingStack
 from itwin_profile.recording.layout import new_id
 from itwin_profile.recording.warmup import next_tick
 from itwin_profile.sampler.main import run_sampler
@@ -92,7 +93,7 @@ class Supervisor:
         self.gpu_use = GPUUse.NONE
         self.config: SamplerConfig | None = None
         self.done: Done | None = None
-        self._phases = PhaseTracker(settings.auto_steps, CudaTimer() if settings.cuda_events else None)
+        self._phases = PhaseTracker(settings.auto_steps)
         self._workers = WorkerSamples()
         self._collections = CollectionTimer()
         self._torch_devices = TorchDevices()
@@ -115,6 +116,12 @@ class Supervisor:
     # On the training thread
 
     def start(self, training_thread: int) -> None:
+        if self._settings.cuda_events and self._tree is None:
+            cuda_graphs.install()
+            self._phases.timer = GPUTimer(training_thread)
+        if self._settings.idle_causes and not can_read_stacks():
+            self._warn("this Python has no interpreter lock, so stacks cannot be sampled and idle time gets no cause")
+        self._stack = TrainingStack(training_thread)
         self._phases.open()
         self._phases.worker_address = self._workers.address if self._settings.idle_causes else None
         if self._settings.auto_steps and self._tree is None:
@@ -128,7 +135,7 @@ class Supervisor:
             self._is_ready.wait(self._settings.start_timeout)
         finally:
             self.begin = Begin(time.monotonic(), time.time())
-            self._stacks = StackSampler(training_thread, self.begin.at, self._collections)
+            self._stacks = StackSampler(self._stack, self.begin.at, self._collections)
             if self._settings.idle_causes:
                 self._collections.start()
             self._has_begun.set()
@@ -155,6 +162,8 @@ class Supervisor:
 
     def stop(self, outcome: str, hands_over: bool = False) -> None:
         """With `hands_over`, it returns once the recording is closed, and the sampler does the rest by itself."""
+        if self._phases.timer is not None:
+            self._phases.timer.close()
         self._ended_at, self._outcome, self._hands_over = time.monotonic(), outcome, hands_over
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         self._failure = describe_failure(error) if outcome == "raised" else None
@@ -181,20 +190,30 @@ class Supervisor:
             )
             self._launch_first(self.config)
             self._supervise(self.config._replace(resumes=self.begin))
-            self._end_call(self.config._replace(resumes=self.begin, ended_at=self._ended_at, read_gpus=False))
+            self._end_call(self.config, self._update(self._ended_at))
         except Exception as error:
             log_error("the supervisor failed", error)
             if not self._is_abandoned:
                 self._warn(f"monitoring has stopped ({describe(error)}); training goes on")
-            self._is_ready.set()
-            while not self._is_ending.wait(1.0):
-                self._phases.collect(time.monotonic())
+            self._record_the_rest_as_unmeasured()
         finally:
             self._workers.close()
             if self._hands_over and self._sampler is not None:
                 self._sampler.release()
             else:
                 self._drop_sampler(grace_s=0.5 if self.done else 0.0)
+
+    def _record_the_rest_as_unmeasured(self) -> None:
+        """After a failure the recording still gets the call's whole length, so its coverage tells what was lost."""
+        self._is_ready.set()
+        if self._is_ending.is_set():
+            return
+        self._drop_sampler()
+        while not self._is_ending.wait(1.0):
+            self._phases.collect(time.monotonic())
+        if self.config is not None:
+            with suppress_and_log("cannot close the recording"):
+                self._end_call(self.config, Update(self._ended_at, self._phases.collect(self._ended_at), [], [], []))
 
     def _launch_first(self, config: SamplerConfig) -> None:
         sampler = self._launch(config)
@@ -258,15 +277,14 @@ class Supervisor:
             return "does not answer"
         return "is stuck in the GPU driver" if sampler.driver_silent_s > _DRIVER_HUNG_AFTER_S else None
 
-    def _end_call(self, closer: SamplerConfig) -> None:
-        last = self._update(self._ended_at)._replace(
-            outcome=self._outcome, hands_over=self._hands_over, failure=self._failure
-        )
+    def _end_call(self, config: SamplerConfig, last: Update) -> None:
+        last = last._replace(outcome=self._outcome, hands_over=self._hands_over, failure=self._failure)
         if self._sampler is not None:
             with suppress(OSError, EOFError):
                 return self._stop_sampler(self._sampler, last, timeout_s=max(self._settings.flush_timeout / 2, 1.0))
         self._drop_sampler()
         # Start a sampler only to close the recording. It skips the GPU driver, which may have crashed the previous one.
+        closer = config._replace(resumes=self.begin, ended_at=self._ended_at, read_gpus=False)
         return self._stop_sampler(self._launch(closer), last, timeout_s=math.inf)
 
     def _stop_sampler(self, sampler: SamplerHandle, last: Update, timeout_s: float) -> None:
@@ -286,19 +304,22 @@ class Supervisor:
         progress = self._phases.collect(now)
         self._recent_epochs.extend(span for span in progress.ended if span.path[-1] == EPOCH)
         is_still, self._steps_sent = progress.steps == self._steps_sent != 0, progress.steps
-        stack = self._stacks.current_stack() if is_still else []
+        stack = self._stack.describe() if is_still else []
         samples = [sample for sample in self._stacks.take() if sample.at <= now]
         marks = [self._marks.popleft() for _ in range(sum(mark.at <= now for mark in list(self._marks)))]
         edges = [self._run_edges.popleft() for _ in range(len(self._run_edges))]
         update = Update(now, progress, samples, stack, self._torch_devices.look(), marks=marks, run_edges=edges)
-        sources = {**self._stacks.take_sources(), **self._workers.receive()}
+        sources = {**self._stack.take_sources(), **self._workers.receive()}
         return update._replace(
-            has_unmeasured_ranks=self._has_unmeasured_ranks(), sources=sources, worker_lines=dict(self._workers.seconds)
+            has_unmeasured_ranks=self._has_unmeasured_ranks(),
+            sources=sources,
+            worker_lines=dict(self._workers.seconds),
+            visibility=self._torch_devices.visibility,
         )
 
     def _has_unmeasured_ranks(self) -> bool:
         with suppress_and_log("torch does not tell its process group"):
-            return self._stacks.has_seen_spawn or (process_group() or (0, 0))[1] > self._rank.world_size
+            return self._stack.has_seen_spawn or (process_group() or (0, 0))[1] > self._rank.world_size
         return False
 
     def _send_update(self, sampler: SamplerHandle, update: Update) -> None:

@@ -47,8 +47,9 @@ def identify_job(
     if (base := _slurm_launch(env) or _other_launch(rank, env)) is None:
         return JobIdentity(prefix + new_id(), name=name)
     attempt = f"{env.get('SLURM_RESTART_COUNT') or 0}.{env.get('TORCHELASTIC_RESTART_COUNT') or 0}"
-    job_id = _number(prefix + base, Path(settings.savedir), rank, attempt, env)
-    return JobIdentity(job_id, _process_start_time() if attempt == "0.0" else None, env.get("SLURM_CLUSTER_NAME"), name)
+    job_id, replaces_worker = _number(prefix + base, Path(settings.savedir), rank, attempt, env)
+    is_first = attempt == "0.0" and not replaces_worker
+    return JobIdentity(job_id, _process_start_time() if is_first else None, env.get("SLURM_CLUSTER_NAME"), name)
 
 
 def claim_job(
@@ -123,7 +124,7 @@ def _other_launch(rank: Rank, env: Mapping[str, str]) -> str | None:
     if is_spawned() and launcher_rank(env).world_size == 1:
         return f"launch-{_digest([group_of(rank, env)])}"
     names = ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]
-    names += ["HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT", "RAY_JOB_ID"]
+    names += ["HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT", "RAY_JOB_ID", "PALS_APID"]
     return f"launch-{_digest([str(rank.world_size), *(env.get(name, '') for name in names)])}"
 
 
@@ -155,8 +156,11 @@ def _propose_to_agent(key: str, job_id: str, address: str, port: str) -> str:
     return bytes(store.compare_set(key, "", job_id)).decode()
 
 
-def _number(base: str, savedir: Path, rank: Rank, attempt: str, env: Mapping[str, str]) -> str:
-    """Number the jobs of one launch: `base`, `base-2`... A requeued attempt counts from 1 again."""
+def _number(base: str, savedir: Path, rank: Rank, attempt: str, env: Mapping[str, str]) -> tuple[str, bool]:
+    """Number the jobs of one launch: `base`, `base-2`... A requeued attempt counts from 1 again.
+
+    Also returns whether this process takes the place of a worker that torchrun has ended.
+    """
     is_in_slurm = "SLURM_JOB_ID" in env  # One step may hold several groups, which need not share a savedir.
     task = env.get("SLURM_TASK_PID") or env.get("MLFLOW_TRACKING_URI") or savedir
     while True:
@@ -168,14 +172,34 @@ def _number(base: str, savedir: Path, rank: Rank, attempt: str, env: Mapping[str
         if is_in_slurm and rank.world_size > 1 and publish_once(savedir / job_id / f".group-{attempt}", group) != group:
             continue
         folder = rank_folder(savedir / job_id, rank.global_rank)
-        claim = folder / f"attempt-{attempt}"
+        claim, worker = folder / f"attempt-{attempt}", _torchrun_worker(env)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            claim.touch(exist_ok=False)
+            with claim.open("x") as file:
+                file.write(worker)
         except OSError as error:
             if isinstance(error, FileExistsError) and claim.exists():
-                continue
-        return job_id  # Also on a read-only disk, which the recording reports.
+                if not _take_over(claim, worker):
+                    continue
+                return job_id, True
+        return job_id, False  # Also on a read-only disk, which the recording reports.
+
+
+def _torchrun_worker(env: Mapping[str, str]) -> str:
+    """This node's agent, and the session in which it started this worker. Empty outside torchrun."""
+    if "TORCHELASTIC_ERROR_FILE" not in env:
+        return ""
+    return f"{_digest([env['TORCHELASTIC_ERROR_FILE']])} {os.getsid(0)}"
+
+
+def _take_over(claim: Path, worker: str) -> bool:
+    """Only the node that failed counts a restart. On the others, a new worker of the same agent shows it."""
+    with suppress_and_log("cannot read an earlier attempt's claim"):
+        earlier = claim.read_text()
+        if earlier != worker and earlier.split()[:1] == worker.split()[:1]:
+            claim.write_text(worker)
+            return True
+    return False
 
 
 def _as_id(text: str) -> str:

@@ -79,7 +79,8 @@ _STEP_RECORD = _record(
     loader=_or_null(
         _record(workers=_COUNT, cores=_number(0.01, 1e6), first_batch_wait_s=_AMOUNT, other_wait_s=_AMOUNT)
     ),
-    gpu_times=_or_null(_record(step_bins=_BINS, phases_s=_map(_AMOUNT), loading_s=_AMOUNT)),
+    gpu_times=_or_null(_record(step_bins=_BINS, phases_s=_map(_AMOUNT), loading_s=_AMOUNT, fetching_s=_AMOUNT)),
+    flops_note=_NAME,
 )
 _TOTALS = {
     **_PROGRESS,
@@ -119,6 +120,7 @@ _EVENTS: dict[str, Check] = {
     "device": _record(
         {"number": _COUNT, "uuid": _TEXT, "name": _TEXT, "sensor_uuid": _NAME, "shared": _NAME},
         longest_pause_s=_AMOUNT,
+        idle_until_s=_SECONDS,
         memory_total_MiB=_FIGURE,
         default_power_limit_W=_FIGURE,
     ),

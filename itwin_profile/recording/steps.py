@@ -41,7 +41,8 @@ class GPUTimes:
 
     step_bins: Histogram = field(default_factory=dict)
     phases_s: dict[str, float] = field(default_factory=dict)  # by path
-    loading_s: float = 0.0  # in the steady state: from the last kernel before a fetch to the fetch's end
+    loading_s: float = 0.0  # the part of `fetching_s` in which the job's stream had nothing to do
+    fetching_s: float = 0.0  # the host's time in a DataLoader's fetches: in the steady state, if there is one
 
 
 @dataclass
@@ -56,6 +57,7 @@ class StepRecord:
     precision: str | None = None
     loader: LoaderFacts | None = None
     gpu_times: GPUTimes | None = None
+    flops_note: str | None = None  # why there are no FLOPs
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -90,8 +90,10 @@ class EventLog:
                 else "the GPU readings are SIMULATED: they are made up, and say nothing about this job"
             )
 
-    def device(self, number: int, facts: dict[str, Any], is_confirmed: bool) -> None:
-        self.event("device", number=number, confirmed=is_confirmed, **facts)
+    def device(self, number: int, facts: dict[str, Any], is_confirmed: bool, idle_until: float | None = None) -> None:
+        """`idle_until` is for a GPU that was chosen late, and so has no rows for the call's start."""
+        late = {"idle_until_s": round(max(idle_until - self._origin, 0.0), 3)} if idle_until and self._origin else {}
+        self.event("device", number=number, confirmed=is_confirmed, **facts, **late)
         if self._devices.get(number) != facts:
             self._devices[number] = facts
             devices = [self._devices[each] for each in sorted(self._devices)]
@@ -120,7 +122,7 @@ class EventLog:
                 self.log(Tags({"gpu_shared": "another job ran on it at the same time"}, on_job_too=True))
 
     def unused(self, device: Device, power_W: float | None, is_idle: bool) -> None:
-        """A visible GPU that this rank does not use: idle when first seen, and perhaps busy later."""
+        """A visible GPU that this rank does not use: idle when first seen, and perhaps ruled out later."""
         if self._unused.get(device.uuid) != is_idle:
             self._unused[device.uuid] = is_idle
             self.event("visible", uuid=device.uuid, name=device.name, idle=is_idle, power_W=power_W)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from itwin_profile.backends.selection import TorchDevice
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.recording.profile import CodeLocation
-from itwin_profile.recording.steps import StepRecord
+from itwin_profile.recording.steps import StepMark, StepRecord
 from itwin_profile.settings import Settings
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Progress:
     tallies: dict[PhasePath, tuple[int, float]] = field(default_factory=dict)  # count, seconds
     ended: list[Span] = field(default_factory=list)
     running: list[Span] = field(default_factory=list)
-    flops: float = 0.0
+    steady_end: StepMark | None = None  # its last step so far, dated by the GPU where CUDA events tell
     batches: int = 0
     is_automatic: bool = False  # whether the steps are those of the optimisers, as against the script's own
     record: StepRecord = field(default_factory=StepRecord)  # as far as the trainer knows it
@@ -147,6 +147,7 @@ class Update(NamedTuple):
     run_edges: Sequence[RunEdge] = ()
     sources: Mapping[str, str] = {}  # the text of each line that is new
     worker_lines: Mapping[str, float] = {}  # the seconds that DataLoader workers have spent at each line
+    visibility: Mapping[str, str] | None = None  # the variables that choose the visible GPUs, as the trainer has them
     has_unmeasured_ranks: bool = False
     failure: Mapping[str, str] | None = None  # the `error` that ended the call, and its `location` and `source`
     hands_over: bool = False  # in the last update: the trainer does not wait, and the sampler finalizes the job

@@ -95,7 +95,7 @@ class Recorder:
         return Heartbeat(devices.driver_silent_s, has_last_update, self._idle.wants_dense_samples, devices.gpu_use)
 
     def observe(self, update: Update) -> None:
-        self.devices.follow_torch(update.torch_devices)
+        self.devices.follow_trainer(update.torch_devices, update.visibility)
         self._phases.add(update.progress)
         self._steps.add(update.progress)
         self._idle.add(update)
@@ -204,6 +204,9 @@ class Recorder:
         phase = self._phases.number_for(self._origin + start_s, self._origin + end_s)
         rows = self._rows.make(self.devices.histories, host, start_s, end_s, phase, flags)
         self.writer.interval(rows)
+        for history in self.devices.histories:
+            if history.idle_until is not None:
+                self._totals.add_idle_start(history.number, min(history.idle_until - self._origin, start_s))
         self._totals.add(rows)
         self._written_s = end_s
         if self.on_statistics and (values := interval_statistics(rows, self.devices.histories, self._origin)):

@@ -15,13 +15,13 @@ from unittest import mock
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.base import Device, Sensor, Status
 from itwin_profile.backends.host import HostReading
+from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.monitor import steps as steps_module
 from itwin_profile.monitor.stack_sampler import sample_period_s
 from itwin_profile.monitor.steps import StepCounter
-from itwin_profile.ranks import JobIdentity, Rank
 from itwin_profile.recording.profile import CodeLocation
 from itwin_profile.recording.reader import open_recording
-from itwin_profile.recording.steps import StepRecord
+from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes, StepRecord
 from itwin_profile.sampler import recorder as recorder_module
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
@@ -95,6 +95,17 @@ class Job:
         index = bisect_right(self._starts, at) - 1
         return self._pieces[index][3] + self._pieces[index][1] * (at - self._starts[index])
 
+    def loading_between(self, start, end):
+        """What CUDA events around each fetch would tell."""
+        times = GPUTimes()
+        for index in range(bisect_right(self._starts, start), bisect_right(self._starts, end) - 1):
+            _, busy, _, _, site = self._pieces[index]
+            if site == LOADING:
+                seconds = self._starts[index + 1] - self._starts[index]
+                times.fetching_s += seconds
+                times.loading_s += (1 - busy) * seconds
+        return times
+
     def site_at(self, at):
         return self._pieces[bisect_right(self._starts, at) - 1][4]
 
@@ -152,7 +163,9 @@ class _Devices:
         history.default_power_limit_W = run.job.card.default_limit_watts
         self.histories, self.schedule = [history], SensorSchedule(history)
         device = Device(f"GPU-{run.rank}", "Modelled GPU", 0, default_power_limit_W=history.default_power_limit_W)
-        event_log.device(0, {name: value for name, value in asdict(device).items() if name != "handle"}, True)
+        event_log.device(
+            0, {name: value for name, value in asdict(device).items() if name != "handle"}, run.holds_memory
+        )
         self.due, self._passes = run.now, []
 
     def poll(self):
@@ -179,7 +192,7 @@ class _Devices:
     def begin(self, at):
         self.schedule.mark(at)
 
-    def follow_torch(self, devices):
+    def follow_trainer(self, torch_devices, visibility):
         pass
 
     def end(self, at):
@@ -209,11 +222,14 @@ class Run:
         job_id="job",
         loader=None,
         sources={},  # noqa: B006
+        has_events=False,
+        holds_memory=True,
         **faults,
     ):
         self.job, self.sensors, self.rank = job, Sensors(job, seed, **faults), rank
         self._random, self._late_s, self._frozen = random.Random(seed), late_s, frozen
         self.now, self.wakeups = START - 0.02, 0
+        self._has_events, self.holds_memory = has_events, holds_memory
         self._counter, self._loader, self._sources = StepCounter(True), loader, sources
         settings = Settings.resolve({"savedir": savedir, "warmup_time": warmup_time, "log_interval": log_interval})
         place = Rank(rank, rank, world_size)
@@ -269,8 +285,12 @@ class Run:
             with mock.patch.object(steps_module, "monotonic", lambda at=at: at):
                 counter.add(*counts)
         progress = Progress(counter.steps, counter.samples, counter.tokens, counter.last_step_at, tallies)
-        progress.ended, progress.running, progress.flops = ended, running, counter.flops
+        progress.ended, progress.running = ended, running
         progress.record = StepRecord(counter.first[:], step_bins=dict(counter.bins), loader=self._loader)
+        if counter.steps > FIRST_STEPS:
+            progress.steady_end = counter.last
+            if self._has_events:
+                progress.record.gpu_times = self.job.loading_between(counter.first[-1].at, counter.last_step_at)
         return Update(now, progress, samples, [], [], sources=self._sources)
 
 

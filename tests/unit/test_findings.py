@@ -139,8 +139,13 @@ def test_a_slow_host_is_the_straggler_however_the_other_gpu_waits(tmp_path, busy
 
 def test_ranks_that_never_use_their_gpus_hear_that_first(tmp_path):
     first = Job("h100").repeat(20, (0.2, 0, FORWARD), (0.3, 0, COLLECTIVE))
-    summary = two_ranks(tmp_path, first, Job("h100").repeat(20, (0.5, 0, FORWARD)))
+    summary = two_ranks(tmp_path, first, Job("h100").repeat(20, (0.5, 0, FORWARD)), holds_memory=False)
     assert kinds(summary) == ["unused_gpu", "straggler"]
+
+
+def test_a_gpu_on_which_torch_holds_memory_is_in_use_though_it_reads_0_percent(tmp_path):
+    job = Job("h100").repeat(20, (0.2, 0, LOADING), (0.002, 0, FORWARD), counts=(32, 0, 0))
+    assert kinds(Run(tmp_path, job).summary) == ["input_bound"]
 
 
 def test_a_rank_that_died_is_named_and_is_no_straggler(tmp_path):

@@ -58,11 +58,23 @@ def test_mfu_needs_a_peak(tmp_path):
         ("NVIDIA A100-SXM4-80GB", "tf32", 156),
         ("Tesla V100-SXM2-32GB", "tf32", 15.7),
         ("NVIDIA RTX A1000", "bf16", None),
-        ("NVIDIA L40", "bf16", None),
+        ("NVIDIA L40", "bf16", 181),
+        ("NVIDIA A10G", "bf16", 70),
+        ("NVIDIA H20", "bf16", 148),
+        ("NVIDIA GB200", "bf16", 2500),
+        ("NVIDIA H800 PCIe", "bf16", 756),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "bf16", None),
+        ("NVIDIA A10-24Q", "bf16", None),
+        ("GRID A100-4C", "bf16", None),
     ],
 )
 def test_peaks_go_by_card_and_precision(card, precision, peak):
     assert peak_tflops(card, precision) == peak
+
+
+def test_a_die_has_a_peak_and_a_slice_has_none():
+    assert peak_tflops("AMD Instinct MI250X", "fp32", is_shared=True) == 47.9
+    assert peak_tflops("NVIDIA H100 80GB HBM3", "bf16", is_shared=True) is None
 
 
 def test_a_forecast_has_its_savings(tmp_path):

@@ -14,7 +14,7 @@ from itwin_profile.settings import Settings
 def doctor(
     tracking_uri: TrackingUri = None,
     self_test: Annotated[
-        bool, typer.Option("--self-test", help="Also load a real GPU for a minute, and check the figures.")
+        bool, typer.Option("--self-test", help="Also train on a real GPU for 90 s, and check the figures.")
     ] = False,
     *,
     settings: dict[str, Any],
@@ -38,5 +38,8 @@ def doctor(
 
 def _self_test(settings: Settings) -> Iterator[Any]:
     from itwin_profile.cli.doctor.self_test import TorchLoad, run_self_test
+    from itwin_profile.cli.doctor.training_test import check_training
 
-    yield from run_self_test(settings, TorchLoad())
+    load = TorchLoad()
+    yield from run_self_test(settings, load)
+    yield from check_training(settings, load.torch)

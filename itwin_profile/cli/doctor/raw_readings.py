@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from itwin_profile import __version__
 from itwin_profile.backends.base import Sensor
@@ -24,6 +25,7 @@ class RawReadings:
     version: str = __version__
     load: list[tuple[str, float, float]] = field(default_factory=list)  # "work" or "spin", its start and its end
     passes: list[list[tuple[str, float, float, float | None]]] = field(default_factory=list)  # as `RawReading`
+    sample_buffers: dict[str, Any] = field(default_factory=dict)  # NVML's own, read once before the spin
 
     def add_pass(self, readings: list[RawReading], origin: float) -> None:
         if readings:

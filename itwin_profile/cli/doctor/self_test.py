@@ -1,5 +1,6 @@
 """Runs known patterns of load on a real GPU, and checks each thing that the sampler assumes of its sensors."""
 
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -8,6 +9,7 @@ from typing import Protocol
 
 from itwin_profile.analysis.results import Summary
 from itwin_profile.backends.base import Device, GPUBackend
+from itwin_profile.backends.nvidia import NvidiaBackend
 from itwin_profile.backends.registry import open_backend
 from itwin_profile.backends.selection import TorchDevice, match_torch_device
 from itwin_profile.cli.doctor.checks import Check
@@ -27,6 +29,7 @@ _SENSORS, _FIGURES = "Self-test: sensors", "Self-test: figures"
 _BUSY_S, _IDLE_S, _SPIN_S = 2.3, 2.6, 3.5  # Each is over twice the longest window of a sensor.
 _SHORT_STALL_S, _HIDDEN_STALL_S, _SHORT_WORK_S, _SHORT_STEPS = 0.06, 0.05, 0.115, 70
 _MAX_SENSOR_DISAGREEMENT = 0.1
+_COUNTS_ITS_CPU = re.compile(r"\bG[HB][23]00\b")  # A Grace module's counter includes its CPU (Zeus pull request 172).
 
 
 class Load(Protocol):
@@ -48,7 +51,7 @@ class TorchLoad:
     """Matrix products on torch's current GPU."""
 
     def __init__(self) -> None:
-        self._torch = torch = import_extra("torch", "torch")
+        self.torch = torch = import_extra("torch", "torch")
         if not torch.cuda.is_available():
             raise ProfileError("the self-test needs a GPU that torch can use, and torch sees none")
         self._matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
@@ -64,12 +67,12 @@ class TorchLoad:
         self._launch_products(seconds)
 
     def synchronize(self) -> None:
-        self._torch.cuda.synchronize()
+        self.torch.cuda.synchronize()
 
     def spin(self, seconds: float) -> None:
         end = time.monotonic() + seconds
         while time.monotonic() < end:
-            self._torch.cuda._sleep(100_000_000)  # clock cycles
+            self.torch.cuda._sleep(100_000_000)  # clock cycles
             self.synchronize()
 
     def _launch_products(self, seconds: float) -> int:
@@ -142,6 +145,8 @@ def _record_sensors(backend: GPUBackend, device: Device, load: Load, cycles: int
             run("work", 0.05 + 0.037 * (number % 7), 0.06 + 0.041 * (number % 5))
         for _ in range(cycles):
             run("work", _BUSY_S, _IDLE_S)
+        if isinstance(backend, NvidiaBackend):
+            raw.sample_buffers = backend.sample_buffers(device)
         run("spin", _SPIN_S, 1.2)
     finally:
         poller.stop()
@@ -156,7 +161,8 @@ def judge_sensors(raw: RawReadings) -> Iterator[Check]:
     yield from (Check(_SENSORS, False, incident) for incident in replayed.incidents)
     if traits.counter_to_power is not None:
         agrees = abs(traits.counter_to_power - 1) <= _MAX_SENSOR_DISAGREEMENT
-        yield Check(_SENSORS, agrees, f"the counter gives {traits.counter_to_power:.1%} of the integrated power")
+        text = f"the counter gives {traits.counter_to_power:.1%} of the integrated power"
+        yield Check(_SENSORS, agrees or _disagreement(raw.gpu_name), text)
 
     end_s = raw.load[-1][2]
     seen, true_share = replayed.busy_share(0, end_s), sum(end - start for _, start, end in raw.load) / end_s
@@ -170,6 +176,11 @@ def judge_sensors(raw: RawReadings) -> Iterator[Check]:
     text = f"found {format_duration(waiting_s)} of waiting in {format_duration(spin_s)} of a spinning kernel"
     is_found = 0.3 * spin_s < (waiting_s or 0) < 1.2 * spin_s
     yield Check(_SENSORS, is_found or (None if waiting_s is None or levels.idle_W is None else False), text)
+
+
+def _disagreement(gpu_name: str) -> bool | None:
+    """The verdict on a counter that differs from the power sensor."""
+    return None if _COUNTS_ITS_CPU.search(gpu_name) else False
 
 
 def _describe(traits: SensorTraits) -> Iterator[Check]:
@@ -201,14 +212,17 @@ def _judge_figures(summary: Summary, torch_uuid: str, cycles: int) -> Iterator[C
     yield Check(
         _FIGURES, measured == [torch_uuid], f"measured {', '.join(measured) or 'no GPU'}; torch uses {torch_uuid}"
     )
+    for gpu in summary.gpus:
+        text = f"{format_energy(gpu.energy_J)} ({gpu.energy_method}), covering {gpu.coverage:.0%} of the call"
+        is_right = _disagreement(gpu.name) if gpu.sensors_disagree else gpu.coverage > 0.9
+        yield Check(_FIGURES, None if gpu.energy_J is None else is_right, text)
+    if summary.idle_s is None:
+        yield Check(_FIGURES, None, "idle time cannot be checked, since this GPU gives no utilisation")
+        return
     percents = {each.name: each.gpu_utilization_percent for each in summary.phases}
     follows = (percents["load"] or 0) > (percents["stall"] or 0) + 30
     loaded, stalled = format_percent(percents["load"]), format_percent(percents["stall"])
-    text = f"utilisation was {loaded} under load and {stalled} in the stalls"
-    yield Check(_FIGURES, follows, text)
-    for gpu in summary.gpus:
-        text = f"{format_energy(gpu.energy_J)} ({gpu.energy_method}), covering {gpu.coverage:.0%} of the call"
-        yield Check(_FIGURES, None if gpu.energy_J is None else gpu.coverage > 0.9 and not gpu.sensors_disagree, text)
+    yield Check(_FIGURES, follows, f"utilisation was {loaded} under load and {stalled} in the stalls")
     planted_s = {
         planted_stall.__name__: cycles * _IDLE_S,
         planted_short_stall.__name__: _SHORT_STEPS * _SHORT_STALL_S,

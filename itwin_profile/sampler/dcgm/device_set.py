@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,7 +59,7 @@ class DCGMDeviceSet:
         with self._lock:
             return self._histories.histories
 
-    def follow_torch(self, torch_devices: list[TorchDevice]) -> None:
+    def follow_trainer(self, torch_devices: list[TorchDevice], variables: Mapping[str, str] | None) -> None:
         self._torch_devices = torch_devices
 
     def begin(self, at: float) -> None:

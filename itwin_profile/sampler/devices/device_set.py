@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, Protocol
 from zlib import crc32
@@ -12,19 +12,23 @@ from zlib import crc32
 from itwin_profile.backends.base import Device, GPUBackend, Sensor, listed_processes, read_or_none
 from itwin_profile.backends.registry import open_backend
 from itwin_profile.backends.selection import TorchDevice, foreign_pids, select_devices, select_for_tree
-from itwin_profile.backends.visibility import visibility
+from itwin_profile.backends.visibility import VISIBILITY_VARIABLES, visibility
 from itwin_profile.common.log import log_error, suppress_and_log
 from itwin_profile.common.machine import announce_on_machine, announced
+from itwin_profile.common.processes import update_environment
 from itwin_profile.common.redaction import describe
 from itwin_profile.errors import NoGPUError
 from itwin_profile.recording.profile import DeviceProfile
 from itwin_profile.sampler.devices.energy import EnergyTotals
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.poller import DevicePoller
+from itwin_profile.sampler.devices.spare_gpus import LOOK_PERIOD_S, SpareGPUs
 from itwin_profile.sampler.event_log import EventLog
 from itwin_profile.sampler.protocol import GPUUse, ProcessTree, SamplerConfig
 
 _RETRY_S = 2.0
+_MIN_SURVEY_PERIOD_S = 0.25  # The period grows with the call's age, since a job takes its GPUs early.
+_MAX_SURVEY_PERIOD_S = 5.0
 _MIN_BUSY_S = 1.0
 _LAST_UPDATE_WAIT_S = 0.4
 
@@ -42,7 +46,7 @@ class DeviceSet(Protocol):
     def driver_silent_s(self) -> float: ...
     @property
     def gpu_use(self) -> GPUUse: ...
-    def follow_torch(self, torch_devices: list[TorchDevice]) -> None: ...
+    def follow_trainer(self, torch_devices: list[TorchDevice], variables: Mapping[str, str] | None) -> None: ...
     def begin(self, at: float) -> None: ...
     def end(self, at: float) -> None: ...
 
@@ -68,14 +72,15 @@ class DriverDeviceSet:
         self._lock = threading.RLock()
         self._backend: GPUBackend | None = None
         self._visible: list[Device] = []
-        self._devices: list[Device] = []  # the visible ones first; a device's number is its position here
+        self._devices: list[Device] = []  # A device's number is its position here.
         self._pollers: dict[int, DevicePoller] = {}
         self._baselines = dict(resume)
         self._histories = {number: self._new_history(number) for number in resume}
         self._confirmed: set[int] = set()
         self._torch_devices: list[TorchDevice] = []
         self._contexts_MiB: dict[Device, float | None] = {}  # the trainer's, as the driver has listed them
-        self._seen_busy: set[int] = set()
+        self._variables: Mapping[str, str] | None = None  # that choose the visible GPUs, as the trainer has them now
+        self._spare = SpareGPUs(event_log)
         self._taken: set[Device] = set()  # by processes that are not of the measured tree
         self._is_listed_itself = False
         self._announcements: dict[int, socket.socket] = {}
@@ -105,9 +110,10 @@ class DriverDeviceSet:
         is_busy = any(history.cut(time.monotonic()).usage.busy_s > _MIN_BUSY_S for history in self.histories)
         return GPUUse.BUSY if is_busy else GPUUse.NONE
 
-    def follow_torch(self, torch_devices: list[TorchDevice]) -> None:
+    def follow_trainer(self, torch_devices: list[TorchDevice], variables: Mapping[str, str] | None) -> None:
         with self._lock:
             self._torch_devices = torch_devices
+            self._variables = variables
             self._select()
 
     def begin(self, at: float) -> None:
@@ -138,10 +144,47 @@ class DriverDeviceSet:
             log_error("cannot open the driver", error)
             self._event_log.no_gpu(describe(error))
         self.is_ready.set()
+        survey_due = 0.0
         while self._backend is not None and not self._stopping.is_set():
+            is_watching = False
             with suppress_and_log("cannot see who runs on the GPUs"):
-                self._survey(self._backend)
-            self._stopping.wait(min(max((time.monotonic() - self._started_at) / 4, 0.25), 5.0))
+                self._follow_visibility(self._backend)
+                is_watching = self._spare.look(self._backend, self._unmeasured())
+                if (now := time.monotonic()) >= survey_due:
+                    survey_due = now + min(
+                        max((now - self._started_at) / 4, _MIN_SURVEY_PERIOD_S), _MAX_SURVEY_PERIOD_S
+                    )
+                    self._survey(self._backend)
+            wait_s = max(survey_due - time.monotonic(), 0.0) or _MIN_SURVEY_PERIOD_S
+            self._stopping.wait(min(wait_s, LOOK_PERIOD_S) if is_watching or not self._confirmed else wait_s)
+
+    def _unmeasured(self) -> list[Device]:
+        """The visible GPUs that the rank may yet turn to."""
+        with self._lock:
+            measured = [poller.device for poller in self._pollers.values()]
+            return [] if self._config.tree else [gpu for gpu in self._visible if gpu.uuid and gpu not in measured]
+
+    def _follow_visibility(self, backend: GPUBackend) -> None:
+        """A script may set CUDA_VISIBLE_DEVICES itself, after this process has started."""
+        if self._config.tree or (variables := self._variables) is None or variables == visibility():
+            return
+        update_environment({name: variables.get(name) for name in VISIBILITY_VARIABLES})
+        visible = [device for device in backend.visible_devices() if device.uuid]
+        for device in visible:
+            if device not in self._devices:
+                self._devices.append(device)
+            if (number := self._devices.index(device)) not in self._pollers:
+                self._note_baseline(backend, number, device)
+        with self._lock:
+            self._spare.rule_out(set(self._visible) - set(visible))
+            self._visible = visible or self._visible
+            self._select(guesses_anew=True)
+
+    def _note_baseline(self, backend: GPUBackend, number: int, device: Device) -> None:
+        """So that a GPU which turns out to be the trainer's counts from now on."""
+        if number not in self._baselines:
+            counter_J = read_or_none(backend, device, Sensor.COUNTER)
+            self._baselines[number] = EnergyTotals(time.monotonic(), counter_J=counter_J)
 
     def _open(self) -> bool:
         """False while the rank's GPU does not answer."""
@@ -157,11 +200,9 @@ class DriverDeviceSet:
         devices = visible + [device for device in backend.all_devices() if device not in visible]
         self._event_log.backend(backend)
         doubt = backend.order_doubt()
-        # So that a GPU which turns out to be the trainer's counts from the start of the call.
         for number, device in enumerate(devices if doubt or self._config.tree else visible):
-            if (device != guess or self._config.tree) and device.uuid and number not in self._baselines:
-                counter_J = read_or_none(backend, device, Sensor.COUNTER)
-                self._baselines[number] = EnergyTotals(time.monotonic(), counter_J=counter_J)
+            if (device != guess or self._config.tree) and device.uuid:
+                self._note_baseline(backend, number, device)
         with self._lock:
             self._backend, self._visible, self._devices = backend, visible, devices
             self.is_simulated = backend.simulated
@@ -201,14 +242,7 @@ class DriverDeviceSet:
                 ):
                     self._event_log.neighbours(number, others)
                 self._look_for_other_jobs(number, device)
-            elif (
-                not self._config.tree and number < len(self._visible) and number not in self._seen_busy and device.uuid
-            ):
-                if read_or_none(backend, device, Sensor.UTILIZATION) == 0 and not listed_processes(backend, device):
-                    self._event_log.unused(device, read_or_none(backend, device, Sensor.POWER), is_idle=True)
-                else:
-                    self._seen_busy.add(number)
-                    self._event_log.unused(device, None, is_idle=False)
+        self._spare.survey(backend, self._unmeasured())
 
     def _find_tree(self, backend: GPUBackend, tree: ProcessTree) -> set[int]:
         """Note the GPUs on which the driver lists processes of the tree, and return those processes."""
@@ -239,21 +273,23 @@ class DriverDeviceSet:
             others = (word.split("-") for word in announced(topic))
             self._event_log.neighbours(number, [int(pid) for name, pid in others if name != job], is_other_job=True)
 
-    def _select(self) -> None:
+    def _select(self, guesses_anew: bool = False) -> None:
         if not self._visible:
             return
-        hidden = self._devices[len(self._visible) :]
+        hidden = [device for device in self._devices if device not in self._visible]
         if tree := self._config.tree:
             chosen = select_for_tree(self._config.rank, self._visible, self._contexts_MiB, self._taken)
         else:
             chosen = select_devices(self._config.rank, self._visible, hidden, self._torch_devices, self._contexts_MiB)
         numbers = {self._devices.index(device) for device in chosen.devices}
-        is_new_guess = bool(tree and tree.guesses) and numbers != set(self._pollers)
+        is_new_guess = (guesses_anew or bool(tree and tree.guesses)) and numbers != set(self._pollers)
         if not (numbers != self._confirmed if chosen.is_confirmed else is_new_guess):
             return
         self._confirmed = numbers if chosen.is_confirmed else set()
-        if not chosen.is_confirmed:
+        if tree and not chosen.is_confirmed:
             self._event_log.incident("guess", "the driver lists none of the job's processes, so this GPU is a guess")
+        if not tree and select_devices(self._config.rank, self._visible).devices[0] not in chosen.devices:
+            self._spare.rule_out(set(self._visible) - set(chosen.devices))  # The script has picked its own.
         for number in set(self._pollers) - numbers:
             self._pollers.pop(number).stop()
             if announcement := self._announcements.pop(number, None):
@@ -274,6 +310,8 @@ class DriverDeviceSet:
             if not reads_power:
                 self._baselines.pop(number, None)
             history = self._histories.setdefault(number, self._new_history(number, device.power_limit_W))
+            if (idle_until := self._spare.idle_until(device)) is not None:
+                history.add_idle_start(self._started_at, idle_until)
             self._pollers[number] = DevicePoller(
                 self._backend,
                 device,
@@ -281,7 +319,7 @@ class DriverDeviceSet:
                 lambda problems: self._event_log.problems(number, device, problems),
                 reads_power,
             )
-        self._event_log.device(number, _facts(device), is_confirmed=number in self._confirmed)
+        self._event_log.device(number, _facts(device), number in self._confirmed, self._histories[number].idle_until)
 
     def _new_history(self, number: int, power_limit_W: float | None = None) -> DeviceHistory:
         def on_incident(kind: str, message: str) -> None:

@@ -58,12 +58,19 @@ class DeviceHistory:
         self.heard_at = -math.inf  # the same, also of reads that have not been added yet
         self.needed_at = math.inf  # the end of the next interval that is to be recorded
         self.has_energy = self.has_utilization = False  # whether the last reads of them worked
+        self.idle_until: float | None = None  # for a GPU that was chosen late, and idle from the call's start
         self._statuses: deque[tuple[float, Status]] = deque()
         self._trimmed_at = 0.0
         # As of the last row:
         self._row_totals: EnergyTotals | None = None
         self._row_busy = (0.0, 0.0)
         self._row_status: tuple[float, list[Status]] = (-math.inf, [])
+
+    def add_idle_start(self, start: float, end: float) -> None:
+        """Before the first reading."""
+        self.idle_until = end
+        self.utilization.add(start, 0.0)
+        self.utilization.add(end, 0.0)
 
     def add_status(self, at: float, status: Status) -> None:
         with self.lock:

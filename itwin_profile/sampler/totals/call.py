@@ -73,6 +73,12 @@ class CallTotals:
                 totals.busy_s += percent / 100 * row.duration_s
                 totals.busy_covered_s += row.duration_s
 
+    def add_idle_start(self, device: int, idle_s: float) -> None:
+        """For a GPU that was chosen late. Once it has a row, this does nothing."""
+        warmup_s = min(max(idle_s, 0.0), self._warmup_s)
+        totals = _DeviceTotals(warmup_busy_covered_s=warmup_s, busy_covered_s=max(idle_s - warmup_s, 0.0))
+        self._devices.setdefault(device, totals)
+
     @property
     def energy_method(self) -> str:
         return energy_method(self._sum("covered_s"), self._sum("integrated_s"))

@@ -29,17 +29,20 @@ class StepTotals:
         if len(record.first) < len(first) == FIRST_STEPS:
             self._unmetered.append(told.first[-1].at)
         marks = record.marks
-        if progress.steps > max(FIRST_STEPS, marks[-1].steps if marks else 0):
-            self._unmetered.append(progress.last_step_at)
-            at = progress.last_step_at - self._origin
-            marks = _spread(
-                first[-1], [*marks, StepMark(at, progress.steps, progress.samples, progress.tokens, progress.flops)]
-            )
+        if progress.steady_end is not None:
+            end = progress.steady_end._replace(at=progress.steady_end.at - self._origin)
+            if [end] != marks[-1:]:
+                self._unmetered.append(progress.steady_end.at)
+                # CUDA events may show that the GPU was not as far as an earlier update said.
+                earlier = [mark for mark in marks if mark.steps < end.steps and mark.at < end.at]
+                marks = _spread(first[-1], [*earlier, end])
         self._record = replace(told, first=first, marks=marks, usage=record.usage, metered_s=record.metered_s)
 
     def settle(self, histories: list[DeviceHistory], until: float) -> None:
         while self._unmetered and (at := self._unmetered[0]) <= until:
             self._unmetered.popleft()
+            if self._metered_until and at <= self._metered_until[0]:
+                continue
             now = {history.number: history.cut(at).usage for history in histories}
             since, before = self._metered_until or (at, {})
             for number in now.keys() & before.keys():
