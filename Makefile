@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA := .venv-cuda
 OLDEST := .venv-oldest
 PEERS := .venv-peers
 RAY := .venv-ray
@@ -19,7 +20,7 @@ demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $(ARGS)
 
 # Most tests wait on other processes, so more workers than cores pay off.
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(CUDA)/.installed
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 # No test here starts a process or a server, or sleeps.
@@ -58,6 +59,15 @@ $(VENV)/.demo: setup.cfg constraints.txt
 $(VENV)/.dev: $(VENV)/.demo
 	$(BIN)/python $(PIP) --no-compile --editable '.[dev]'
 	$(COMPILE)
+	touch $@
+
+# The CUDA build of torch, for tests/simcuda and for real GPUs. It takes 6 GB. The pins but torch's own hold here too.
+$(CUDA)/.installed: setup.cfg constraints.txt
+	test -x $(CUDA)/bin/python || $(PYTHON) -m venv $(CUDA)
+	grep --invert-match '^torch==' constraints.txt > $(CUDA)/constraints.txt
+	$(CUDA)/bin/python -m pip install --quiet --no-compile torch==2.14.1
+	$(CUDA)/bin/python $(subst constraints.txt,$(CUDA)/constraints.txt,$(PIP)) --no-compile --editable '.[torch,report,lightning,transformers]'
+	$(subst $(VENV),$(CUDA),$(COMPILE))
 	touch $@
 
 $(OLDEST)/.installed: setup.cfg tests/compat/oldest.txt

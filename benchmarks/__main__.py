@@ -20,6 +20,7 @@ PARTS = {
     "healthy": advice.healthy,
     "long": peers.long_job,
     "overhead": overhead.run,
+    "events": overhead.cuda_events,
     "reading": scale.reading,
     "memory": scale.memory,
     "server": scale.server_load,

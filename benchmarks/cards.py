@@ -46,8 +46,8 @@ def energy(root, server, repeats):
 
 def idle_causes(root, server, repeats):
     print_table(
-        ["Card", "Ranges that hold the truth", "Input-bound jobs found", "False `input_bound`"],
-        [drawn_steps(root, card) for card in ("h100", "geforce")],
+        ["Card", "CUDA events", "Ranges that hold the truth", "Input-bound jobs found", "False `input_bound`"],
+        [drawn_steps(root, card, has_events) for has_events in (True, False) for card in ("h100", "geforce")],
     )
     names = [
         name for name in ("input_bound", "input_fixed", "healthy") if (traces.FOLDER / f"steps_{name}.csv").exists()
@@ -66,10 +66,15 @@ def idle_causes(root, server, repeats):
     print_table(["Real step", "Card", "Idle in loading, s", "Found, s", "Findings of each run"], rows)
 
 
-def drawn_steps(root, card):
+def drawn_steps(root, card, has_events):
     holds, advice = [], []
     for seed in DRAWN:
-        run = Run(tempfile.mkdtemp(dir=root), draw_steps(card, seed), seed)
+        run = Run(
+            tempfile.mkdtemp(dir=root),
+            draw_steps(card, seed, (32, 0, 0) if has_events else None),
+            seed,
+            has_events=has_events,
+        )
         holds += [
             each.min_seconds <= run.job.idle_s[each.cause] + 1e-3 <= each.max_seconds for each in run.summary.idle
         ]
@@ -77,7 +82,7 @@ def drawn_steps(root, card):
             (run.job.idle_s["data loading"] / 30, any(each.kind == "input_bound" for each in run.summary.findings))
         )
     bound, free = [found for share, found in advice if share > 0.12], [found for share, found in advice if share < 0.05]
-    return [card, *(f"{sum(each)} of {len(each)}" for each in (holds, bound, free))]
+    return [card, "Yes" if has_events else "No", *(f"{sum(each)} of {len(each)}" for each in (holds, bound, free))]
 
 
 def replay(root, card, name):

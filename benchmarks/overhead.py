@@ -1,6 +1,7 @@
 """What the product costs inside the training process."""
 
 from benchmarks.bench import new_lab, print_table, spread
+from tests.support.cuda import SCRIPTS, CudaLab
 from tests.support.recordings import write_call
 
 IMPORTS = """
@@ -121,4 +122,20 @@ def run(root, server, repeats):
             )
     print_table(
         ["", "Median (range)"], [[title, spread([each[key] for each in results])] for title, key in ROWS.items()]
+    )
+
+
+def cuda_events(root, server, repeats):
+    """On the CUDA build of torch, with this machine's GPU or else a simulated one."""
+    results = []
+    for _ in range(repeats):
+        with new_lab(root) as lab:
+            results.append(CudaLab(lab).python(SCRIPTS / "step_cost.py").process.told)
+    titles = {
+        "Counting a step and its batch, µs": "counting_us",
+        "The same with CUDA events, µs": "timing_us",
+        "One of the first hundred steps, which are all timed, µs": "first_us",
+    }
+    print_table(
+        ["", "Median (range)"], [[title, spread([told[key] for told in results])] for title, key in titles.items()]
     )

@@ -24,6 +24,7 @@ from itwin_profile.recording.profile import (
     GARBAGE_COLLECTION,
     GRADIENT_HOOK,
     START_UP,
+    WAITING_FOR_RANKS,
     CodeLocation,
     Sites,
 )
@@ -261,16 +262,15 @@ def _unexplained(rank: RankData, seconds: float, named: set[str | None]) -> Find
 
 
 def _startup(rank: RankData) -> Iterator[Finding]:
-    """Every job imports its libraries, so that alone must take very long."""
-    stages = rank.stages[0]
-    sites = stages.startup_sites
-    if stages.startup_s is None or total_idle_s(sites) < _MIN_STAGE_SHARE * rank.duration_s:
+    """Every job imports its libraries, so that alone must take very long. A wait for other ranks is no cause."""
+    sites = rank.startup_sites
+    if rank.startup_s is None or total_idle_s(sites) < _MIN_STAGE_SHARE * rank.duration_s:
         return
-    blamed = {site: totals for site, totals in sites.items() if site.cause != START_UP}
+    blamed = {site: totals for site, totals in sites.items() if site.cause not in (START_UP, WAITING_FOR_RANKS)}
     if total_idle_s(blamed) < _MIN_STAGE_S:
-        if total_idle_s(sites) < _MIN_IMPORTS_S:
+        blamed = {site: totals for site, totals in sites.items() if site.cause != WAITING_FOR_RANKS}
+        if total_idle_s(blamed) < _MIN_IMPORTS_S:
             return
-        blamed = sites
     advice = {
         COMPILATION: "Keep the compiler's cache between jobs: set TORCHINDUCTOR_CACHE_DIR to a lasting folder.",
         START_UP: "Install the environment on a local disk or in an image, where imports are fast.",

@@ -3,16 +3,16 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
 from itwin_profile.analysis.idle import LocationTime, rank_causes
 from itwin_profile.analysis.results import Failure, RankSummary, ratio, total
-from itwin_profile.analysis.stages import Stages
+from itwin_profile.analysis.stages import Stages, add_sites
 from itwin_profile.analysis.traces import Call, Trace
 from itwin_profile.recording.events import OUTSIDE
-from itwin_profile.recording.profile import CodeLocation, from_known_keys
+from itwin_profile.recording.profile import CodeLocation, Sites, from_known_keys
 
 
 class RankData:
@@ -31,6 +31,26 @@ class RankData:
     @cached_property
     def stages(self) -> list[Stages]:
         return [Stages(call) for call in self.calls]
+
+    @cached_property
+    def _until_first_step(self) -> list[Stages]:
+        """The first call that made a step, last, and those before it. Empty if there is none."""
+        stepping = [index for index, stages in enumerate(self.stages) if stages.startup_s is not None]
+        return self.stages[: stepping[0] + 1] if stepping else []
+
+    @property
+    def startup_s(self) -> float | None:
+        if not self._until_first_step:
+            return None
+        *earlier, stepping = self._until_first_step
+        return sum(stages.call.duration_s for stages in earlier) + (stepping.startup_s or 0.0)
+
+    @property
+    def startup_sites(self) -> Sites:
+        if not self._until_first_step:
+            return {}
+        *earlier, stepping = self._until_first_step
+        return reduce(add_sites, (stages.sites for stages in earlier), stepping.startup_sites)
 
     @cached_property
     def sources(self) -> dict[str, str]:

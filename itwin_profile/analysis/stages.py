@@ -26,7 +26,7 @@ class Stages:
     def __init__(self, call: Call) -> None:
         self.call, profile = call, call.stream.profile
         self.record = record = StepRecord.from_profile(profile)
-        self._sites = sites_from_json(profile.get("sites", []))
+        self.sites = sites_from_json(profile.get("sites", []))
         self._until = {name: sites_from_json(each) for name, each in profile.get("stage_sites", {}).items()}
         has_steady = len(record.first) == FIRST_STEPS and record.marks and record.marks[-1].at > record.first[-1].at
         self.steady: StepMark | None = None  # its length, and what was done in it
@@ -54,7 +54,7 @@ class Stages:
     @cached_property
     def startup_sites(self) -> Sites:
         if not self.steady or (self.startup_s or 0) < _SLOW_STEP * self._usual_step_s:
-            return {site: totals for site, totals in self._sites.items() if site.cause == START_UP}
+            return {site: totals for site, totals in self.sites.items() if site.cause == START_UP}
         return self._until.get(UNTIL_STEADY if self._has_slow_first_steps else UNTIL_FIRST_STEP, {})
 
     @cached_property
@@ -71,7 +71,7 @@ class Stages:
         """What findings are about: the steady state, or else all but the start-up."""
         if not self.steady or UNTIL_STEADY not in self._until:
             return self._after_startup
-        return Attribution(self.call, _less(_less(self._sites, self._until[UNTIL_STEADY]), self.tail_sites))
+        return Attribution(self.call, _less(_less(self.sites, self._until[UNTIL_STEADY]), self.tail_sites))
 
     @property
     def judged_s(self) -> float:
@@ -84,7 +84,14 @@ class Stages:
 
     @cached_property
     def _after_startup(self) -> Attribution:
-        return Attribution(self.call, _less(self._sites, self.startup_sites))
+        return Attribution(self.call, _less(self.sites, self.startup_sites))
+
+
+def add_sites(first: Sites, second: Sites) -> Sites:
+    both = {**first, **second}
+    for site in first.keys() & second.keys():
+        both[site] = LocationTotals(*map(sum, zip(astuple(first[site]), astuple(second[site]), strict=True)))
+    return both
 
 
 def _less(sites: Sites, part: Sites) -> Sites:

@@ -124,9 +124,7 @@ def summarize_calls(
         gpu_energy_coverage=_energy_coverage(gpus, len(ranks), [] if one_rank else missing),
         warmup_s=max((call.host.skipped_s for call in calls), default=0.0),
         gpu_utilization_coverage=weighted_mean([(gpu.utilization_coverage, gpu.duration_s) for gpu in gpus]),
-        startup_s=max(
-            (each.startup_s for rank in ranks for each in rank.stages[:1] if each.startup_s is not None), default=None
-        ),
+        startup_s=max((rank.startup_s for rank in ranks if rank.startup_s is not None), default=None),
         steady=summarize_steady(ranks, settings),
         gpu_cost=ratio(settings.gpu_hour_price, 1, gpu_hours) if gpus else None,
         name=latest.job.name if latest else None,

@@ -58,7 +58,7 @@ def _why_not_dense(model: Any) -> str | None:
         return "it is not a plain transformer"
     if not all(parameter.requires_grad for parameter in model.parameters()):
         return "some of its weights are frozen"
-    if any("expert" in name and value for name, value in vars(config).items()):
+    if any("expert" in name and isinstance(value, int) and value > 1 for name, value in vars(config).items()):
         return "each token passes through only some of its experts"
     if getattr(config, "is_encoder_decoder", False) or hasattr(config, "num_hidden_groups"):
         return "its layers see different numbers of tokens"

@@ -79,7 +79,9 @@ class ScriptSession:
             stays = monitor is not None and _place(monitor.rank) == _place(rank)
             job = self._claim(rank, keeps_claim=stays) if is_training else self._launch.job
             if monitor is None or not stays or monitor.job.job_id != job.job_id:
-                self._pause()
+                # A script that starts its own ranks, as Lightning does, has been rank 0 of this job all along.
+                before = monitor and (monitor.job.job_id, monitor.rank.global_rank)
+                self._pause(keeps_recording=self._is_root and before == (job.job_id, rank.global_rank))
                 self._start(rank, job)
             self._is_training = is_training
             self._has_child_ranks |= rank.world_size > self._first_world_size
@@ -145,12 +147,12 @@ class ScriptSession:
         for target in [MLflowTarget.from_json(above)] if above else self._open_runs.values():
             self._tell_of(target, is_open=True)
 
-    def _pause(self) -> None:
+    def _pause(self, keeps_recording: bool = False) -> None:
         if (monitor := self._monitor) is None:
             return
         self._monitor = self._joiner = None
         monitor.is_quiet = True  # Its closing line would read as the job's result.
-        is_kept = monitor.gpu_use >= GPUUse.BY_DESCENDANT or not monitor.runs.withdraw()
+        is_kept = monitor.gpu_use >= GPUUse.BY_DESCENDANT or not monitor.runs.withdraw() or keeps_recording
         monitor.stop()
         if not is_kept and monitor.files is not None:
             call_within(self._settings.start_timeout, partial(set_aside, monitor.files))

@@ -76,13 +76,6 @@ def test_a_real_launch_bound_job(lab):
     assert summary.steady.step_time_s == pytest.approx(0.222, rel=0.05)
 
 
-def test_cuda_events_give_the_gpus_own_times(lab):
-    lab.gpus()
-    told = lab.run_program("advice/timed_on_the_gpu.py").told
-    assert told["host_s"] < 0.01
-    assert (told["gpu_s"], told["forward_s"]) == pytest.approx((0.03, 3.0), rel=0.05)
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_short_runs_of_plain_python_do_not_count_for_the_torch_call_after_them(lab, workers):
     lab.gpus()

@@ -1,4 +1,4 @@
-"""`doctor --self-test`: on a real GPU where there is one, and its judgement on the simulated driver."""
+"""`doctor --self-test`: its judgement of the sensors, on the simulated driver. test_cuda.py runs all of it."""
 
 import getpass
 import socket
@@ -7,16 +7,6 @@ import pytest
 
 from itwin_profile.cli.doctor.raw_readings import RawReadings
 from itwin_profile.cli.doctor.self_test import judge_sensors
-
-
-@pytest.mark.gpu
-def test_on_a_real_gpu(lab):
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a GPU")
-    del lab.env["CUDA_VISIBLE_DEVICES"]
-    text = lab.cli("doctor", "--self-test").stdout
-    assert "of idleness planted" in text
-    assert lab.summary().gpu_energy_J > 0
 
 
 def test_without_a_gpu_it_says_what_it_needs(lab):

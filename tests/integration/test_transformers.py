@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from itwin_profile.integrations.transformers_flops import DenseTransformer, UnknownFlopsError
 from tests.support.lab import PROGRAMS, ROOT, line_of, nvidia_uuid
 from tests.support.readback import tensorboard_values
 
@@ -23,7 +24,7 @@ def test_the_example_then_evaluation_an_exception_and_a_resume(lab):
     assert {phase.path: phase.count for phase in whole.phases} == {"epoch": 2, "evaluation": 4}
     assert (whole.steps, whole.samples, whole.tokens, whole.complete) == (8, 48, 48 * 8, True)
     assert (result.told["hooks"], result.told["running"]) == (0, False)
-    flops_per_s = result.told["flops"] / 8 * whole.steady.steps_per_s
+    flops_per_s = 6 * (832 + 2 * 8 * 8) * whole.steady.tokens_per_s  # 832 weights, and 8 keys of width 8
     assert whole.steady.mfu_percent == pytest.approx(100 * flops_per_s / 1e9, rel=0.01)
 
     resumed = lab.summary("resumed")
@@ -52,3 +53,45 @@ def test_an_unedited_script_under_torchrun_gets_its_run_tokens_and_idle_causes(l
     assert summary.tokens == 2 * 24 * 8
     loading = [cause.location for cause in summary.idle if cause.cause == "data loading"]
     assert line_of("huggingface/tiny_gpt.py", "# LOAD") in loading
+
+
+SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def small_model(kind, **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SMALL, **changes), attn_implementation="eager")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt2", {}),
+        ("llama", {"intermediate_size": 80}),
+        ("qwen2", {"num_key_value_heads": 2, "tie_word_embeddings": True}),
+    ],
+)
+def test_the_count_of_flops_is_what_torch_counts(kind, changes):
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, tokens = small_model(kind, **changes), torch.ones(3, 16, dtype=torch.long)
+    with FlopCounterMode(display=False) as counter:
+        model(input_ids=tokens, labels=tokens).loss.backward()
+    assert DenseTransformer.of(model).flops({"input_ids": tokens}) == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_no_flops_are_counted_where_the_count_would_not_hold():
+    from transformers import ViTConfig, ViTModel
+
+    frozen = small_model("gpt2")
+    frozen.transformer.h[0].requires_grad_(False)
+    models = {
+        "frozen": frozen,
+        "experts": small_model("mixtral", intermediate_size=8, num_key_value_heads=2),
+        "a layer of the kind": ViTModel(ViTConfig(**SMALL)),
+    }
+    for reason, model in models.items():
+        with pytest.raises(UnknownFlopsError, match=reason):
+            DenseTransformer.of(model)

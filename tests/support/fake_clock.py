@@ -308,14 +308,14 @@ def draw_card(seed):
         period_s,
         period_s * draw.uniform(0.2, 1),
         util_period_s,
-        util_period_s * draw.choice([1, 1, draw.uniform(1, 2)]),
+        util_period_s * draw.choice([1, 1, draw.uniform(0.4, 2)]),
         draw.choice([0, 0.02, draw.uniform(0, 0.06)]),
         draw.choice([0, 0, spread(1e-4, 0.01)]),
         draw.choice([0, spread(0.001, 0.05)]),
     )
 
 
-def draw_steps(card, seed):
+def draw_steps(card, seed, counts=None):
     """30 s of steps of 20 to 600 ms, whose host work is hidden behind queued kernels wholly, partly or not at all."""
     draw = random.Random(seed)
     scale_s, parts = math.exp(draw.uniform(math.log(0.02), math.log(0.6))), []
@@ -328,4 +328,4 @@ def draw_steps(card, seed):
         else:
             hidden = draw.choice([0, 0, 1, draw.random()])
             parts += [(seconds * hidden + 1e-6, 1, site), (seconds * (1 - hidden) + 1e-6, 0, site)]
-    return Job(card).repeat(30, *parts, seed=seed, jitter=draw.choice([0.01, 0.1, 0.3]))
+    return Job(card).repeat(30, *parts, seed=seed, jitter=draw.choice([0.01, 0.1, 0.3]), counts=counts)

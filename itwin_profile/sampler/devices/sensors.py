@@ -75,6 +75,14 @@ class _EnergyReadings(NamedTuple):
     values: dict[Sensor, float | None]
 
 
+class _Utilization(NamedTuple):
+    """A reading of utilisation that has not been dated yet."""
+
+    read_at: float
+    percent: float
+    changed_at: float | None  # about when, if it differs from the one before
+
+
 class SensorSchedule:
     """Plans the reads of one GPU, and puts their values into its history with the times at which they were made.
 
@@ -91,6 +99,7 @@ class SensorSchedule:
         self._began_at: float | None = None
         self._read_at = -math.inf
         self._held: list[_EnergyReadings] | None = []  # until they can be dated, and the counter has been checked
+        self._undated: list[_Utilization] = []
         self._marks: list[float] = []
         self._is_counter_used = True
         self._traits_due = -math.inf
@@ -178,6 +187,7 @@ class SensorSchedule:
                 self._release(is_last=True)
             if not history.knows_energy(at):
                 history.energy.close()
+            self._date_utilization()
             history.utilization.hold_until(min(at, self._logs[Sensor.UTILIZATION].at + 2 * READ_PERIOD_S))
             history.power.classify(history.utilization)
             history.traits = self._traits()
@@ -267,15 +277,37 @@ class SensorSchedule:
         log, clock, track = self._logs[Sensor.UTILIZATION], self._utilization_clock, self._history.utilization
         previous_at, has_changed = log.at, log.value not in (None, reading.value)
         if reading.value is None or reading.at - previous_at > _MAX_PAUSE_S:
+            self._date_utilization()
             track.interrupt()
             has_changed = False
         log.add(reading, clock)
         self._history.has_utilization = reading.value is not None
-        if reading.value is not None:
-            track.period_s = min(clock.likely_period_s or DEFAULT_PERIOD_S, MAX_PERIOD_S)
-            read_at = reading.at + reading.seconds
-            guess = (previous_at + read_at) / 2 if has_changed else read_at - track.period_s
-            track.add(clock.last_update(read_at) or guess, reading.value)
+        if reading.value is None:
+            return
+        read_at = reading.at + reading.seconds
+        self._undated.append(_Utilization(read_at, reading.value, (previous_at + read_at) / 2 if has_changed else None))
+        if not self._awaits_period(read_at):
+            self._date_utilization()
+        elif not any(undated.percent for undated in self._undated):
+            del self._undated[:-1]
+            track.add(read_at - MAX_PERIOD_S, 0.0)
+
+    def _awaits_period(self, now: float) -> bool:
+        """A GPU's first rise from idle covers one period, which only the next change shows.
+
+        Dated by the default period, it would add most of a second to the idle time of a slow sensor.
+        """
+        if self._utilization_clock.likely_period_s is not None or self._undated[0].percent:
+            return False
+        rise = next((undated for undated in self._undated if undated.percent), None)
+        return rise is None or (rise.percent < 100 and now - rise.read_at < MAX_PERIOD_S)
+
+    def _date_utilization(self) -> None:
+        clock, track = self._utilization_clock, self._history.utilization
+        track.period_s = min(clock.likely_period_s or DEFAULT_PERIOD_S, MAX_PERIOD_S)
+        for read_at, percent, changed_at in self._undated:
+            track.add(clock.last_update(read_at) or changed_at or read_at - track.period_s, percent)
+        self._undated.clear()
 
     def _log_energy_read(self, reading: RawReading) -> None:
         # Power and the counter update together. Only one of them feeds the clock, or an update would count twice.

@@ -1,13 +1,18 @@
-"""Captures a whole training step in a CUDA graph, and replays it for each batch: graph.py STEPS LOAD_S"""
+"""Captures a whole training step in a CUDA graph, and replays it for each batch."""
 
-import sys
+import lifetime  # isort: split
+
+import argparse
 import time
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-STEPS, LOAD_S = int(sys.argv[1]), float(sys.argv[2])
+parser = argparse.ArgumentParser()
+parser.add_argument("--steps", type=int)
+parser.add_argument("--load-s", type=float, default=0.0)
+options = parser.parse_args()
 WARM_UP_STEPS = 3
 BATCH_SIZE, ROWS, WIDTH = 8, 1024, 4096
 
@@ -16,11 +21,11 @@ class Rows(Dataset):
     sample = torch.randn(ROWS, 16)
 
     def __len__(self):
-        return (STEPS - WARM_UP_STEPS) * BATCH_SIZE
+        return (options.steps - WARM_UP_STEPS) * BATCH_SIZE
 
     def __getitem__(self, index):
-        if LOAD_S and index % BATCH_SIZE == 0:
-            time.sleep(LOAD_S)  # reads
+        if options.load_s and index % BATCH_SIZE == 0:
+            time.sleep(options.load_s)  # reads
         return self.sample
 
 
@@ -56,3 +61,4 @@ for batch in DataLoader(Rows(), BATCH_SIZE):
     graph.replay()
     loss.item()
 print("loss", loss.item())
+lifetime.end()

@@ -1,6 +1,9 @@
 """An ordinary training loop on CUDA, in the variants that its options name. It knows nothing of the profiler."""
 
+import lifetime  # isort: split
+
 import argparse
+import json
 import os
 import time
 
@@ -65,7 +68,9 @@ def train(device):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     is_mixed = options.precision == "amp"
     scaler = torch.amp.GradScaler(init_scale=1.0, enabled=is_mixed)
+    fetches_s, fetch_began = [], time.monotonic()
     for inputs, targets in DataLoader(Rows(), BATCH_SIZE, pin_memory=options.no_wait):  # fetches
+        fetches_s.append(time.monotonic() - fetch_began)
         inputs = inputs.to(device, non_blocking=True)
         targets = targets.to(device, non_blocking=True)
         optimizer.zero_grad()
@@ -76,7 +81,9 @@ def train(device):
         scaler.update()
         if not options.no_wait:
             loss.item()
-    print("loss", loss.item())
+        fetch_began = time.monotonic()
+    loss.item()
+    print("TOLD", json.dumps({"steady_loading_s": sum(fetches_s[3:])}))
 
 
 def main():
@@ -95,3 +102,4 @@ def main():
 
 
 main()
+lifetime.end()

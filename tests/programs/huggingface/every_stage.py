@@ -26,7 +26,7 @@ whole = trainer([measures, Copies()], gradient_accumulation_steps=3, eval_strate
 whole.train()
 whole.evaluate()
 whole.predict(Texts())
-tell(flops=whole.state.total_flos, hooks=len(whole.model._forward_pre_hooks), running=running_monitor() is not None)
+tell(hooks=len(whole.model._forward_pre_hooks), running=running_monitor() is not None)
 
 
 class Breaks(TrainerCallback):
