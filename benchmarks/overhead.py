@@ -134,7 +134,7 @@ def cuda_events(root, server, repeats):
     titles = {
         "Counting a step and its batch, µs": "counting_us",
         "The same with CUDA events, µs": "timing_us",
-        "One of the first hundred steps, which are all timed, µs": "first_us",
+        "One of the first 16 steps, which are all timed, µs": "first_us",
     }
     print_table(
         ["", "Median (range)"], [[title, spread([told[key] for told in results])] for title, key in titles.items()]

@@ -10,8 +10,10 @@ from itwin_profile.monitor.cuda_events import CudaEvents, Stamp
 from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes, Histogram, StepMark, bin_of, quantile_s
 from itwin_profile.sampler.protocol import PhasePath
 
-_ALWAYS_TIMED = 100  # The mean gap between timed occurrences grows by one for each so many.
-_MAX_MEAN_GAP = 32  # This bounds the cost: a timed step takes some tens of microseconds.
+_ALWAYS_TIMED = 16  # enough for a median, however far the host is ahead
+_GAP_GROWS_EVERY = 100  # occurrences: the more there have been, the smaller a share tells their mean
+_MIN_GAP_S = 0.01  # A timed step costs about 70 µs, which is then under 1% of the time.
+_MAX_MEAN_GAP = 32
 _MIN_TIMED_SHARE = 0.9  # of a phase's occurrences that the sample must stand for
 _MAX_OVERRUN = 0.01  # of the steady state, by which its estimated end may lie in the future
 
@@ -23,6 +25,7 @@ class Sampling:
         self.count = 0
         self._last_timed = 0
         self._next_timed = 1
+        self._last_timed_at = 0.0
 
     def take(self) -> int:
         """Count an occurrence. Returns for how many it stands, which is 0 if it is not to be timed."""
@@ -30,8 +33,12 @@ class Sampling:
         if self.count < self._next_timed:
             return 0
         weight = self.count - self._last_timed
-        mean_gap = min(1 + self.count // _ALWAYS_TIMED, _MAX_MEAN_GAP)
-        self._last_timed = self.count
+        now = monotonic()
+        mean_gap = 1
+        if self.count >= _ALWAYS_TIMED:
+            period_s = max(now - self._last_timed_at, 1e-9) / weight
+            mean_gap = min(1 + max(self.count // _GAP_GROWS_EVERY, int(_MIN_GAP_S / period_s)), _MAX_MEAN_GAP)
+        self._last_timed, self._last_timed_at = self.count, now
         self._next_timed = self.count + _random.randint(1, 2 * mean_gap - 1)
         return weight
 

@@ -1,11 +1,14 @@
 """Which GPU is measured, and that each counts once. Every board draws a wattage of its own."""
 
 import json
+import shutil
+import sysconfig
+import venv
 
 import pytest
 
 from tests.simgpu.simgpu import Fault
-from tests.support.lab import nvidia_uuid
+from tests.support.lab import PROGRAMS, ROOT, nvidia_uuid
 
 WATTS = [100, 200, 300, 400]
 UUIDS = [nvidia_uuid(index) for index in range(4)]
@@ -117,6 +120,35 @@ def test_two_mig_slices_count_their_board_once(lab):
     assert (gpu.uuid, gpu.ranks, gpu.shared, gpu.utilization_percent) == (UUIDS[1], [0, 1], True, None)
     assert summary.gpu_energy_J == pytest.approx(300 * summary.duration_s, rel=0.03)
     assert len({call.last("device")["instance_uuid"] for call in lab.recording().calls}) == 2
+
+
+@pytest.mark.parametrize(("percent", "expected"), [(80, 80), (0, None)], ids=["working", "stuck at 0"])
+def test_a_mig_slice_gets_its_utilisation_from_gpm_on_request(lab, percent, expected):
+    (board,) = lab.gpus(watts=[300])
+    board.faults, board.step[0].util = Fault.MIG, percent
+    lab.run_program(MEASURE, SECONDS=3, CUDA_VISIBLE_DEVICES=f"MIG-{UUIDS[0]}/1/0", ITWIN_PROFILE_EXTRA_METRICS=1)
+    assert lab.summary().gpu_utilization_percent == pytest.approx(expected, abs=1)
+
+
+def test_a_script_without_torch_that_sets_its_visible_gpu_gets_that_one(lab):
+    lab.gpus(2)
+    lab.cli("run", "--offline", PROGRAMS / "devices/picks_its_gpu.py")
+    summary = lab.summary()
+    assert ([gpu.uuid for gpu in summary.gpus], summary.idle_s) == ([UUIDS[1]], pytest.approx(2, abs=1))
+    assert "unused_gpu" not in [finding.kind for finding in summary.findings]
+
+
+def test_the_sampler_finds_libraries_that_are_outside_the_packages_venv(lab):
+    lab.gpus(watts=[200])
+    venv.create(lab.folder / "venv", system_site_packages=True)
+    (own,) = lab.folder.glob("venv/lib/*/site-packages")
+    shutil.copy(ROOT / "itwin_profile.pth", own)
+    lab.write(f"user/lib/{own.parent.name}/site-packages/libraries.pth", sysconfig.get_path("purelib"))
+    command = ["--", lab.folder / "venv/bin/python", lab.write("train.py", "import time; time.sleep(2)")]
+    said = lab.cli("run", "--offline", *command, PYTHONUSERBASE=lab.folder / "user").stderr
+    assert "no GPU" not in said and "not measured" not in said
+    assert powers(lab.summary()) == {(0,): 200}
+    assert lab.summary().time_spent[0].location == "train.py:1"
 
 
 @pytest.mark.parametrize(

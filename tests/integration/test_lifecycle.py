@@ -235,3 +235,11 @@ def test_an_exception_from_a_signal_handler_is_never_lost(lab):
 def test_under_slurm_terminating_a_fresh_fork_ends_only_that_child(lab):
     told = lab.run_program("lifecycle/terminates_fresh_forks.py", SLURM_JOB_ID=7).told
     assert told == {"exit_codes": [-signal.SIGTERM], "blocked": []}
+
+
+def test_a_measurement_that_ends_early_says_so_in_its_coverage(lab):
+    lab.gpus(watts=[200])
+    assert "monitoring has stopped" in lab.run_program("lifecycle/failing_supervisor.py").stderr
+    summary = lab.summary()
+    assert summary.duration_s >= 8
+    assert summary.gpu_energy_coverage < 0.6

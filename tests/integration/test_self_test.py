@@ -7,6 +7,7 @@ import pytest
 
 from itwin_profile.cli.doctor.raw_readings import RawReadings
 from itwin_profile.cli.doctor.self_test import judge_sensors
+from tests.support.lab import ROOT
 
 
 def test_without_a_gpu_it_says_what_it_needs(lab):
@@ -26,3 +27,17 @@ def test_it_passes_only_if_the_measured_gpu_is_the_loaded_one(lab, card, loaded)
     assert not [name for name in (socket.gethostname(), getpass.getuser(), str(lab.folder), "GPU-a") if name in text]
     replayed = [list(check) for check in judge_sensors(RawReadings.read(path))]
     assert replayed == checks[: len(replayed)]
+
+
+def test_a_counter_that_includes_the_cpu_fails_it_on_any_card_but_a_grace_module():
+    raw = RawReadings.read(ROOT / "tests/data/cards/simulated-h100.json")
+    raw.passes = [
+        [
+            (name, at, seconds, 1.3 * value if name == "energy counter" else value)
+            for name, at, seconds, value in readings
+        ]
+        for readings in raw.passes
+    ]
+    assert False in [check.passed for check in judge_sensors(raw)]
+    raw.gpu_name = "NVIDIA GH200 480GB"
+    assert False not in [check.passed for check in judge_sensors(raw)]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from itwin_profile.ranks import Rank, discover_rank
+from itwin_profile.common.ranks import Rank, discover_rank, rank_in_group
 from itwin_profile.recording import job_id
 from itwin_profile.settings import Settings
 
@@ -85,6 +85,22 @@ def test_a_requeued_job_keeps_its_id_and_other_tasks_and_steps_do_not_share_it(l
         "slurm-7_3.0",
         "slurm-7_2.1",
     ]
+
+
+def test_a_restart_that_only_another_node_counts_stays_in_its_job(launch, monkeypatch):
+    env = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "TORCHELASTIC_ERROR_FILE": "/tmp/a/attempt_0/0/error.json"}
+    job_ids = []
+    for agent, session in [("a", 11), ("a", 12), ("a", 12), ("b", 13)]:
+        monkeypatch.setattr(job_id.os, "getsid", lambda pid, session=session: session)
+        monkeypatch.setattr(job_id, "group_of", lambda rank, env: "group")
+        job_ids += launch({**env, "TORCHELASTIC_ERROR_FILE": f"/tmp/{agent}/attempt_0/0/error.json"})
+    assert job_ids == ["slurm-7.0", "slurm-7.0", "slurm-7.0-2", "slurm-7.0-3"]
+
+
+def test_pals_gives_the_local_rank():
+    env = {"PMI_RANK": "5", "PMI_SIZE": "8", "PMI_LOCAL_RANK": "1", "PMI_LOCAL_SIZE": "4"}
+    assert discover_rank(env) == Rank(5, 1, 8, True)
+    assert rank_in_group(5, 8, {"PALS_RANKID": "5", "PALS_LOCAL_RANKID": "1"}).local_rank == 1
 
 
 @pytest.mark.parametrize(("task", "size"), [(b"/bin/bash\0", 1), (b"python\0train.py\0", 8)])

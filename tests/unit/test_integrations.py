@@ -20,6 +20,15 @@ def test_batches_are_counted_by_shape():
     assert [count_tokens(batch) for batch in batches] == [21, 0, 0, 0, 0, 0, 0]
 
 
+def test_a_batch_that_cannot_be_read_counts_as_empty():
+    class Nested:
+        @property
+        def shape(self):
+            raise RuntimeError("a nested tensor has no shape")
+
+    assert (count_samples([Nested()]), count_tokens({"input_ids": Nested()})) == (0, 0)
+
+
 def test_a_password_does_not_travel_between_ranks():
     target = MLflowTarget("http://ann:hunter22@127.0.0.1:1", parent_run_id="run")
     sent = target.to_json()

@@ -21,10 +21,10 @@ def step_us(steps, laps):
     return min(timeit.repeat(lambda: [optimizer.step() for _ in loader], number=1, repeat=laps)) * 1e6 / steps
 
 
-bare_us, bare_first_us = step_us(1000, 60), step_us(25, 60)
+bare_us, bare_first_us = step_us(1000, 60), step_us(4, 60)
 with GPUMonitor(cuda_events=False):
     counting_us = step_us(1000, 60) - bare_us
 with GPUMonitor():
-    first_us = step_us(25, 4) - bare_first_us
+    first_us = step_us(4, 4) - bare_first_us
     timing_us = step_us(1000, 60) - bare_us
 tell(counting_us=counting_us, timing_us=timing_us, first_us=first_us)

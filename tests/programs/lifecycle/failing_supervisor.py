@@ -1,0 +1,11 @@
+"""Our thread in the trainer fails after four seconds of eight."""
+
+import time
+
+from itwin_profile import GPUMonitor
+from itwin_profile.monitor.supervisor import Supervisor
+
+with GPUMonitor(probing_interval=0.25):
+    time.sleep(4)
+    Supervisor._update = None
+    time.sleep(4)
