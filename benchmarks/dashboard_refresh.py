@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from itwin_profile.ranks import JobIdentity, Rank
+from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.recording import events, samples
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.views.dashboard import JobCatalog

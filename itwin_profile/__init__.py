@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from itwin_profile.monitor.snapshots import get_gpu_stats, take_snapshots
     from itwin_profile.sampler.main import profile_gpu_utilization
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GPUMonitor",
     "get_gpu_stats",

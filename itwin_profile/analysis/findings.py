@@ -236,7 +236,7 @@ def _waited_s(rank: RankData) -> tuple[float, float]:
     """
     if rank.summary.idle_s is None:  # With no utilisation, only a collective that blocks the host shows.
         return (rank.summary.collective_s or 0.0,) * 2
-    causes, spun_s = (WAITING_FOR_RANKS, BACKWARD), rank.summary.waiting_s or 0.0
+    causes, spun_s = (WAITING_FOR_RANKS, BACKWARD), rank.judged_waiting_s
     likely_s = sum(each.idle_s for each in rank.judged_lines if each.site.cause in causes)
     return spun_s + rank.least_idle_s(lambda site: site.cause in causes), spun_s + likely_s
 

@@ -65,6 +65,12 @@ class RankData:
     def judged_s(self) -> float:
         return sum(each.judged_s for each in self.judged)
 
+    @property
+    def judged_waiting_s(self) -> float:
+        """The least that its GPU spun in the judged time. Any busy time outside that may have been the waiting."""
+        outside_s = sum(stages.busy_outside_steady_s for stages in self.judged)
+        return max((self.summary.waiting_s or 0.0) - outside_s, 0.0)
+
     @cached_property
     def judged_lines(self) -> list[LocationTime]:
         return [line for each in self.judged for line in each.judged.lines]

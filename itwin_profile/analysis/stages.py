@@ -79,6 +79,18 @@ class Stages:
         return self.steady.at if self.steady else max(self.call.duration_s - startup_s, 0.0)
 
     @property
+    def busy_outside_steady_s(self) -> float:
+        """The mean over the call's GPUs. 0 with no steady state."""
+        if not self.steady or not self.call.gpus:
+            return 0.0
+        start_s, end_s = self.record.first[-1].at, self.record.marks[-1].at
+        busy_s = 0.0
+        for gpu in self.call.gpus:
+            is_outside = (gpu["elapsed_s"] <= start_s) | (gpu["elapsed_s"] - gpu["duration_s"] >= end_s)
+            busy_s += gpu.integral("utilization_percent", is_outside)[0] / 100
+        return busy_s / len(self.call.gpus)
+
+    @property
     def tail_sites(self) -> Sites:
         return self._until.get(AFTER_STEPS, {}) if self.steady else {}
 

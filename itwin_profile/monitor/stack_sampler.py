@@ -8,7 +8,13 @@ from contextlib import nullcontext
 from itwin_profile.monitor.garbage_collection import CollectionTimer
 from itwin_profile.monitor.switching import on_time
 from itwin_profile.monitor.training_stack import TrainingStack
-from itwin_profile.recording.profile import DENSE_SAMPLE_PERIOD_S, GARBAGE_COLLECTION, CodeLocation
+from itwin_profile.recording.profile import (
+    COMPILATION,
+    DENSE_SAMPLE_PERIOD_S,
+    GARBAGE_COLLECTION,
+    START_UP,
+    CodeLocation,
+)
 from itwin_profile.sampler.protocol import StackSample
 
 _MIN_PERIOD_S, _MAX_PERIOD_S = 0.065, 0.5  # Each sample takes the interpreter from training for about 0.25 ms.
@@ -51,6 +57,8 @@ class StackSampler:
     def _sample_collections(self, after: CodeLocation, now: float) -> float:
         """Add the samples that the collections since the last one have held up. Returns their seconds."""
         site, total_s = CodeLocation("host", GARBAGE_COLLECTION, after.inside or after.location), 0.0
+        if after.cause in (START_UP, COMPILATION):  # Collections are part of that work, and `gc.freeze` comes too late.
+            site = after
         for start, end in self._collections.take(now):
             start, end = max(start, self._sampled_at), min(end, now)
             if end - start <= _MIN_COLLECTION_S:

@@ -73,6 +73,12 @@ def test_loading_behind_queued_kernels_is_no_finding_and_the_rate_is_the_gpus(cu
         assert steady.steps_per_s == pytest.approx(40 / job.truth.busy_s, rel=0.03)
 
 
+def test_a_query_from_another_thread_would_spoil_a_capture(cuda):
+    """So a script that captures, and ends well, shows that we made none."""
+    said = cuda.python(SCRIPTS / "spoils_a_capture.py", exit_code=1).process.stderr
+    assert "previous error during capture" in said
+
+
 def test_each_replay_of_a_graph_is_a_step_behind_a_slow_loader(cuda):
     job = cuda.run("graph.py", "--steps", 150, "--load-s", 0.04)
     assert (job.summary.steps, job.kinds[0]) == (150, "input_bound")

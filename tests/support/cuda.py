@@ -5,14 +5,13 @@ import os
 import platform
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from itwin_profile.analysis.results import Summary
-from tests.support.lab import PROGRAMS, ROOT, Process
+from tests.support.lab import PROGRAMS, ROOT, Lab, Process
 from tests.support.programs import free_port, require_program
 
 PYTHON = Path(os.environ.get("CUDA_PYTHON", ROOT / ".venv-cuda/bin/python"))
@@ -64,9 +63,13 @@ class Truth:
 class CudaJob:
     """A job that has ended. On real GPUs there is no `truth`."""
 
+    lab: Lab
     process: Process
-    summary: Summary
     truth: Truth | None
+
+    @cached_property
+    def summary(self):
+        return self.lab.summary()
 
     @property
     def kinds(self):
@@ -98,7 +101,7 @@ class CudaLab:
         else:
             pytest.skip("the other case of this test runs on the real GPU")
         process = self._lab.spawn(*rig, PYTHON, *arguments, **env).finish(exit_code)
-        return CudaJob(process, self._lab.summary(), Truth.read(truth_file, process.stdout) if rig else None)
+        return CudaJob(self._lab, process, Truth.read(truth_file, process.stdout) if rig else None)
 
     def run(self, script, *arguments, ranks=1, **options):
         """`itwin-profile run` on a script of `tests/programs/cuda`."""

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from itwin_profile.ranks import JobIdentity, Rank
+from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.recording import events, samples
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.settings import Settings
@@ -56,3 +56,9 @@ def write_call(
     for path in (files.events, files.samples) if age_s else ():
         os.utime(path, (time.time() - age_s,) * 2)
     return files
+
+
+def backdate(job_folder):
+    """A killed job on another machine counts as live for a minute after its files last changed."""
+    for path in job_folder.rglob("*"):
+        os.utime(path, (0, 0))

@@ -9,7 +9,7 @@ import pytest
 
 from itwin_profile.analysis.live import LiveJob, State
 from itwin_profile.analysis.summary import summarize
-from itwin_profile.ranks import JobIdentity, Rank
+from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.recording import events, samples
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.reader import open_recording

@@ -1,8 +1,9 @@
-"""What release 44b32cd offered is still there. `tests/data/released` was made by it: never regenerate that."""
+"""What the released manuals show still works. `tests/data/released` and `b8645e7` were made by releases."""
 
 import csv
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 from itwin_profile.cli import app
 from tests.support import surface
+from tests.support.recordings import backdate
 
 RELEASED = Path(__file__).parents[1] / "data/released"
 SURFACE = json.loads((RELEASED / "surface.json").read_text())
@@ -52,7 +54,8 @@ def test_the_export_keeps_its_columns(tmp_path):
         assert next(csv.reader(file))[: len(SURFACE["export_columns"])] == SURFACE["export_columns"]
 
 
-def test_a_released_recording_opens_with_the_same_figures():
+@pytest.mark.parametrize("folder", ["released", "b8645e7/sweep", "b8645e7/ranks", "b8645e7/killed"])
+def test_a_released_recording_opens_with_the_same_figures(tmp_path, folder):
     def figures(value):
         """Less the estimates and sentences that later releases have corrected."""
         if isinstance(value, dict):
@@ -64,8 +67,10 @@ def test_a_released_recording_opens_with_the_same_figures():
             return {key: like(value[key], each) for key, each in model.items()}
         return [like(*pair) for pair in zip(value, model, strict=True)] if isinstance(model, list) else value
 
-    released = figures(json.loads((RELEASED / "summary.json").read_text()))
-    assert like(json.loads(output_of("summary", JOB, "--json")), released) == released
+    released = figures(json.loads((RELEASED.parent / folder / "summary.json").read_text()))
+    backdate(job := shutil.copytree(RELEASED.parent / folder / "job", tmp_path / "job"))
+    now = json.loads(output_of("summary", str(job), "--json"))
+    assert like(now, released) == released
 
 
 def test_a_released_classifier_loads_and_predicts():

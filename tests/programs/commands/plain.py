@@ -6,7 +6,7 @@ import time
 
 from scripted import tell
 
-from itwin_profile.ranks import discover_rank
+from itwin_profile.common.ranks import discover_rank
 
 rank, end = discover_rank().global_rank, time.monotonic() + float(sys.argv[1])
 tell(**{f"training_{rank}": os.getpid()})
