@@ -12,7 +12,7 @@ from itwin_profile.sampler.protocol import PhasePath
 
 _ALWAYS_TIMED = 16  # enough for a median, however far the host is ahead
 _GAP_GROWS_EVERY = 100  # occurrences: the more there have been, the smaller a share tells their mean
-_MIN_GAP_S = 0.01  # A timed step costs about 70 µs, which is then under 1% of the time.
+_MIN_GAP_S = 0.01  # A timed step costs about 0.1 ms, which is then 1% of the time.
 _MAX_MEAN_GAP = 32
 _MIN_TIMED_SHARE = 0.9  # of a phase's occurrences that the sample must stand for
 _MAX_OVERRUN = 0.01  # of the steady state, by which its estimated end may lie in the future
