@@ -43,18 +43,20 @@ def speedup_without(seconds: float, duration_s: float) -> float | None:
 
 def complete(found: Finding, ranks: list[RankData], gpu_hour_price: float | None) -> Finding:
     """Add what its speed-up would save, and the message."""
-    costs = [format_duration(found.seconds)] * (found.seconds is not None)
-    costs += [format_energy(found.energy_J)] * (found.energy_J is not None)
-    sentences = [found.evidence, *[f"Cost: about {' and '.join(costs)}."] * bool(costs), found.advice]
     if found.expected_speedup is not None:
         saved_s = max(rank.judged_s for rank in ranks) * (1 - 1 / found.expected_speedup)
         gpu_hours = saved_s / 3600 * len({trace.device["uuid"] for rank in ranks for trace in rank.gpus})
+        found = replace(found, saved_gpu_hours=gpu_hours, saved_cost=ratio(gpu_hour_price, 1, gpu_hours))
         # The work stays, and only the time at idle power goes. A throttled GPU would draw more instead.
-        idle_W = None if found.kind == "throttled" else total([rank.idle_power_W for rank in ranks])
-        cost = ratio(gpu_hour_price, 1, gpu_hours)
-        found = replace(found, saved_gpu_hours=gpu_hours, saved_energy_J=ratio(idle_W, 1, saved_s), saved_cost=cost)
-        sentences.append(format_gain(found))
-    return replace(found, message=" ".join(sentences))
+        idle_W = total([rank.idle_power_W for rank in ranks])
+        if idle_W is not None and found.seconds is not None and found.kind != "throttled":
+            # Ranks step together, so the cost and the saving are both those of all their GPUs.
+            found = replace(found, energy_J=idle_W * found.seconds, saved_energy_J=idle_W * min(saved_s, found.seconds))
+    costs = [format_duration(found.seconds)] if found.seconds is not None else []
+    if found.energy_J is not None:
+        costs.append(format_energy(found.energy_J))
+    cost = f"Cost: about {' and '.join(costs)}." if costs else ""
+    return replace(found, message=" ".join(filter(None, [found.evidence, cost, found.advice, format_gain(found)])))
 
 
 def format_gain(found: Finding) -> str:

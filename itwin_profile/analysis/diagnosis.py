@@ -280,9 +280,14 @@ def _startup(rank: RankData) -> Iterator[Finding]:
     yield _stage_finding(rank, "slow_startup", "before the first step", sites, blamed, advice)
 
 
+def has_slow_tail(rank: RankData) -> bool:
+    """Whether its GPU's idle time after the last step earns a finding."""
+    return total_idle_s(rank.stages[-1].tail_sites) >= max(_MIN_STAGE_S, _MIN_STAGE_SHARE * rank.duration_s)
+
+
 def _tail(rank: RankData) -> Iterator[Finding]:
-    sites = rank.stages[-1].tail_sites
-    if total_idle_s(sites) >= max(_MIN_STAGE_S, _MIN_STAGE_SHARE * rank.duration_s):
+    if has_slow_tail(rank):
+        sites = rank.stages[-1].tail_sites
         kind = {CHECKPOINTING: "checkpoint_bound", DATA_LOADING: "input_bound"}.get(_longest(sites).cause, "host_bound")
         advice = "Speed that work up, or do it after the job has given its GPUs back."
         yield _stage_finding(rank, kind, "after the last step", sites, sites, advice)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from itwin_profile.analysis.advice import complete, finding, judged_span, matters, speedup_without, whose
-from itwin_profile.analysis.diagnosis import diagnose
+from itwin_profile.analysis.diagnosis import diagnose, has_slow_tail
 from itwin_profile.analysis.idle import LocationTime, group_key
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding, ratio, total
@@ -33,12 +33,14 @@ _MAX_DURATION_SPREAD = 0.1
 def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | None = None) -> list[Finding]:
     """The most urgent first. Findings with the same advice are merged, and the worst rank speaks for all."""
     straggler = next(_straggler(ranks), None)
+    # What keeps one rank after the last step is what the others wait for there, unless the job never ended.
+    is_tail_explained = any(map(has_slow_tail, ranks)) and all(rank.summary.outcome == "returned" for rank in ranks)
     each_rank = []
     for rank in ranks:
         own = [*diagnose(rank, waits_for_others=straggler is not None and straggler.rank != rank.rank)]
-        own += [*_throttling(rank), *_memory_growth(rank), *_stalls(rank), *_idle_own_gpu(rank, own)]
+        own += [*_throttling(rank), *_memory_growth(rank), *_stalls(rank, is_tail_explained), *_idle_own_gpu(rank, own)]
         if straggler is None:  # A straggler is what the others wait for.
-            own += _waiting(rank, ranks)
+            own += _waiting(rank, ranks, is_tail_explained)
         elif straggler.rank == rank.rank:
             straggler, own = _without_overlap(straggler, own)
         each_rank += own
@@ -85,9 +87,13 @@ def _median(values: Iterable[float]) -> float:
     return float(np.median(list(values)))
 
 
-def _waiting(rank: RankData, ranks: list[RankData]) -> Iterator[Finding]:
-    seconds = rank.summary.waiting_s or 0.0
-    stalled_s = sum(each.seconds or 0 for each in _stalls(rank))  # That finding has them already.
+def _waiting(rank: RankData, ranks: list[RankData], is_tail_explained: bool) -> Iterator[Finding]:
+    """A wait in the start-up is for another rank's start-up, which has its own finding."""
+    seconds = 0.0
+    for stages in rank.stages:
+        end_s = stages.tail_start_s if is_tail_explained else stages.call.duration_s
+        seconds += stages.waiting_between(stages.startup_s or 0.0, end_s) or 0.0
+    stalled_s = sum(stall.seconds or 0 for stall in _stalls(rank, is_tail_explained))  # That finding has them already.
     if not matters(seconds - stalled_s, rank.duration_s):
         return
     trace = max(rank.gpus, key=lambda each: each.waiting_s or 0)
@@ -131,23 +137,24 @@ def _throttling(rank: RankData) -> Iterator[Finding]:
 def _memory_growth(rank: RankData) -> Iterator[Finding]:
     advice = "Look for tensors that outlive their step, such as losses kept without .detach() or .item()."
     host_advice = "Look for lists and caches that grow with each step, in the trainer or its DataLoader workers."
-    for call in rank.calls:
+    for stages in rank.stages:
+        call, start_s = stages.call, stages.startup_s or 0.0
         for trace in call.gpus:
-            if growth := _steady_growth(trace, "memory_used_MiB"):
+            if growth := _steady_growth(trace, "memory_used_MiB", start_s):
                 evidence = f"{whose(rank)} memory grew steadily, {growth[0]}."
                 if capacity_MiB := trace.device.get("memory_total_MiB"):
                     left_s = max(capacity_MiB - float(np.nanmax(trace["memory_used_MiB"])), 0) / growth[1]
                     evidence += f" At that rate it is full in {format_duration(left_s)}, which would end the job."
                 yield finding("memory_growth", rank.rank, evidence, advice)
-        if growth := _steady_growth(call.host, "host_memory_used_MiB"):
+        if growth := _steady_growth(call.host, "host_memory_used_MiB", start_s):
             yield finding(
                 "memory_growth", rank.rank, f"Rank {rank.rank}'s host memory grew steadily, {growth[0]}.", host_advice
             )
 
 
-def _steady_growth(trace: Trace, column: str) -> tuple[str, float] | None:
+def _steady_growth(trace: Trace, column: str, start_s: float) -> tuple[str, float] | None:
     """A description and MiB per second. A rise that levels off is an allocator warming up, and not a leak."""
-    rows = trace.logged & ~np.isnan(trace[column])
+    rows = trace.logged & (trace["elapsed_s"] > start_s) & ~np.isnan(trace[column])
     rows[-1:] = False  # The last interval is cut short, and may repeat the reading before it.
     values, times = trace[column][rows], trace["elapsed_s"][rows]
     if len(values) < _GROWTH_PARTS or times[-1] - times[0] < _MIN_RUN_S:
@@ -165,10 +172,13 @@ def _steady_growth(trace: Trace, column: str) -> tuple[str, float] | None:
     return f"from {format_number(float(values[0]))} to {format_number(float(values[-1]), 'MiB')}", rate
 
 
-def _stalls(rank: RankData) -> Iterator[Finding]:
+def _stalls(rank: RankData, is_tail_explained: bool) -> Iterator[Finding]:
     advice = "Check whether another rank died or took another branch; a collective that waits reads as a busy GPU."
-    for call in rank.calls:
+    for stages in rank.stages:
+        call = stages.call
         for stall in {event["start_s"]: event for event in call.stream.events("stall")}.values():
+            if is_tail_explained and stall["start_s"] >= stages.tail_start_s:
+                continue
             seconds = stall["seconds"] if stall["ended"] else max(call.duration_s - stall["start_s"], stall["seconds"])
             where = f", at {stall['location']}" if stall["location"] else ""
             evidence = f"Rank {rank.rank} made no step for {format_duration(seconds)} while its GPU was busy{where}."
@@ -236,7 +246,7 @@ def _waited_s(rank: RankData) -> tuple[float, float]:
     """
     if rank.summary.idle_s is None:  # With no utilisation, only a collective that blocks the host shows.
         return (rank.summary.collective_s or 0.0,) * 2
-    causes, spun_s = (WAITING_FOR_RANKS, BACKWARD), rank.judged_waiting_s
+    causes, spun_s = (WAITING_FOR_RANKS, BACKWARD), rank.judged_waiting_s or 0.0
     likely_s = sum(each.idle_s for each in rank.judged_lines if each.site.cause in causes)
     return spun_s + rank.least_idle_s(lambda site: site.cause in causes), spun_s + likely_s
 

@@ -66,10 +66,8 @@ class RankData:
         return sum(each.judged_s for each in self.judged)
 
     @property
-    def judged_waiting_s(self) -> float:
-        """The least that its GPU spun in the judged time. Any busy time outside that may have been the waiting."""
-        outside_s = sum(stages.busy_outside_steady_s for stages in self.judged)
-        return max((self.summary.waiting_s or 0.0) - outside_s, 0.0)
+    def judged_waiting_s(self) -> float | None:
+        return total([stages.judged_waiting_s for stages in self.judged])
 
     @cached_property
     def judged_lines(self) -> list[LocationTime]:

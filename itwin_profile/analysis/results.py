@@ -7,6 +7,8 @@ from typing import Any
 from itwin_profile.common.units import format_duration
 from itwin_profile.recording.profile import SensorTraits
 
+BUSY_ENOUGH_PERCENT = 85  # From here on, every view calls a GPU busy. Any job leaves some gaps between kernels.
+
 
 @dataclass(frozen=True)
 class Gap:
@@ -164,6 +166,14 @@ class Steady:
     noise_percent: float  # the standard error of the rates
     time_spent: list[Cause]  # by the training thread
     idle: list[Cause]
+    waiting_s: float | None = None  # a GPU's mean
+
+    @property
+    def working_percent(self) -> float | None:
+        """The share of the time in which the GPUs were neither idle nor waiting."""
+        if self.gpu_utilization_percent is None:
+            return None
+        return max(self.gpu_utilization_percent - 100 * (self.waiting_s or 0) / self.duration_s, 0.0)
 
 
 @dataclass(frozen=True)
@@ -231,6 +241,27 @@ class Summary:
     @property
     def knows_idle_time(self) -> bool:
         return self.idle_s is not None and self.follows_job
+
+    @property
+    def rank_duration_s(self) -> float:
+        """A rank's mean time, of which the idle time and the causes are parts. Ranks may run for different times."""
+        ranks = [rank for rank in self.ranks if rank.idle_s is not None] or self.ranks
+        return sum(rank.duration_s for rank in ranks) / len(ranks) if ranks else 0.0
+
+    @property
+    def measured_s(self) -> float:
+        """The part of `rank_duration_s` for which there is a utilisation."""
+        return max(self.rank_duration_s - (self.unmeasured_s or 0.0), 0.0)
+
+    @property
+    def idle_percent(self) -> float:
+        """Of the measured time."""
+        return min(ratio(self.idle_s, self.measured_s, 100) or 0.0, 100.0)
+
+    @property
+    def waiting_percent(self) -> float:
+        """Of the measured time."""
+        return min(ratio(self.waiting_s, self.measured_s, 100) or 0.0, 100.0)
 
     def __repr__(self) -> str:
         from itwin_profile.views.answer import closing_lines

@@ -4,6 +4,7 @@ from dataclasses import astuple
 from functools import cached_property
 
 from itwin_profile.analysis.idle import Attribution, LocationTime
+from itwin_profile.analysis.results import weighted_mean
 from itwin_profile.analysis.traces import Call
 from itwin_profile.recording.profile import START_UP, LocationTotals, Sites, sites_from_json
 from itwin_profile.recording.steps import (
@@ -79,16 +80,19 @@ class Stages:
         return self.steady.at if self.steady else max(self.call.duration_s - startup_s, 0.0)
 
     @property
-    def busy_outside_steady_s(self) -> float:
-        """The mean over the call's GPUs. 0 with no steady state."""
-        if not self.steady or not self.call.gpus:
-            return 0.0
-        start_s, end_s = self.record.first[-1].at, self.record.marks[-1].at
-        busy_s = 0.0
-        for gpu in self.call.gpus:
-            is_outside = (gpu["elapsed_s"] <= start_s) | (gpu["elapsed_s"] - gpu["duration_s"] >= end_s)
-            busy_s += gpu.integral("utilization_percent", is_outside)[0] / 100
-        return busy_s / len(self.call.gpus)
+    def tail_start_s(self) -> float:
+        """The end of the last step. With no steady state there is no tail."""
+        return self.record.marks[-1].at if self.steady else self.call.duration_s
+
+    @property
+    def judged_waiting_s(self) -> float | None:
+        if not self.steady:
+            return self.waiting_between(0.0, self.call.duration_s)
+        return self.waiting_between(self.record.first[-1].at, self.tail_start_s)
+
+    def waiting_between(self, start_s: float, end_s: float) -> float | None:
+        """The mean over the call's GPUs."""
+        return weighted_mean([(gpu.waiting_between(start_s, end_s), 1) for gpu in self.call.gpus])
 
     @property
     def tail_sites(self) -> Sites:

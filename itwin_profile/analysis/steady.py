@@ -55,6 +55,7 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
         noise_percent=100 * _noise(lead.judged, bins),
         time_spent=rank_causes(map(_naming_waits, lines), done.at, len(stepping), idle_only=False, sources=sources),
         idle=rank_causes(lines, done.at, len(stepping), sources=sources),
+        waiting_s=weighted_mean([(rank.judged_waiting_s, 1) for rank, _ in stepping]),
     )
 
 

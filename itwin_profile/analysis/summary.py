@@ -13,6 +13,7 @@ from itwin_profile.analysis.nested import nested_call
 from itwin_profile.analysis.phases import summarize_epochs, summarize_phases
 from itwin_profile.analysis.ranks import RankData, missing_ranks
 from itwin_profile.analysis.results import (
+    BUSY_ENOUGH_PERCENT,
     Cause,
     Footprint,
     GPUSummary,
@@ -30,10 +31,8 @@ from itwin_profile.errors import RecordingError
 from itwin_profile.recording.events import UNKNOWN_RANKS
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.reader import Recording, open_stream
-from itwin_profile.recording.warmup import EPSILON_S
 from itwin_profile.settings import DEMO_BACKEND, Settings
 
-_BUSY_ENOUGH = 0.9
 _LOW_TENSOR_PERCENT = 30  # Two jobs on H100s that both read 100% busy had 11% and 58%.
 _FIRST_WRITE_TIMEOUT_S = 2.0
 _MAX_DAMAGE_NOTES = 10
@@ -208,36 +207,33 @@ def _verdict(summary: Summary) -> str:
             else "No GPU was measured"
         )
         return f"{why}. The time went to: {listed(time_spent)}" if listed(time_spent) else f"{why}."
-    # The shares are of each rank's own measured time, since ranks may have run for different times.
-    known = [rank for rank in summary.ranks if rank.idle_s is not None]
-    unmeasured_s = summary.unmeasured_s or 0.0
-    measured_s = max(sum(rank.duration_s for rank in known) / len(known) - unmeasured_s, EPSILON_S)
+    unmeasured_s, measured_s = summary.unmeasured_s or 0.0, summary.measured_s
     is_partial = unmeasured_s > max(_NOTED_SHARE * duration_s, _NOTED_S)
     span = f"of the {format_duration(measured_s)} that were measured" if is_partial else "of the run"
     rest = f" Nothing is known of the other {format_duration(unmeasured_s)}." * is_partial
-    idle_share, waiting_share = min(idle_s / measured_s, 1.0), min((summary.waiting_s or 0) / measured_s, 1.0)
+    idle_share, waiting_share = summary.idle_percent / 100, summary.waiting_percent / 100
     if waiting_share > max(idle_share, _NOTED_SHARE):
         idle_part = f", and it was idle for {idle_share:.0%}" * (idle_share >= _NOTED_SHARE)
         return (
             f"GPU waiting {waiting_share:.0%} {span}: it read as busy but drew about its idle power{idle_part}.{rest}"
         )
     waiting = f", and waiting at idle power for {waiting_share:.0%}" * (waiting_share >= _NOTED_SHARE)
-    if idle_share <= 1 - _BUSY_ENOUGH:
+    if 100 - summary.idle_percent - summary.waiting_percent >= BUSY_ENOUGH_PERCENT:
         return f"GPU busy {1 - idle_share - waiting_share:.0%} {span}{waiting}.{rest}"
     causes = f": {listed(idle)}" + "." * is_partial if listed(idle) else "."
     return f"GPU idle {idle_share:.0%} {span}{waiting}{causes}{rest}"
 
 
 def _with_steady_state(verdict: str, summary: Summary) -> str:
-    steady, whole_s = summary.steady, summary.duration_s - (summary.unmeasured_s or 0.0)
+    steady = summary.steady
     if steady is None or steady.gpu_utilization_percent is None or not summary.knows_idle_time:
         return verdict
     percent, tensor_percent = steady.gpu_utilization_percent, steady.tensor_activity_percent
-    if percent >= 100 * _BUSY_ENOUGH and tensor_percent is not None and tensor_percent < _LOW_TENSOR_PERCENT:
+    if percent >= BUSY_ENOUGH_PERCENT and tensor_percent is not None and tensor_percent < _LOW_TENSOR_PERCENT:
         work = f"but its tensor cores were active only {tensor_percent:.0f}% of the time, so it does little work"
         return f"{verdict.rstrip('.')}. In the steady state it read {percent:.0f}% busy, {work}."
-    waiting = ", its waiting included" * ((summary.waiting_s or 0) >= _NOTED_SHARE * whole_s)
-    if abs(percent / 100 - 1 + (summary.idle_s or 0) / max(whole_s, EPSILON_S)) >= _NOTED_SHARE:
+    waiting = ", its waiting included" * ((steady.waiting_s or 0) >= _NOTED_SHARE * steady.duration_s)
+    if abs(100 - percent - summary.idle_percent) >= 100 * _NOTED_SHARE:
         return f"{verdict.rstrip('.')}. In the steady state it was busy {percent:.0f}% of the time{waiting}."
     return verdict
 

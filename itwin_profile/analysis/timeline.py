@@ -9,7 +9,7 @@ import numpy as np
 from itwin_profile.analysis.curves import job_curves, launches, resample, thin
 from itwin_profile.analysis.stages import Stages
 from itwin_profile.analysis.traces import Array, Call, Trace, grouped
-from itwin_profile.recording.profile import MIN_BUSY_SHARE, START_UP
+from itwin_profile.recording.profile import START_UP
 
 WAITING, _WAITING_COLUMN = "waiting at idle power", "waiting_percent"
 _MAX_POINTS, _MAX_STRIP_CELLS, _MAX_HEATMAP_CELLS = 3000, 600, 150_000
@@ -119,15 +119,7 @@ def _waits(trace: Trace) -> bool:
 
 
 def _with_waiting(trace: Trace) -> Trace:
-    """Spreads the GPU's waiting over its busy rows, by how far each one's mean power is below its working power."""
-    percent, shares = trace["utilization_percent"], np.broadcast_to(0.0, trace["duration_s"].shape)
-    if _waits(trace):
-        levels = trace.profile.power
-        waiting_W = levels.mean_W_of_lowest(trace.waiting_s or 0) or 0.0
-        lack = np.nan_to_num((levels.working_W - trace["power_W"]) / max(levels.working_W - waiting_W, 1))
-        shares = np.clip(lack - np.nan_to_num(1 - percent / 100), 0, 1) * (percent >= 50 * MIN_BUSY_SHARE)
-        weights = shares**4  # A row that is only a little below may just have had lighter kernels.
-        shares = np.minimum(shares, weights * (trace.waiting_s or 0) / max(float(weights @ trace["duration_s"]), 1e-9))
+    shares = trace.waiting_shares if _waits(trace) else np.broadcast_to(0.0, trace["duration_s"].shape)
     return replace(trace, columns={**trace.columns, _WAITING_COLUMN: 100 * shares})
 
 

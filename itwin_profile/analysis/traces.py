@@ -77,6 +77,25 @@ class Trace:
         return self.profile.power.waiting_s(self.device.get("default_power_limit_W"))
 
     @property
+    def waiting_shares(self) -> Array:
+        """The waiting, spread over the busy rows by how far each one's mean power is below the working power."""
+        waiting_s, levels, busy = self.waiting_s or 0.0, self.profile.power, self["utilization_percent"] / 100
+        waiting_W = levels.mean_W_of_lowest(waiting_s) or 0.0
+        lack = np.nan_to_num((levels.working_W - self["power_W"]) / max(levels.working_W - waiting_W, 1))
+        shares = np.clip(lack - np.nan_to_num(1 - busy), 0, 1) * (busy >= MIN_BUSY_SHARE / 2)
+        weights = shares**4  # A row that is only a little below may just have had lighter kernels.
+        return np.asarray(np.minimum(shares, weights * waiting_s / max(float(weights @ self["duration_s"]), 1e-9)))
+
+    def waiting_between(self, start_s: float, end_s: float) -> float | None:
+        """All its waiting, less what the rows place outside that span."""
+        if not (waiting_s := self.waiting_s):
+            return waiting_s
+        row_starts_s = self["elapsed_s"] - self["duration_s"]
+        inside_s = np.maximum(np.minimum(self["elapsed_s"], end_s) - np.maximum(row_starts_s, start_s), 0)
+        outside_s = float(self.waiting_shares @ (self["duration_s"] - inside_s))
+        return min(max(waiting_s - outside_s, 0.0), end_s - start_s)
+
+    @property
     def skipped_s(self) -> float:
         """How much of the call's start the warm-up leaves out of the mean utilisation."""
         # Not the stream's `min_after_warmup_s`, which only keeps an older recording's points as they were delivered.

@@ -63,6 +63,7 @@ _RESUMED_FUNCTION = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY_ROOTS = (_STDLIB, _THIS_PACKAGE, sysconfig.get_path("scripts") + os.sep)
+_first_with_name: dict[str, str] = {}
 
 
 class Frame(NamedTuple):
@@ -87,10 +88,15 @@ class Frame(NamedTuple):
 
 
 def _short_name(filename: str) -> str:
-    """A notebook's cell goes by its number."""
+    """A notebook's cell goes by its number. Of the user's files with one name, all but the first get their folder."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda name: None)(filename)
-    return " ".join(cell) if cell else os.path.basename(filename)
+    if cell:
+        return " ".join(cell)
+    folder, name = os.path.split(filename)
+    if not folder or not _is_users(filename) or _first_with_name.setdefault(name, filename) == filename:
+        return name
+    return f"{os.path.basename(folder)}/{name}"
 
 
 @lru_cache(maxsize=4096)

@@ -4,11 +4,11 @@ import re
 from typing import NamedTuple
 
 from itwin_profile.analysis.advice import format_gain
-from itwin_profile.analysis.results import Finding, RankSummary, Summary
+from itwin_profile.analysis.results import BUSY_ENOUGH_PERCENT, Finding, RankSummary, Summary
 from itwin_profile.common.units import format_duration, format_energy, format_number, format_ranks
 from itwin_profile.recording.profile import MIN_COVERAGE
 
-_HEALTHY_PERCENT, _NOTED_PERCENT = 85, 3
+_NOTED_PERCENT = 3  # of waiting, from which a heading mentions it
 _MAX_TOP_FINDINGS = 3
 _TITLES = {
     "input_bound": "The GPU waits for data",
@@ -95,8 +95,10 @@ def is_healthy(summary: Summary) -> bool:
     """Measured well, and found busy. Having no finding is not enough."""
     if banners(summary) or summary.findings or not summary.complete or not summary.knows_idle_time:
         return False
-    lost_s, percent = (summary.idle_s or 0) + (summary.waiting_s or 0), _steady_percent(summary)
-    return (100 - 100 * lost_s / summary.duration_s if percent is None else percent) >= _HEALTHY_PERCENT
+    percent = _steady_percent(summary)
+    if percent is None:
+        percent = 100 - summary.idle_percent - summary.waiting_percent
+    return percent >= BUSY_ENOUGH_PERCENT
 
 
 def headline(summary: Summary) -> tuple[str, str]:
@@ -107,8 +109,8 @@ def headline(summary: Summary) -> tuple[str, str]:
         return heading.rstrip("."), rest[:1].upper() + rest[1:]
     span = f"The steady state is the training that follows {format_duration(summary.startup_s)} of start-up."
     idle = "idle or waiting" if (steady.gpu_utilization_percent or 0) - percent >= _NOTED_PERCENT else "idle"
-    state = f"busy {percent:.0f}%" if percent >= _HEALTHY_PERCENT else f"{idle} {100 - percent:.0f}%"
-    whole = f"With the start-up, the GPU was idle {min((summary.idle_s or 0) / summary.duration_s, 1):.0%} of the time."
+    state = f"busy {percent:.0f}%" if percent >= BUSY_ENOUGH_PERCENT else f"{idle} {100 - percent:.0f}%"
+    whole = f"With the start-up, the GPU was idle {summary.idle_percent:.0f}% of the time."
     notes = ["A waiting GPU reads as busy but does no work, as when it waits for another rank."] * (idle != "idle")
     notes += [each.capitalize() for each in re.findall(r"its tensor cores .*", rest)]
     return f"GPU {state} of the steady state", " ".join([span, whole, *notes])
@@ -122,10 +124,7 @@ def top_findings(summary: Summary) -> tuple[list[Finding], list[Finding]]:
 
 
 def _steady_percent(summary: Summary) -> float | None:
-    """How much of the steady state the GPUs worked."""
-    if (steady := summary.steady) is None or steady.gpu_utilization_percent is None or not summary.knows_idle_time:
-        return None
-    return max(steady.gpu_utilization_percent - 100 * (summary.waiting_s or 0) / steady.duration_s, 0.0)
+    return summary.steady.working_percent if summary.steady and summary.knows_idle_time else None
 
 
 def finding_title(finding: Finding) -> str:

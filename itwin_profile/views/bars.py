@@ -42,23 +42,18 @@ def run_bars(summary: Summary) -> list[Bar]:
     """The GPU's time in the whole run."""
     if not summary.knows_idle_time or not summary.duration_s:
         return []
-    idle_s, causes = min(summary.idle_s or 0.0, summary.duration_s), summary.idle[:_MAX_CAUSES]
-    # The causes come from sampled stacks, and may add up to a little more than the sensor's idle time.
-    scale = min(idle_s / sum(cause.seconds for cause in causes), 1.0) if causes else 1.0
+    idle_s, causes = summary.idle_s or 0.0, summary.idle[:_MAX_CAUSES]
     waiting_s, unmeasured_s = summary.waiting_s or 0.0, summary.unmeasured_s or 0.0
 
     def bar(name: str, seconds: float, is_idle: bool, detail: str = "", time: str = "") -> Bar:
-        share = max(seconds, 0.0) / summary.duration_s
+        share = min(max(seconds, 0.0) / summary.rank_duration_s, 1.0)
         return Bar(name, detail, f"{time or format_duration(seconds)}, {share:.0%}", share, share * is_idle)
 
     bars = [
-        bar("working", summary.duration_s - idle_s - waiting_s - unmeasured_s, False),
+        bar("working", summary.measured_s - idle_s - waiting_s, False),
         bar("waiting at idle power", waiting_s, True),
-        *(
-            bar(f"idle: {each.cause}", scale * each.seconds, True, each.location, format_cause_time(each))
-            for each in causes
-        ),
-        bar("idle: other causes", idle_s - scale * sum(cause.seconds for cause in causes), True),
+        *(bar(f"idle: {each.cause}", each.seconds, True, each.location, format_cause_time(each)) for each in causes),
+        bar("idle: other causes", idle_s - sum(cause.seconds for cause in causes), True),
         bar("not measured", unmeasured_s, False),
     ]
     return [each for each in bars if each.share >= 0.01]

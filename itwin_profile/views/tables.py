@@ -150,7 +150,7 @@ def cause_table(summary: Summary) -> Table:
             cause.cause,
             cause.location + (f" > {cause.inside}" if cause.inside else ""),
             "~" * cause.estimated + format_duration(cause.seconds),
-            format_percent(ratio(cause.seconds, summary.duration_s, 100)),
+            format_percent(ratio(cause.seconds, summary.rank_duration_s, 100)),
             *[_range(cause)] * has_estimates,
         ]
         for cause in causes

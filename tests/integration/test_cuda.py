@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.cuda import ENERGY_ERROR, SCRIPTS, CudaLab, torchrun
 from tests.support.lab import ROOT, line_of, nvidia_uuid
+from tests.support.rules import JobTruth, check_rules
 
 # The script, its steps and other arguments, and the rig. `speed` lets a busy machine's host keep its GPU fed.
 HEALTHY = {
@@ -45,6 +46,7 @@ def test_a_healthy_script_gets_its_energy_steps_and_idle_time(cuda, name, card):
     if job.truth:
         assert [gpu.uuid for gpu in summary.gpus] == [nvidia_uuid(index) for index in job.truth.contexts]
         assert summary.gpu_energy_J == pytest.approx(job.truth.energy_J, rel=ENERGY_ERROR[card])
+        check_rules(summary, JobTruth(job.truth.energy_J), ENERGY_ERROR[card])
         assert summary.idle_s == pytest.approx(job.truth.idle_s, rel=0.1)
         assert job.truth.contexts == ([1] if name == "cuda:1" else list(range(rig.get("gpus", 1))))
 

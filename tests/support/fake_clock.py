@@ -106,6 +106,9 @@ class Job:
                 times.loading_s += (1 - busy) * seconds
         return times
 
+    def memory_MiB_at(self, at):
+        return 1024
+
     def site_at(self, at):
         return self._pieces[bisect_right(self._starts, at) - 1][4]
 
@@ -186,7 +189,7 @@ class _Devices:
     def _observe(self):
         while self._passes:
             self.schedule.observe(*self._passes.pop(0))
-        self.histories[0].add_status(self._run.now, Status(memory_used_MiB=1024))
+        self.histories[0].add_status(self._run.now, Status(memory_used_MiB=self._run.job.memory_MiB_at(self._run.now)))
         self.due = self.schedule.next_read_at() + self._run.lateness()
 
     def begin(self, at):

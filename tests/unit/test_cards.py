@@ -206,7 +206,7 @@ def test_a_phase_that_ends_while_the_counter_is_still_read_seldom_keeps_its_ener
             job.spans.append(Span((name,), 0, start, job.add(1.03, 1.0, watts=watts).end, 0, 0, 0))
         phases = Run(tmp_path / str(seed), job, seed).summary.phases
         energies_J += [each.gpu_energy_J for each in phases if each.name == "rest" and each.gpu_energy_J is not None]
-    assert energies_J == pytest.approx([1.03 * 122] * len(energies_J), rel=0.05)
+    assert energies_J == pytest.approx([1.03 * 122] * 6, rel=0.05)
 
 
 def test_a_starved_sampler_leaves_out_the_energy_of_epochs_before_it_can_date_its_readings(tmp_path):
@@ -214,8 +214,9 @@ def test_a_starved_sampler_leaves_out_the_energy_of_epochs_before_it_can_date_it
         job = Job("h100").add(0.01, 1.0, watts=600)
         for number in range(3):
             job.spans.append(Span(("epoch",), number, job.end, job.add(1.0, 1.0, watts=600).end, 0, 0, 0))
-        epochs = Run(tmp_path / str(seed), job, seed, late_s=0.3, frozen=(1000.05, 1000.6)).summary.epochs
-        assert [each.gpu_energy_J or 600 for each in epochs] == pytest.approx([600] * 3, rel=0.05)
+        run = Run(tmp_path / str(seed), job, seed, late_s=0.3, frozen=(1000.05, 1000.6))
+        assert [epoch.gpu_energy_J for epoch in run.summary.epochs] == [None] * 3
+        assert run.gpu.min_energy_J <= job.true_J <= run.gpu.max_energy_J
 
 
 def test_a_counter_that_is_read_late_in_its_pass_is_dated_by_its_own_read(tmp_path, monkeypatch):

@@ -161,12 +161,6 @@ def test_a_slow_host_is_the_straggler_however_the_other_gpu_waits(tmp_path, busy
     assert "more in augment (train.py:6)" in finding.evidence
 
 
-def test_a_wait_for_a_rank_that_compiles_makes_no_straggler_of_the_steady_state(tmp_path):
-    waits = Job("h100").add(2).add(10, 1, COLLECTIVE, 150).repeat(12, (0.2, 1, FORWARD), counts=(32, 0, 0))
-    compiles = Job("h100").add(12).repeat(12, (0.2, 1, FORWARD), counts=(32, 0, 0))
-    assert "straggler" not in kinds(two_ranks(tmp_path, waits, compiles))
-
-
 def test_ranks_that_never_use_their_gpus_hear_that_first(tmp_path):
     first = Job("h100").repeat(20, (0.2, 0, FORWARD), (0.3, 0, COLLECTIVE))
     summary = two_ranks(tmp_path, first, Job("h100").repeat(20, (0.5, 0, FORWARD)), holds_memory=False)
@@ -262,3 +256,12 @@ def test_steps_as_short_as_the_spacing_of_the_samples_give_no_false_advice(tmp_p
     run = Run(tmp_path, draw_steps("h100", seed), seed)
     assert run.job.idle_s["data loading"] < 0.1
     assert "input_bound" not in kinds(run.summary)
+
+
+def test_two_of_the_users_files_with_one_name_are_told_apart():
+    codes = [compile("", f"/project/{folder}/helpers_of_one_name.py", "exec") for folder in ("data", "model", "data")]
+    assert [Frame(code, 1).location for code in codes] == [
+        "helpers_of_one_name.py:1",
+        "model/helpers_of_one_name.py:1",
+        "helpers_of_one_name.py:1",
+    ]

@@ -20,6 +20,7 @@ from itwin_profile.sampler.event_log import EventLog
 from itwin_profile.sampler.protocol import StackSample, Update
 
 _MAX_SITES, _MAX_SOURCES = 300, 2000
+_MAX_SITES_OF_A_KIND = 20  # beyond those
 _STAGE_STEPS = {UNTIL_FIRST_STEP: 1, UNTIL_STEADY: FIRST_STEPS}
 _CERTAIN = 0.97  # A window this idle, or this busy, was so throughout.
 _MAX_SAMPLE_S, _PIECE_S = 1.2, 0.2
@@ -85,8 +86,7 @@ class IdleTracker:
             self._settled_at = at
             for name in [name for name, end in self._stage_ends.items() if end < at and name not in self._stages]:
                 self._stages[name] = copy.deepcopy(self._sites)
-            if site not in self._sites and len(self._sites) >= _MAX_SITES:
-                site = CodeLocation(site.activity, "other code", "")
+            site = self._within_limit(site)
             if seconds > _MAX_SAMPLE_S:
                 self._count_long(histories, at, seconds, site)
             else:
@@ -111,6 +111,15 @@ class IdleTracker:
             "worker_lines": self._worker_lines,
             "sources": {line: text for line, text in self._sources.items() if line in seen},
         }
+
+    def _within_limit(self, site: CodeLocation) -> CodeLocation:
+        """Each kind of work has its own limit, so a start-up's many lines leave room for a first checkpoint."""
+        if site in self._sites or len(self._sites) < _MAX_SITES:
+            return site
+        if not site.has_known_cause:
+            return CodeLocation(site.activity, "other code", "")
+        lines = sum(other.cause == site.cause for other in self._sites)
+        return site if lines < _MAX_SITES_OF_A_KIND else CodeLocation(site.activity, site.cause, "")
 
     def _count(self, site: CodeLocation, seconds: float, idle_share: float | None) -> str:
         """Returns the kind of window that the time fell in."""

@@ -11,11 +11,15 @@ KIND, ENTRY = sys.argv[1:]
 
 
 def train(config):
+    from scripted import note_training
+
     from itwin_profile import GPUMonitor
     from itwin_profile.loggers import MLFlowLogger
 
     with GPUMonitor(MLFlowLogger()) if ENTRY == "monitor" else nullcontext():
-        time.sleep(8)
+        for _ in range(80):
+            note_training(ray.train.get_context().get_world_rank() if KIND == "train" else 0)
+            time.sleep(0.1)
 
 
 ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100 << 20, _node_ip_address="127.0.0.1")

@@ -6,7 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from scripted import tell
+from scripted import note_training, tell
 
 SECONDS = float(os.environ.get("SECONDS_OF_TRAINING", 3))
 
@@ -21,6 +21,7 @@ def train():
     ):
         model(batch).sum().backward()
         optimizer.step()
+        note_training(rank)
         time.sleep(0.1)
         if os.path.exists("fail") and rank == 1:
             tell(raised_at=time.time())

@@ -14,6 +14,12 @@ def tell(**values):
     sys.stdout.flush()
 
 
+def note_training(rank):
+    """Call it in each turn of a loop. The test learns from it when this process trained, even if it is killed."""
+    with Path(os.environ["ITWIN_TEST_LAB"], f"trained-{rank}-{os.getpid()}").open("a") as file:
+        file.write(f"{time.time()}\n")
+
+
 def wait_for_file(name):
     """Keep "training" until the test makes this file."""
     while not Path(name).exists():
