@@ -289,8 +289,7 @@ class SensorSchedule:
         if not self._awaits_period(read_at):
             self._date_utilization()
         elif not any(undated.percent for undated in self._undated):
-            del self._undated[:-1]
-            track.add(read_at - MAX_PERIOD_S, 0.0)
+            self._date_utilization(until=read_at - MAX_PERIOD_S)  # No rise that is still to come reaches back so far.
 
     def _awaits_period(self, now: float) -> bool:
         """A GPU's first rise from idle covers one period, which only the next change shows.
@@ -302,12 +301,12 @@ class SensorSchedule:
         rise = next((undated for undated in self._undated if undated.percent), None)
         return rise is None or (rise.percent < 100 and now - rise.read_at < MAX_PERIOD_S)
 
-    def _date_utilization(self) -> None:
+    def _date_utilization(self, until: float = math.inf) -> None:
         clock, track = self._utilization_clock, self._history.utilization
         track.period_s = min(clock.likely_period_s or DEFAULT_PERIOD_S, MAX_PERIOD_S)
-        for read_at, percent, changed_at in self._undated:
+        while self._undated and self._undated[0].read_at <= until:
+            read_at, percent, changed_at = self._undated.pop(0)
             track.add(clock.last_update(read_at) or changed_at or read_at - track.period_s, percent)
-        self._undated.clear()
 
     def _log_energy_read(self, reading: RawReading) -> None:
         # Power and the counter update together. Only one of them feeds the clock, or an update would count twice.
