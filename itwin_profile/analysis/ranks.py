@@ -39,11 +39,16 @@ class RankData:
         return self.stages[: stepping[0] + 1] if stepping else []
 
     @property
+    def startup_s_by_call(self) -> dict[Call, float]:
+        """Calls before the first step are start-up throughout."""
+        return {
+            stages.call: stages.call.duration_s if stages.startup_s is None else stages.startup_s
+            for stages in self._until_first_step
+        }
+
+    @property
     def startup_s(self) -> float | None:
-        if not self._until_first_step:
-            return None
-        *earlier, stepping = self._until_first_step
-        return sum(stages.call.duration_s for stages in earlier) + (stepping.startup_s or 0.0)
+        return total(list(self.startup_s_by_call.values()))
 
     @property
     def startup_sites(self) -> Sites:

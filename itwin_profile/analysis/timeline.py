@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from itwin_profile.analysis.curves import job_curves, launches, resample, thin
+from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.stages import Stages
 from itwin_profile.analysis.traces import Array, Call, Trace, grouped
 from itwin_profile.recording.profile import START_UP
@@ -63,9 +64,11 @@ class Timeline:
         sizes = np.cumsum([0, *(len(each) - 1 for each in grids)])
         marks: dict[str, Array] = defaultdict(lambda: np.zeros(sizes[-1]))
         phases: dict[str, Array] = defaultdict(lambda: np.zeros(sizes[-1]))
+        first_rank = min(call.rank for call in self._calls)
+        first_startups_s = RankData([call for call in self._calls if call.rank == first_rank]).startup_s_by_call
         for number, (launch, edges) in enumerate(zip(self._launches, grids, strict=True)):
             cells, first = slice(sizes[number], sizes[number + 1]), min(launch, key=lambda call: call.rank)
-            if startup_s := Stages(first).startup_s:
+            if startup_s := first_startups_s.get(first) or Stages(first).startup_s:
                 marks[START_UP][cells] = _shares([0, startup_s], [0, startup_s], edges - first.host.start)
             if any(_waits(trace) for call in launch for trace in call.gpus):
                 shares = [

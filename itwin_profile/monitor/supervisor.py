@@ -186,7 +186,14 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
         try:
             self.config = SamplerConfig(
-                self._settings, self._rank, self._identify(), new_id(), os.getpid(), self._strategy, tree=self._tree
+                self._settings,
+                self._rank,
+                self._identify(),
+                new_id(),
+                os.getpid(),
+                self._strategy,
+                tree=self._tree,
+                visibility=self._torch_devices.visibility,
             )
             self._launch_first(self.config)
             self._supervise(self.config._replace(resumes=self.begin))

@@ -93,6 +93,7 @@ class SamplerConfig(NamedTuple):
     ended_at: float | None = None  # set for one that only closes the recording of a call that is over
     read_gpus: bool = True
     tree: ProcessTree | None = None  # what is measured, if that is not the trainer
+    visibility: Mapping[str, str] | None = None  # at the call's start, so that a new sampler numbers the GPUs alike
 
     @property
     def measured_pid(self) -> int:

@@ -67,7 +67,6 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         figures.append(("Start-up", format_duration(summary.startup_s)))
         figures.append(("Step time, median", format_step_time(steady.step_time_s)))
         figures.append(("Step time, 95th percentile", format_step_time(steady.step_time_p95_s)))
-        figures += [("GPU time in a step", format_step_time(steady.gpu_step_time_s))] * bool(steady.gpu_step_time_s)
     optional = [
         ("Steps", summary.steps or None, ""),
         (f"Samples per second{label}", rates.samples_per_s, ""),

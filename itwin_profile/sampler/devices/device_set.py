@@ -146,17 +146,16 @@ class DriverDeviceSet:
         self.is_ready.set()
         survey_due = 0.0
         while self._backend is not None and not self._stopping.is_set():
-            is_watching = False
+            now = time.monotonic()
+            if is_survey_due := now >= survey_due:
+                survey_due = now + min(max((now - self._started_at) / 4, _MIN_SURVEY_PERIOD_S), _MAX_SURVEY_PERIOD_S)
+            may_change = not self._confirmed
             with suppress_and_log("cannot see who runs on the GPUs"):
                 self._follow_visibility(self._backend)
-                is_watching = self._spare.look(self._backend, self._unmeasured())
-                if (now := time.monotonic()) >= survey_due:
-                    survey_due = now + min(
-                        max((now - self._started_at) / 4, _MIN_SURVEY_PERIOD_S), _MAX_SURVEY_PERIOD_S
-                    )
+                may_change |= self._spare.look(self._backend, self._unmeasured())
+                if is_survey_due:
                     self._survey(self._backend)
-            wait_s = max(survey_due - time.monotonic(), 0.0) or _MIN_SURVEY_PERIOD_S
-            self._stopping.wait(min(wait_s, LOOK_PERIOD_S) if is_watching or not self._confirmed else wait_s)
+            self._stopping.wait(min(survey_due - now, LOOK_PERIOD_S) if may_change else survey_due - now)
 
     def _unmeasured(self) -> list[Device]:
         """The visible GPUs that the rank may yet turn to."""
@@ -168,7 +167,7 @@ class DriverDeviceSet:
         """A script may set CUDA_VISIBLE_DEVICES itself, after this process has started."""
         if self._config.tree or (variables := self._variables) is None or variables == visibility():
             return
-        update_environment({name: variables.get(name) for name in VISIBILITY_VARIABLES})
+        _set_visibility(variables)
         visible = [device for device in backend.visible_devices() if device.uuid]
         for device in visible:
             if device not in self._devices:
@@ -188,6 +187,8 @@ class DriverDeviceSet:
 
     def _open(self) -> bool:
         """False while the rank's GPU does not answer."""
+        if self._config.visibility is not None:
+            _set_visibility(self._config.visibility)
         backend = open_backend(self._config.settings)
         if not (visible := backend.visible_devices()):
             chosen = "".join(f", {name}={value!r}" for name, value in visibility().items())
@@ -332,6 +333,10 @@ class DriverDeviceSet:
             self._baselines.get(number),
             DeviceProfile.from_profile(self._profile, number),
         )
+
+
+def _set_visibility(variables: Mapping[str, str]) -> None:
+    update_environment({name: variables.get(name) for name in VISIBILITY_VARIABLES})
 
 
 def _is_visible(pid: int) -> bool:
