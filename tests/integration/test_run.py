@@ -88,9 +88,12 @@ def test_ranks_that_lightning_launches_are_measured_and_loader_workers_are_not(l
     assert [run.info.run_name for run in store.workers()] == ["worker_0", "worker_1"]
     assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(summary.gpu_energy_J, rel=1e-4)
     assert [(gpu.uuid, gpu.ranks) for gpu in summary.gpus] == [(nvidia_uuid(0), [0]), (nvidia_uuid(1), [1])]
-    assert (summary.complete, summary.samples, len(lab.recording().calls)) == (True, 32, 2)
-    (job_folder,) = lab.savedir.iterdir()
-    assert lab.summary(job_folder / "before-ranks").gpu_energy_J > 0
+    assert (summary.complete, summary.samples) == (True, 32)
+    places = sorted((call.global_rank, call.start.rank.world_size) for call in lab.recording().calls)
+    assert places == [(0, 1), (0, 2), (1, 2)]  # Rank 0 keeps its time from before it started the other.
+    assert sum(run.data.metrics["gpu_energy_J"] for run in store.workers()) == pytest.approx(
+        summary.gpu_energy_J, rel=0.01
+    )
     last = lab.folder / "checkpoints/epoch=1-step=4.ckpt"
     assert job.data.tags["best_model_path"] == str(last)
     assert f"nothing scored, last checkpoint {last}" in result.stderr
