@@ -11,7 +11,6 @@ CLI = (sys.executable, "-m", "itwin_profile")
 RANKS, PLAIN, ON_GPU = (PROGRAMS / "commands" / name for name in ("ranks.py", "plain.py", "on_gpu.py"))
 WATTS = [150, 300, 450, 600]
 JOB_S = 6  # The counter moves every 0.1 s, so it cannot give a shorter job's energy to 2%.
-_LOST_IN_A_KILL_S = 5  # the rows that waited for a counter's next reading
 
 
 def check_one_job(lab, tracker, gpus, status="FINISHED"):
@@ -29,7 +28,10 @@ def check_one_job(lab, tracker, gpus, status="FINISHED"):
 
 
 def _check_all_training_is_measured(lab, ranks):
-    """By the processes' own account, so that a measurement that stops early cannot pass for a shorter job."""
+    """By the processes' own account, so that a measurement that stops early cannot pass for a shorter job.
+
+    A killed call ends at its signal, and its process lives on while the samples are delivered.
+    """
     calls, trained = load_calls(lab.recording()), set()
     for path in lab.folder.glob("trained-*"):
         rank, times = int(path.name.split("-")[1]), [float(line) for line in path.read_text().split()]
@@ -39,8 +41,7 @@ def _check_all_training_is_measured(lab, ranks):
             for call in calls
             if call.rank == rank
         ]
-        assert any(
-            start <= times[0] and times[-1] <= end + (0.1 if is_complete else _LOST_IN_A_KILL_S)
-            for start, end, is_complete in spans
-        ), f"rank {rank} trained from {times[0]} to {times[-1]}, and was measured in {spans}"
+        assert any(start <= times[0] and (times[-1] <= end or not is_complete) for start, end, is_complete in spans), (
+            f"rank {rank} trained from {times[0]} to {times[-1]}, and was measured in {spans}"
+        )
     assert trained == set(range(ranks))
