@@ -107,7 +107,8 @@ class DeviceHistory:
         if end.at - start.at < _MIN_WINDOWS_PER_SPAN * self.utilization.window_s:
             usage = usage._replace(busy_s=0.0, busy_covered_s=0.0)
         is_whole = usage.energy_covered_s >= (1 - _MAX_UNCOVERED) * (end.at - start.at) - self.resolution_s
-        date_error = (start.date_error_s + end.date_error_s) / max(end.at - start.at, 1e-6)
+        # The two ends are dated independently, and errors in the same direction cancel.
+        date_error = math.hypot(start.date_error_s, end.date_error_s) / max(end.at - start.at, 1e-6)
         if is_whole and start.error_J + end.error_J <= (_MAX_CUT_ERROR - date_error) * usage.energy_J:
             return usage
         return usage._replace(energy_J=0.0, energy_covered_s=0.0)

@@ -46,11 +46,12 @@ trainer = pl.Trainer(max_epochs=3, logger=again, callbacks=callback("resumed"), 
 trainer.fit(Model(), ckpt_path=saver.best_model_path)
 
 
-class Unreadable(dict):
-    def values(self):
+class Unreadable:
+    @property
+    def world_size(self):
         raise OSError("cannot look inside")
 
 
-callback("unused").on_train_batch_end(trainer, None, None, Unreadable(), 0)
+callback("unused").setup(Unreadable(), None, "fit")
 
 LightningCLI(Model, args=["fit", "--config", "cli.yaml"], save_config_callback=None)
