@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from itwin_profile.analysis.gpus import summarize_gpus
-from itwin_profile.analysis.results import Finding, Summary, ratio, total, weighted_mean
-from itwin_profile.analysis.traces import Call
+from itwin_profile.analysis.results import Finding, Summary
+from itwin_profile.analysis.thresholds import BUSY_ENOUGH_PERCENT
+from itwin_profile.common.arithmetic import ratio, times, total, weighted_mean
+from itwin_profile.timeline.calls import Call
 
 UNITS = ("token", "sample", "step")
 _MIN_COVERAGE = 0.95
 _SAME_WORK = 0.01
-_MIN_JUDGED_S, _BUSY_PERCENT = 4.0, 90  # A shorter job that is less busy may lack a finding only because it is short.
-_STANDARD_ERRORS, _MIN_NOISE_PERCENT = 2.5, 1.0
+_MIN_JUDGED_S = 4.0  # A shorter job that is not busy may lack a finding only because it is short.
+_STANDARD_ERRORS = 2.5  # Chance exceeds it about once in eighty comparisons.
+_MIN_NOISE_PERCENT = 1.0
 _MAX_EXCUSED_PERCENT = 10.0  # beyond a gate's limit
 
 
@@ -75,7 +78,7 @@ def compare(jobs: list[tuple[str, Summary]], per: str | None = None) -> list[Com
                 _change_percent(summary.duration_s, first.duration_s),
                 _change_percent(summary.gpu_energy_J, first.gpu_energy_J),
                 speedup,
-                ratio(speedup, _size(summary), 100 * _size(smallest)),
+                times(speedup, 100 * _size(smallest) / _size(summary)) if _size(summary) else None,
             )
         )
     return [rows[0], *(_against(row, rows[0], per) for row in rows[1:])]
@@ -86,10 +89,10 @@ def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
     ours, theirs = row.summary.steady, baseline.summary.steady
     kinds = {each.kind for each in row.summary.findings}
     is_clear = (ours or row.summary).duration_s >= _MIN_JUDGED_S or (
-        ours and (ours.gpu_utilization_percent or 0) >= _BUSY_PERCENT
+        ours and (ours.gpu_utilization_percent or 0) >= BUSY_ENOUGH_PERCENT
     )
     mended = [each for each in baseline.summary.findings if each.kind not in kinds]
-    warnings = _work_differences(row, baseline)
+    warnings = [] if per else _work_differences(row, baseline)
     if mended and not (row.summary.knows_idle_time and is_clear):
         mended = []
         warnings.append(

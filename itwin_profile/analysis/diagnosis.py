@@ -10,14 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from itwin_profile.analysis.advice import MIN_SHARE, finding, judged_span, matters, speedup_without, whose
-from itwin_profile.analysis.idle import LocationTime, rank_causes, total_idle_s
+from itwin_profile.analysis.advice import finding, judged_span, speedup_without, whose
+from itwin_profile.analysis.idle import LocationTime, rank_causes
+from itwin_profile.analysis.kinds import KINDS, matters
 from itwin_profile.analysis.ranks import RankData
-from itwin_profile.analysis.results import Finding, ratio, weighted_mean
-from itwin_profile.analysis.steady import idle_share
-from itwin_profile.analysis.traces import grouped
+from itwin_profile.analysis.results import Finding
+from itwin_profile.analysis.thresholds import MIN_IMPORTS_S, MIN_STAGE_S, MIN_STAGE_SHARE
+from itwin_profile.common.arithmetic import grouped, ratio, times, weighted_mean
 from itwin_profile.common.units import format_duration
-from itwin_profile.recording.profile import (
+from itwin_profile.recording.lines import (
     CHECKPOINTING,
     COMPILATION,
     DATA_LOADING,
@@ -27,12 +28,10 @@ from itwin_profile.recording.profile import (
     WAITING_FOR_RANKS,
     CodeLocation,
     Sites,
+    total_idle_s,
 )
 from itwin_profile.recording.steps import LoaderFacts
 
-# Any job leaves some gaps between kernels and does some work on the host, so those need more than MIN_SHARE.
-_MIN_HOST_SHARE, _MIN_LAUNCH_SHARE, _MIN_UNEXPLAINED_SHARE = 0.15, 0.25, 0.25
-_MIN_STAGE_SHARE, _MIN_STAGE_S, _MIN_IMPORTS_S = 0.3, 5.0, 60.0  # for the start-up, and what follows the last step
 _RECOVERED = 0.94  # of the idle time. Handing batches over, or replaying a graph, takes a little too.
 _MIN_OVERLAP = 0.6  # of the host's idle work, which the GPU's must be able to hide
 _NOTED_SHARE = 0.3  # of a finding's seconds, from which a further line is named
@@ -52,14 +51,10 @@ class _Idleness:
         self.seconds = max(sum(each.idle_s for each in self.lines), least_s)
         self.host_s = sum(each.seconds for each in self.lines)
 
-    def matters(self, min_share: float = MIN_SHARE) -> bool:
+    def matters(self, kind: str) -> bool:
         """An estimate that rests on no reading is no ground for advice."""
-        duration_s = self.rank.judged_s
-        return (
-            bool(self.lines)
-            and matters(self.seconds, duration_s, min_share)
-            and self.least_s >= min_share / 2 * duration_s
-        )
+        is_proved = self.least_s >= KINDS[kind].min_share / 2 * self.rank.judged_s
+        return bool(self.lines) and matters(kind, self.seconds, self.rank.judged_s) and is_proved
 
     @property
     def worst(self) -> CodeLocation:
@@ -68,7 +63,9 @@ class _Idleness:
 
     def evidence(self, doing: str) -> str:
         is_estimate = sum(each.estimated_idle_s for each in self.lines) > 0.3 * self.seconds
-        share = f"{'an estimated ' * is_estimate}{min(self.seconds / self.rank.judged_s, 1):.0%}"
+        share = f"{min(self.seconds / self.rank.judged_s, 1):.0%}"
+        if is_estimate:
+            share = f"an estimated {share}"
         where = _quote(self.rank, self.worst.location)
         where = (
             f"{self.worst.location}, mostly inside {_quote(self.rank, self.worst.inside)}"
@@ -86,7 +83,7 @@ class _Idleness:
         gain_s = min(_RECOVERED * self.seconds, math.inf if gain_s is None else gain_s)
         speedup = speedup_without(gain_s, self.rank.judged_s)
         energy_J, line = (
-            ratio(self.rank.idle_power_W, 1, self.seconds),
+            times(self.rank.idle_power_W, self.seconds),
             line or self.worst.inside or self.worst.location,
         )
         found = finding(kind, self.rank.rank, evidence, advice, self.seconds, energy_J, speedup=speedup)
@@ -95,20 +92,16 @@ class _Idleness:
 
 def diagnose(rank: RankData, waits_for_others: bool) -> Iterator[Finding]:
     """With `waits_for_others`, a straggler explains the idle time in the model's code."""
-    if (share := idle_share(rank)) is None:
+    if (idle_s := rank.judged_budget.idle_s) is None and rank.summary.idle_s is None:
         return
     found = [*_input(rank), *_checkpoints(rank), *_recompiling(rank), *_collections(rank)]
     if rank.uses_gpu:  # Else it is `unused_gpu`.
         found += [*_host(rank), *(() if waits_for_others else _launches(rank))]
-        rest_s = share * (rank.judged_s - _unmeasured_s(rank)) - sum(each.seconds or 0 for each in found)
-        if not waits_for_others and matters(rest_s, rank.judged_s, _MIN_UNEXPLAINED_SHARE):
+        rest_s = (idle_s or 0.0) - sum(each.seconds or 0 for each in found)
+        if not waits_for_others and matters("unexplained_idle", rest_s, rank.judged_s):
             found.append(_unexplained(rank, rest_s, {each.location for each in found}))
         found += [*_startup(rank), *_tail(rank)]
     yield from found
-
-
-def _unmeasured_s(rank: RankData) -> float:
-    return min(rank.summary.unmeasured_s or 0.0, rank.judged_s)
 
 
 def _quote(rank: RankData, location: str) -> str:
@@ -119,7 +112,7 @@ def _input(rank: RankData) -> Iterator[Finding]:
     # Where the events missed part of the loading, such as the start of workers, they still give a least time.
     timed_s = sum(stages.record.gpu_times.loading_s for stages in rank.judged if stages.record.gpu_times)
     timed_s = min(timed_s, sum(line.idle_s for line in rank.judged_lines))
-    if not (idle := _Idleness(rank, lambda site: site.cause == DATA_LOADING, timed_s)).matters():
+    if not (idle := _Idleness(rank, lambda site: site.cause == DATA_LOADING, timed_s)).matters("input_bound"):
         return
     evidence, loader = idle.evidence("during data loading"), rank.judged[-1].record.loader
     if loader is None:
@@ -165,21 +158,23 @@ def _advised_workers(rank: RankData, loader: LoaderFacts, needed: float) -> int:
 
 def _cores_in_use(rank: RankData) -> float:
     means = []
-    for each in rank.judged:
-        host, start_s = each.call.host, each.record.first[-1].at if each.steady else 0.0
-        amount, seconds = host.integral("cpu_utilization_percent", np.asarray(host["elapsed_s"] > start_s + 1))
-        means.append((ratio(amount, seconds, 0.01), seconds))
+    for span in rank.judged_spans:
+        host = span.call.host
+        amount, seconds = host.integral("cpu_utilization_percent", np.asarray(host["elapsed_s"] > span.start_s + 1))
+        means.append((ratio(amount / 100, seconds), seconds))
     return 1.0 if (cores := weighted_mean(means)) is None else cores
 
 
 def _checkpoints(rank: RankData) -> Iterator[Finding]:
-    if (idle := _Idleness(rank, lambda site: site.cause == CHECKPOINTING)).matters():
+    if (idle := _Idleness(rank, lambda site: site.cause == CHECKPOINTING)).matters("checkpoint_bound"):
         advice = "Save less often, to a faster disk, or in the background (torch.distributed.checkpoint.async_save)."
         yield idle.finding("checkpoint_bound", idle.evidence("during checkpointing"), advice)
 
 
 def _recompiling(rank: RankData) -> Iterator[Finding]:
-    if rank.judged[0].steady and (idle := _Idleness(rank, lambda site: site.cause == COMPILATION)).matters():
+    if rank.has_steady_state and (idle := _Idleness(rank, lambda site: site.cause == COMPILATION)).matters(
+        "recompiling"
+    ):
         advice = (
             "Keep shapes and Python arguments the same from step to step, or compile with dynamic=True. "
             "TORCH_LOGS=recompiles shows what changes."
@@ -188,9 +183,9 @@ def _recompiling(rank: RankData) -> Iterator[Finding]:
 
 
 def _collections(rank: RankData) -> Iterator[Finding]:
-    if (idle := _Idleness(rank, lambda site: site.cause == GARBAGE_COLLECTION)).matters():
+    if (idle := _Idleness(rank, lambda site: site.cause == GARBAGE_COLLECTION)).matters("gc_pauses"):
         is_asked_for = "gc.collect" in rank.sources.get(idle.worst.location, "")
-        advice = "Call gc.collect() less often. " * is_asked_for
+        advice = "Call gc.collect() less often. " if is_asked_for else ""
         advice += "Call gc.freeze() once the data and the model are built, so that collections pass them over."
         yield idle.finding("gc_pauses", idle.evidence("during Python's garbage collection"), advice)
 
@@ -198,7 +193,7 @@ def _collections(rank: RankData) -> Iterator[Finding]:
 def _host(rank: RankData) -> Iterator[Finding]:
     waits = [each for each in rank.judged_lines if _is_wait(rank, each)]
     others = {each.site for each in rank.judged_lines if each.site.activity == "host"} - {each.site for each in waits}
-    if not (idle := _Idleness(rank, lambda site: site in others and site.cause not in _KNOWN)).matters(_MIN_HOST_SHARE):
+    if not (idle := _Idleness(rank, lambda site: site in others and site.cause not in _KNOWN)).matters("host_bound"):
         return
     worst, waited_s = idle.worst, sum(each.seconds for each in waits)
     evidence = idle.evidence("during logging" if worst.cause == "logging" else f"while the host ran {worst.cause}")
@@ -210,7 +205,7 @@ def _host(rank: RankData) -> Iterator[Finding]:
     elif not worst.has_known_cause and _LOADER_NAME.search(worst.cause):
         advice = "Prepare the next batch while the GPU works: in a DataLoader with workers, or on a background thread."
         yield idle.finding("host_bound", evidence, advice)
-    elif rank.judged[0].steady and (line := _explicit_wait(rank, waits)) and waited_s >= _MIN_OVERLAP * idle.seconds:
+    elif rank.has_steady_state and (line := _explicit_wait(rank, waits)) and waited_s >= _MIN_OVERLAP * idle.seconds:
         evidence = f"The host waits for the GPU at {_quote(rank, line)}, so their work cannot overlap. {evidence}"
         advice = (
             "Do not wait there in every step. Keep the value on the GPU with .detach(), read it every 50 steps, "
@@ -238,7 +233,7 @@ def _explicit_wait(rank: RankData, waits: list[LocationTime]) -> str | None:
 
 
 def _launches(rank: RankData) -> Iterator[Finding]:
-    if (idle := _Idleness(rank, lambda site: site.activity == "compute")).matters(_MIN_LAUNCH_SHARE):
+    if (idle := _Idleness(rank, lambda site: site.activity == "compute")).matters("launch_bound"):
         evidence = idle.evidence("inside the forward pass, the backward pass and the optimiser")
         advice = (
             "The host launches kernels more slowly than the GPU runs them. Use a larger batch, "
@@ -258,18 +253,18 @@ def _unexplained(rank: RankData, seconds: float, named: set[str | None]) -> Find
         listed = ", ".join(f"{each.cause} ({_quote(rank, each.location)})" for each in suspects)
         evidence += f" The training thread spent most time in {listed}."
         advice = "Try those lines one at a time, or trace some steps with torch.profiler."
-    return finding("unexplained_idle", rank.rank, evidence, advice, seconds, ratio(rank.idle_power_W, 1, seconds))
+    return finding("unexplained_idle", rank.rank, evidence, advice, seconds, times(rank.idle_power_W, seconds))
 
 
 def _startup(rank: RankData) -> Iterator[Finding]:
     """Every job imports its libraries, so that alone must take very long. A wait for other ranks is no cause."""
     sites = rank.startup_sites
-    if rank.startup_s is None or total_idle_s(sites) < _MIN_STAGE_SHARE * rank.duration_s:
+    if rank.startup_s is None or total_idle_s(sites) < MIN_STAGE_SHARE * rank.duration_s:
         return
     blamed = {site: totals for site, totals in sites.items() if site.cause not in (START_UP, WAITING_FOR_RANKS)}
-    if total_idle_s(blamed) < _MIN_STAGE_S:
+    if total_idle_s(blamed) < MIN_STAGE_S:
         blamed = {site: totals for site, totals in sites.items() if site.cause != WAITING_FOR_RANKS}
-        if total_idle_s(blamed) < _MIN_IMPORTS_S:
+        if total_idle_s(blamed) < MIN_IMPORTS_S:
             return
     advice = {
         COMPILATION: "Keep the compiler's cache between jobs: set TORCHINDUCTOR_CACHE_DIR to a lasting folder.",
@@ -282,7 +277,7 @@ def _startup(rank: RankData) -> Iterator[Finding]:
 
 def has_slow_tail(rank: RankData) -> bool:
     """Whether its GPU's idle time after the last step earns a finding."""
-    return total_idle_s(rank.stages[-1].tail_sites) >= max(_MIN_STAGE_S, _MIN_STAGE_SHARE * rank.duration_s)
+    return total_idle_s(rank.stages[-1].tail_sites) >= max(MIN_STAGE_S, MIN_STAGE_SHARE * rank.duration_s)
 
 
 def _tail(rank: RankData) -> Iterator[Finding]:
@@ -300,7 +295,7 @@ def _stage_finding(rank: RankData, kind: str, when: str, sites: Sites, blamed: S
         f"{whose(rank)} sat idle for {format_duration(seconds)} {when}, which is {seconds / rank.duration_s:.0%} "
         f"of the run, mostly in {'imports' if site.cause == START_UP else site.cause} ({_quote(rank, line)})."
     )
-    found = finding(kind, rank.rank, evidence, advice, seconds, ratio(rank.idle_power_W, 1, seconds))
+    found = finding(kind, rank.rank, evidence, advice, seconds, times(rank.idle_power_W, seconds))
     return replace(found, location=line, source=rank.sources.get(line) or None)
 
 

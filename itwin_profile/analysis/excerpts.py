@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from itwin_profile.analysis.traces import Array, grouped
+from itwin_profile.common.arithmetic import grouped
 from itwin_profile.recording.events import Event
-from itwin_profile.recording.profile import MAX_DENSE_SAMPLE_GAP_S, CodeLocation
+from itwin_profile.recording.lines import MAX_DENSE_SAMPLE_GAP_S, CodeLocation
+from itwin_profile.timeline.traces import Array
 
 _MIN_SPLIT_SAMPLES = 2.5
 _MIN_COLUMN_SHARE, _MAX_COLUMNS = 0.04, 10

@@ -5,17 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from itwin_profile.analysis.advice import complete, finding, judged_span, matters, speedup_without, whose
+from itwin_profile.analysis.advice import complete, finding, judged_span, speedup_without, whose
 from itwin_profile.analysis.diagnosis import diagnose, has_slow_tail
 from itwin_profile.analysis.idle import LocationTime, group_key
-from itwin_profile.analysis.ranks import RankData
-from itwin_profile.analysis.results import Finding, ratio, total
-from itwin_profile.analysis.traces import Trace, grouped
+from itwin_profile.analysis.kinds import matters
+from itwin_profile.analysis.ranks import RankData, span_budget
+from itwin_profile.analysis.results import Finding
+from itwin_profile.analysis.thresholds import MIN_CLOCK_LOSS, MIN_JUDGED_S
 from itwin_profile.backends.base import Throttle
+from itwin_profile.common.arithmetic import grouped, ratio, times, total
 from itwin_profile.common.units import format_duration, format_number, format_ranks
-from itwin_profile.recording.profile import BACKWARD, WAITING_FOR_RANKS
+from itwin_profile.recording.lines import BACKWARD, WAITING_FOR_RANKS
+from itwin_profile.timeline.gpus import Span
+from itwin_profile.timeline.traces import Trace
 
-_MIN_RUN_S = 3.0
 _GROWTH_PARTS = 6
 _MIN_GROWTH_MIB = {"memory_used_MiB": 200, "host_memory_used_MiB": 1024}
 _THROTTLE_ADVICE = {
@@ -26,7 +29,6 @@ _THROTTLE_ADVICE = {
     Throttle.HEAT: ("heat", "Have the node's cooling checked, or move to another node."),
     Throttle.BRAKE: ("its power brake", "Have the node's power supply checked, or move to another node."),
 }
-_MIN_SLOWDOWN = 0.03
 _MAX_DURATION_SPREAD = 0.1
 
 
@@ -74,7 +76,7 @@ def _without_overlap(straggler: Finding, own: list[Finding]) -> tuple[Finding, l
         return straggler, own
     straggler = replace(straggler, advice=cause.advice, location=cause.location, source=cause.source)
     if (cause.expected_speedup or 0) > (straggler.expected_speedup or 0):  # The others' waiting is a lower bound.
-        energy_J = ratio(straggler.energy_J, straggler.seconds, cause.seconds or 0)
+        energy_J = times(ratio(straggler.energy_J, straggler.seconds), cause.seconds or 0)
         straggler = replace(
             straggler, seconds=cause.seconds, energy_J=energy_J, expected_speedup=cause.expected_speedup
         )
@@ -89,12 +91,13 @@ def _median(values: Iterable[float]) -> float:
 
 def _waiting(rank: RankData, ranks: list[RankData], is_tail_explained: bool) -> Iterator[Finding]:
     """A wait in the start-up is for another rank's start-up, which has its own finding."""
-    seconds = 0.0
+    spans = []
     for stages in rank.stages:
         end_s = stages.tail_start_s if is_tail_explained else stages.call.duration_s
-        seconds += stages.waiting_between(stages.startup_s or 0.0, end_s) or 0.0
+        spans.append(Span(stages.call, min(stages.startup_s or 0.0, end_s), end_s))
+    seconds = span_budget(spans, sum(span.seconds for span in spans)).waiting_s or 0.0
     stalled_s = sum(stall.seconds or 0 for stall in _stalls(rank, is_tail_explained))  # That finding has them already.
-    if not matters(seconds - stalled_s, rank.duration_s):
+    if not matters("waiting", seconds - stalled_s, rank.duration_s):
         return
     trace = max(rank.gpus, key=lambda each: each.waiting_s or 0)
     power_W = trace.profile.power.mean_W_of_lowest(trace.waiting_s or 0)
@@ -105,7 +108,7 @@ def _waiting(rank: RankData, ranks: list[RankData], is_tail_explained: bool) -> 
     if stopped := [each.rank for each in ranks if each.has_stopped_early]:
         evidence += f" The recording of {format_ranks(stopped)} stopped before the call ended."
     advice = "Look for a slow or dead rank, or a slow network between the ranks. A GPU spins like this in a collective."
-    yield finding("waiting", rank.rank, evidence, advice, seconds, ratio(power_W, 1, seconds * len(rank.calls[0].gpus)))
+    yield finding("waiting", rank.rank, evidence, advice, seconds, times(power_W, seconds * len(rank.calls[0].gpus)))
 
 
 def _throttling(rank: RankData) -> Iterator[Finding]:
@@ -119,14 +122,14 @@ def _throttling(rank: RankData) -> Iterator[Finding]:
         )
         for reason, (name, advice) in _THROTTLE_ADVICE.items():
             is_held = ((bits & int(reason)) != 0) & is_working
-            if not matters(held_s := float(trace["duration_s"][is_held].sum()), trace.duration_s):
+            if not matters("throttled", held_s := float(trace["duration_s"][is_held].sum()), trace.duration_s):
                 continue
             evidence = f"{whose(rank)} was slowed by {name} for {held_s / trace.duration_s:.0%} of the run"
             held_MHz = ratio(*trace.integral("sm_clock_MHz", is_held))
             if not (held_MHz and free_MHz):
                 evidence += "; it never worked at full speed, so the cost is unknown."
                 yield finding("throttled", rank.rank, evidence, advice)
-            elif (slowed := 1 - held_MHz / free_MHz) >= _MIN_SLOWDOWN:
+            elif (slowed := 1 - held_MHz / free_MHz) >= MIN_CLOCK_LOSS:
                 evidence += f", to {held_MHz:.0f} MHz from {free_MHz:.0f} MHz."
                 joules, known_s = trace.integral("power_W", is_held)
                 energy_J = slowed * joules if known_s else None
@@ -157,7 +160,7 @@ def _steady_growth(trace: Trace, column: str, start_s: float) -> tuple[str, floa
     rows = trace.logged & (trace["elapsed_s"] > start_s) & ~np.isnan(trace[column])
     rows[-1:] = False  # The last interval is cut short, and may repeat the reading before it.
     values, times = trace[column][rows], trace["elapsed_s"][rows]
-    if len(values) < _GROWTH_PARTS or times[-1] - times[0] < _MIN_RUN_S:
+    if len(values) < _GROWTH_PARTS or times[-1] - times[0] < MIN_JUDGED_S:
         return None
     floors = np.array([part.min() for part in np.array_split(values, _GROWTH_PARTS)])
     growth_MiB = float(floors[-1] - floors[0])
@@ -182,7 +185,7 @@ def _stalls(rank: RankData, is_tail_explained: bool) -> Iterator[Finding]:
             seconds = stall["seconds"] if stall["ended"] else max(call.duration_s - stall["start_s"], stall["seconds"])
             where = f", at {stall['location']}" if stall["location"] else ""
             evidence = f"Rank {rank.rank} made no step for {format_duration(seconds)} while its GPU was busy{where}."
-            energy_J = ratio(stall["energy_J"], stall["seconds"], seconds)
+            energy_J = times(ratio(stall["energy_J"], stall["seconds"]), seconds)
             yield finding("stalled", rank.rank, evidence, advice, seconds, energy_J, stall["stack"])
 
 
@@ -190,12 +193,12 @@ def _idle_own_gpu(rank: RankData, others: list[Finding]) -> Iterator[Finding]:
     if rank.uses_gpu or rank.has_not_trained:
         return
     for trace in rank.gpus:
-        seen_s = trace.integral("utilization_percent")[1]
-        if seen_s >= _MIN_RUN_S:
+        usage = trace.usage(0.0, trace.duration_s)
+        if (seen_s := usage.busy_covered_s) >= MIN_JUDGED_S:
             evidence = f"{whose(rank)} ({trace.device['uuid']}) did no work at all."
             advice = "Check that the model and the batches are moved to the GPU."
             rest_s = max(seen_s - sum(each.seconds or 0 for each in others), 0.0)
-            energy_J = ratio(trace.added_after("energy_J", 0), seen_s, rest_s)
+            energy_J = times(ratio(usage.energy_J, usage.energy_covered_s), rest_s)
             yield finding("unused_gpu", rank.rank, evidence, advice, rest_s, energy_J)
 
 
@@ -205,11 +208,11 @@ def _unused_gpus(ranks: list[RankData]) -> Iterator[Finding]:
     taken |= {event["uuid"] for event in sightings if not event["idle"]}
     unused = {event["uuid"]: event["power_W"] for event in sightings if event["uuid"] not in taken}
     duration_s = max((rank.duration_s for rank in ranks), default=0.0)
-    if unused and duration_s >= _MIN_RUN_S and not all(rank.has_not_trained for rank in ranks):
+    if unused and duration_s >= MIN_JUDGED_S and not all(rank.has_not_trained for rank in ranks):
         names = ", ".join(list(unused)[:4]) + (", ..." if len(unused) > 4 else "")
         evidence = f"{len(unused)} GPU(s) that the job can see stayed idle, and are not in its totals: {names}."
         advice = "Start one rank per GPU, or ask for fewer GPUs."
-        energy_J = ratio(total(list(unused.values())), 1, duration_s)
+        energy_J = times(total(list(unused.values())), duration_s)
         yield finding("unused_gpu", None, evidence, advice, duration_s, energy_J)
 
 
@@ -225,12 +228,12 @@ def _straggler(ranks: list[RankData]) -> Iterator[Finding]:
     slowest = min(ranks, key=lambda rank: waited[rank.rank][1])
     others = [rank for rank in ranks if rank is not slowest]
     lost_s = _median(waited[rank.rank][0] for rank in others) - waited[slowest.rank][1]
-    if matters(lost_s, slowest.judged_s):
+    if matters("straggler", lost_s, slowest.judged_s):
         evidence = (
             f"Rank {slowest.rank} (host {slowest.summary.host}) holds the others up for at least "
             f"{min(lost_s / slowest.judged_s, 1):.0%} of {judged_span(slowest)}: {_why_slower(slowest, others)}."
         )
-        energy_J = total([ratio(rank.idle_power_W, 1, lost_s) for rank in ranks])
+        energy_J = total([times(rank.idle_power_W, lost_s) for rank in ranks])
         advice = "Even out the work between ranks, or check that rank's data, disk and GPU."
         # Work that is evened out goes to the other ranks. A throttled GPU's lost time goes away.
         speedup = speedup_without(
@@ -246,7 +249,7 @@ def _waited_s(rank: RankData) -> tuple[float, float]:
     """
     if rank.summary.idle_s is None:  # With no utilisation, only a collective that blocks the host shows.
         return (rank.summary.collective_s or 0.0,) * 2
-    causes, spun_s = (WAITING_FOR_RANKS, BACKWARD), rank.judged_waiting_s or 0.0
+    causes, spun_s = (WAITING_FOR_RANKS, BACKWARD), rank.judged_budget.waiting_s or 0.0
     likely_s = sum(each.idle_s for each in rank.judged_lines if each.site.cause in causes)
     return spun_s + rank.least_idle_s(lambda site: site.cause in causes), spun_s + likely_s
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from itwin_profile.analysis.excerpts import Estimate, PowerScale, estimate_idle_shares, excerpts_after
 from itwin_profile.analysis.results import Cause
-from itwin_profile.analysis.traces import Array, Call, grouped
-from itwin_profile.recording.profile import (
+from itwin_profile.common.arithmetic import grouped
+from itwin_profile.recording.lines import (
     DATA_LOADING,
     GARBAGE_COLLECTION,
     START_UP,
@@ -17,8 +17,12 @@ from itwin_profile.recording.profile import (
     CodeLocation,
     LocationTotals,
     Sites,
+    total_idle_s,
 )
-from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes, StepRecord
+from itwin_profile.recording.profile import USUAL_POWER_PERIOD_S
+from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes
+from itwin_profile.timeline.stages import Stages
+from itwin_profile.timeline.traces import Array, Trace
 
 # How likely an activity is to leave the GPU idle. It decides only what the sensors cannot.
 _PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "compute": 0.2}
@@ -30,7 +34,6 @@ _SHARPENING = 2.5
 _SDS_FOR_ADVICE, _SDS_IN_RANGE = 2.3, 3.5
 # With a context, the cards in public recordings idle at 17% to 36% of their default power limit.
 _MIN_IDLE_SHARE_OF_LIMIT, _MAX_IDLE_SHARE_OF_LIMIT = 0.15, 0.4
-_USUAL_POWER_PERIOD_S = 0.1
 _INSTANT_SHARE_OF_PERIOD = 0.25  # as on the A100 and H100
 _ESTIMATED_SHARE = 0.3
 _MIN_SHARE, _MAX_CAUSES = 0.005, 12
@@ -52,11 +55,11 @@ class LocationTime(NamedTuple):
 class Attribution:
     """Idle windows count for their lines. The idle time of partly idle windows is estimated, with a range."""
 
-    def __init__(self, call: Call, sites: Sites) -> None:
-        self._sites = _with_timed_loading(sites, StepRecord.from_profile(call.stream.profile).gpu_times)
+    def __init__(self, stages: Stages, sites: Sites) -> None:
+        self._sites = _with_timed_loading(sites, stages.record.gpu_times)
         certain_s = sum(totals.idle_s for totals in self._sites.values())
         self._mixed_idle_s = max(total_idle_s(sites) - certain_s, 0.0)
-        self.lines = self._attribute(call) if sites else []
+        self.lines = self._attribute(stages) if sites else []
 
     def least_idle_s(self, matches: Callable[[CodeLocation], bool]) -> float:
         """What the readings prove of some lines together. That can exceed the sum of their own least times."""
@@ -65,14 +68,14 @@ class Attribution:
         certain_s = sum(totals.idle_s for site, totals in self._sites.items() if matches(site))
         return certain_s + self._likely.range_s(is_chosen, self._mixed_idle_s)[0]
 
-    def _attribute(self, call: Call) -> list[LocationTime]:
+    def _attribute(self, stages: Stages) -> list[LocationTime]:
         sites, idle_s = self._sites, self._mixed_idle_s
         # Waiting for the GPU means that it has work, unless no other line has room for the idle time.
-        room_s = np.array([totals.mixed_s * (site.activity != "gpu_wait") for site, totals in sites.items()])
-        by_site = {site: estimate for estimate in (_estimates(call) if idle_s else ()) for site in estimate.sites}
+        room_s = np.array([0.0 if site.activity == "gpu_wait" else totals.mixed_s for site, totals in sites.items()])
+        by_site = {site: estimate for estimate in (_estimates(stages) if idle_s else ()) for site in estimate.sites}
         shares, sds = np.array([by_site[site][1:] if site in by_site else (0.5, np.inf) for site in sites]).T
-        power_range_W = call.stream.profile.get("mixed_power_range_W")
-        priors = np.array([_prior(site, totals, power_range_W) for site, totals in sites.items()])
+        by_power = stages.call.stream.profile.get("idleness_by_power")
+        priors = np.array([_prior(site, totals, by_power) for site, totals in sites.items()])
 
         # A fit that contradicts the utilisation is less sure than it claims.
         sds *= next(
@@ -90,11 +93,6 @@ class Attribution:
             bounds_s = (totals.idle_s + min(least_s, estimate_s), totals.idle_s + max(most_s, estimate_s))
             lines.append(LocationTime(site, totals.seconds, totals.idle_s + estimate_s, estimate_s, *bounds_s))
         return lines
-
-
-def total_idle_s(sites: Sites) -> float:
-    """All the idle time that the sensor saw at these lines."""
-    return sum(totals.idle_s + totals.mixed_idle_s for totals in sites.values())
 
 
 def _with_timed_loading(sites: Sites, gpu_times: GPUTimes | None) -> Sites:
@@ -153,46 +151,49 @@ def _fill(
     return np.asarray(estimates_s)
 
 
-def _estimates(call: Call) -> list[Estimate]:
-    stream = call.stream
-    if not (excerpts_s := stream.profile.get("excerpts_s")) or not call.gpus:
+def _estimates(stages: Stages) -> list[Estimate]:
+    stream, gpus = stages.call.stream, stages.call.gpus
+    if not (excerpts_s := stream.profile.get("excerpts_s")) or not gpus:
         return []
     key = (stream.files.events, stream.start.unix_time, excerpts_s)
     if key not in _fits:
         if len(_fits) >= _MAX_CACHED_FITS:
             _fits.clear()
-        trace = call.gpus[0]
-        excerpts = [each for each in stream.read_bulky("excerpt") if each["device"] == trace.device["number"]]
-        if len(first := StepRecord.from_profile(stream.profile).first) == FIRST_STEPS:
+        excerpts = [excerpt for excerpt in stream.read_excerpts() if excerpt["device"] == gpus[0].device["number"]]
+        if len(stages.first_steps) == FIRST_STEPS:
             # The one rise from an idle start-up to training would outweigh all that the steps show.
-            excerpts = excerpts_after(excerpts, first[-1].at) or excerpts
-        levels, sensors = trace.profile
-        scale = None
-        if levels.lowest_W and not trace.device["shared"]:
-            limit_W = trace.device.get("default_power_limit_W")
-            usual_W = (
-                (_MIN_IDLE_SHARE_OF_LIMIT * limit_W, _MAX_IDLE_SHARE_OF_LIMIT * limit_W) if limit_W else (0, np.inf)
-            )
-            bounds_W = (levels.idle_W, levels.idle_W) if levels.idle_W else usual_W
-            period_s = sensors.power_period_s or _USUAL_POWER_PERIOD_S
-            instant_s = period_s if sensors.instant_power_is_mean else period_s * _INSTANT_SHARE_OF_PERIOD
-            scale = PowerScale(bounds_W, instant_s, sensors.power_window_s)
-        _fits[key] = estimate_idle_shares(excerpts, scale) if excerpts else []
+            excerpts = excerpts_after(excerpts, stages.first_steps[-1].at) or excerpts
+        _fits[key] = estimate_idle_shares(excerpts, _power_scale(gpus[0])) if excerpts else []
     return _fits[key]
 
 
-def _prior(site: CodeLocation, totals: LocationTotals, power_range_W: list[float] | None) -> float:
+def _power_scale(trace: Trace) -> PowerScale | None:
+    levels, sensors = trace.profile
+    if not levels.lowest_W or trace.device["shared"]:
+        return None
+    if levels.idle_W:
+        idle_W = (levels.idle_W, levels.idle_W)
+    elif limit_W := trace.device.get("default_power_limit_W"):
+        idle_W = (_MIN_IDLE_SHARE_OF_LIMIT * limit_W, _MAX_IDLE_SHARE_OF_LIMIT * limit_W)
+    else:
+        idle_W = (0.0, np.inf)
+    period_s = sensors.power_period_s or USUAL_POWER_PERIOD_S
+    instant_s = period_s if sensors.instant_power_is_mean else period_s * _INSTANT_SHARE_OF_PERIOD
+    return PowerScale(idle_W, instant_s, sensors.power_window_s)
+
+
+def _prior(
+    site: CodeLocation, totals: LocationTotals, by_power: Mapping[CodeLocation, tuple[float, int]] | None
+) -> float:
+    """`by_power` is of a recording without excerpts: how idle each line was by its power, and in how many readings."""
     prior = _PRIOR_IDLENESS.get(site.activity, 0.0)
-    if power_range_W is None:
-        prior += _KNOWN_CAUSE_BONUS * (site.activity == "host" and site.has_known_cause)
-        # A long stall reaches into partly idle windows only with its ends, which are much like the rest of it.
-        return (prior * totals.mixed_s + _MAX_PRIOR * totals.idle_s) / (totals.seconds or 1.0)
-    # A recording without excerpts has the mean instant power at each line instead.
-    low_W, high_W = power_range_W or (0.0, 0.0)
-    if not totals.power_readings or high_W < 1.2 * low_W or high_W == low_W:
-        return prior
-    seen = (high_W - totals.power_sum_W / totals.power_readings) / (high_W - low_W)
-    return (seen * totals.power_readings + prior * _PRIOR_READINGS) / (totals.power_readings + _PRIOR_READINGS)
+    if by_power is not None:
+        seen, readings = by_power.get(site, (0.0, 0))
+        return (seen * readings + prior * _PRIOR_READINGS) / (readings + _PRIOR_READINGS)
+    if site.activity == "host" and site.has_known_cause:
+        prior += _KNOWN_CAUSE_BONUS
+    # A long stall reaches into partly idle windows only with its ends, which are much like the rest of it.
+    return (prior * totals.mixed_s + _MAX_PRIOR * totals.idle_s) / (totals.seconds or 1.0)
 
 
 def group_key(site: CodeLocation) -> tuple[str, str]:

@@ -11,14 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from itwin_profile.analysis.followed import FollowedStream
-from itwin_profile.analysis.results import Summary, total, weighted_mean
+from itwin_profile.analysis.results import Summary
 from itwin_profile.analysis.summary import summarize, summarize_calls
-from itwin_profile.analysis.traces import Array, recorded_devices
+from itwin_profile.common.arithmetic import mean_of_known, total
 from itwin_profile.common.units import format_duration, format_ranks
+from itwin_profile.identity.job import Job
 from itwin_profile.recording.events import Event
 from itwin_profile.recording.layout import StreamFiles, find_streams
 from itwin_profile.recording.reader import Recording, open_stream, read_streams
 from itwin_profile.recording.samples import NO_DEVICE, or_none
+from itwin_profile.timeline.calls import Call, with_ranks
+from itwin_profile.timeline.traces import Array, recorded_devices
 
 _STALE_MARGIN_S = 5.0  # beyond the source's own pace, for a busy machine or a network disk
 
@@ -81,7 +84,7 @@ class JobStatus:
 
     @property
     def utilization_percent(self) -> float | None:
-        return weighted_mean([(gpu.utilization_percent, 1) for gpu in self.gpus])
+        return mean_of_known(gpu.utilization_percent for gpu in self.gpus)
 
 
 class LiveJob:
@@ -100,30 +103,49 @@ class LiveJob:
 
     @property
     def streams(self) -> list[FollowedStream]:
-        """Those that have samples, oldest first."""
-        started = (each for each in self._followed.values() if len(each.rows))
-        return sorted(started, key=lambda each: each.stream.start.unix_time)
+        """The ranks' streams that have samples, oldest first."""
+        return [followed for followed in self._started if followed.rank is not None]
+
+    def even_calls(self) -> list[Call]:
+        """The whole job, in cells that a chart can show."""
+        return with_ranks(followed.even_call() for followed in self._started)
 
     def refresh(self, now: float | None = None) -> JobStatus:
         self._read_new()
-        now, streams = now or time.time(), self.streams
-        running = [each for each in self._followed.values() if self._ask_source or each.stream.is_live]
+        now, job = now or time.time(), Job.of(followed.stream for followed in self._followed.values())
+        for followed in self._followed.values():
+            followed.rank = job.rank_of(followed.stream)
+        running = [each for each in self._followed.values() if self._ask_source or job.facts_of(each.stream).is_live]
         problem = self._ask_source() if self._ask_source else _recorded_problem(running)
-        if self._followed and not running:
-            return self._ended(now)
-        if not streams:
+        if self._followed and not (self._ask_source or job.is_running):
+            return self._ended(job, now)
+        if not self.streams:
             state = State.SOURCE_DOWN if problem and problem.is_down else State.WAITING
             return JobStatus(state, problem.message if problem else "Nothing has been recorded yet.")
-        summary = summarize_calls(self.folder.name, [each.call() for each in streams], self._prices)
-        stopped = _stopped(streams, running)
-        running = [each for each in streams if each in running]
-        gpus = _latest_gpus(running, now)
-        state, detail = _state(running, gpus, problem, now)
-        if stopped:
+
+        calls = with_ranks(followed.call() for followed in self._started)
+        summary = summarize_calls(self.folder.name, calls, self._prices)
+        stopped = [] if self._ask_source else self._stopped(job)
+        running_ranks = [followed for followed in self.streams if followed in running]
+        gpus = _latest_gpus(running_ranks, now)
+        state, detail = _state(running_ranks, gpus, problem, now)
+        if stopped and running_ranks:
             state, detail = State.RANK_STOPPED, f"{_who_stopped(stopped, now)} The others still run."
-            lost = (each for each in _latest_gpus(stopped, math.inf) if each.uuid not in {gpu.uuid for gpu in gpus})
-            gpus += tuple(replace(each, has_stopped=True) for each in lost)
-        return JobStatus(state, detail, summary, gpus, _phase(running, now))
+            lost = (gpu for gpu in _latest_gpus(stopped, math.inf) if gpu.uuid not in {live.uuid for live in gpus})
+            gpus += tuple(replace(gpu, has_stopped=True) for gpu in lost)
+        elif not any(followed.rank is not None for followed in running):
+            state, detail = State.WAITING, "The command still runs, and none of its ranks does."
+        return JobStatus(state, detail, summary, gpus, _phase(running_ranks, now))
+
+    @property
+    def _started(self) -> list[FollowedStream]:
+        started = (followed for followed in self._followed.values() if len(followed.rows))
+        return sorted(started, key=lambda followed: followed.stream.start.unix_time)
+
+    def _stopped(self, job: Job) -> list[FollowedStream]:
+        """The last stream of each rank that has raised or was killed, and has not been started again."""
+        failed = [facts for facts in job.last_calls if facts.outcome in ("raised", "killed")]
+        return [followed for followed in self._followed.values() if job.facts_of(followed.stream) in failed]
 
     def _read_new(self) -> None:
         for files in set(find_streams(self.folder)) - self._followed.keys() - self._other_streams:
@@ -137,7 +159,7 @@ class LiveJob:
         for followed in self._followed.values():
             followed.read_new()
 
-    def _ended(self, now: float) -> JobStatus:
+    def _ended(self, job: Job, now: float) -> JobStatus:
         """From the whole recording, once, so that the figures are those of `itwin-profile summary`."""
         # A stream's files reach the disk one after the other, and its end may come before its last rows.
         read = [(each.duration_s, each.stream.outcome, each.stream.profile) for each in self._followed.values()]
@@ -145,20 +167,15 @@ class LiveJob:
             self._final = (read, summarize(Recording(self.folder, read_streams(self.folder)), self._prices))
         summary = self._final[1]
         ago = format_duration(max(now - max(each.stream.ended_at for each in self._followed.values()), 0))
-        streams = sorted(self._followed.values(), key=lambda each: each.stream.start.unix_time)
-        stopped = _stopped(streams, [])
+        stopped = self._stopped(job)
         if summary.failed:
             return JobStatus(State.FAILED, _who_stopped(stopped, now) or f"The command failed {ago} ago.", summary)
-        if stopped or summary.missing_ranks:
+        if summary.outcome == "killed":
+            return JobStatus(State.STOPPED, _who_stopped(stopped, now) or f"The command was killed {ago} ago.", summary)
+        if summary.missing_ranks:
             missing = f"The recording stopped {ago} ago, and has nothing from {format_ranks(summary.missing_ranks)}."
-            return JobStatus(State.STOPPED, _who_stopped(stopped, now) or missing, summary)
+            return JobStatus(State.STOPPED, missing, summary)
         return JobStatus(State.FINISHED, f"The job ended {ago} ago.", summary)
-
-
-def _stopped(streams: list[FollowedStream], running: list[FollowedStream]) -> list[FollowedStream]:
-    """The last stream of each rank that has raised or was killed, and has not been started again."""
-    last = {each.stream.global_rank: each for each in (*streams, *running)}
-    return [each for each in last.values() if each not in running and each.stream.outcome != "returned"]
 
 
 def _who_stopped(stopped: list[FollowedStream], now: float) -> str:
@@ -180,7 +197,7 @@ def _who_stopped(stopped: list[FollowedStream], now: float) -> str:
 
 
 def gpu_label(followed: FollowedStream, device: Event) -> str:
-    owner = device.get("pod") or device.get("node") or f"rank {followed.stream.global_rank}"
+    owner = device.get("pod") or device.get("node") or f"rank {followed.rank}"
     return f"{owner}, GPU {device.get('index', '?')}"
 
 

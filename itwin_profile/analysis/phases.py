@@ -1,115 +1,127 @@
-"""Time, energy and utilisation per phase and per epoch, across ranks."""
+"""Time, energy and utilisation per phase and per epoch, across ranks.
 
+Ranks run side by side, so their times do not add up, but their GPUs do.
+"""
+
+import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
-from itwin_profile.analysis.results import EpochSummary, PhaseSummary, ratio
-from itwin_profile.analysis.traces import Call
+from itwin_profile.analysis.results import EpochSummary, PhaseSummary
+from itwin_profile.common.arithmetic import ratio
 from itwin_profile.common.units import format_duration, mean
-from itwin_profile.recording.events import Event
-from itwin_profile.recording.profile import MIN_COVERAGE, Usage
-from itwin_profile.recording.steps import GPUTimes, StepRecord
+from itwin_profile.recording.steps import StepRecord
+from itwin_profile.recording.tallies import PHASE, PHASE_USAGE
+from itwin_profile.timeline import gpus as timeline
+from itwin_profile.timeline.calls import Call
+from itwin_profile.timeline.gpus import Piece, Span
+from itwin_profile.timeline.usage import Usage
 
+PhasePath = tuple[str, ...]
 
-@dataclass
-class _Tally:
-    """One phase or epoch, by rank. Ranks run side by side, so their times do not add up, but their GPUs do."""
-
-    seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
-    counts: dict[int, int] = field(default_factory=lambda: defaultdict(int))
-    usage: dict[tuple[str, int], Usage] = field(default_factory=dict)  # by sensor and rank
-    samples: int = 0
-
-    def add(self, call: Call, record: Event) -> None:
-        self.seconds[call.rank] += record["seconds"]
-        self.counts[call.rank] += record.get("count", 1)
-        self.samples += record.get("samples", 0)
-        for trace in call.gpus:
-            key, usage = (trace.sensor_uuid, call.rank), Usage(*record["usage"].get(str(trace.device["number"]), ()))
-            self.usage[key] = self.usage.get(key, Usage()).plus(usage)
-
-    @property
-    def duration_s(self) -> float:
-        return mean(self.seconds.values())
-
-    def energy(self) -> tuple[float | None, float]:
-        """The energy, if enough of the time was measurable, and that share. A shared sensor counts once."""
-        best: dict[str, tuple[float, float, float]] = {}
-        for (sensor, rank), usage in self.usage.items():
-            best[sensor] = max(
-                best.get(sensor, (0, 0, 0)), (usage.energy_covered_s, self.seconds[rank], usage.energy_J)
-            )
-        coverage = min(
-            ratio(sum(each[0] for each in best.values()), sum(each[1] for each in best.values())) or 0.0, 1.0
-        )
-        return sum(each[2] for each in best.values()) if coverage >= MIN_COVERAGE else None, round(coverage, 3)
-
-    def utilization_percent(self) -> float | None:
-        seen = {key: usage for key, usage in self.usage.items() if usage.busy_covered_s}
-        seen_s = sum(usage.busy_covered_s for usage in seen.values())
-        if seen_s < MIN_COVERAGE * sum(self.seconds[rank] for _, rank in seen):
-            return None
-        return ratio(sum(usage.busy_s for usage in seen.values()), seen_s, 100)
+_MIN_PHASE_COVERAGE = 0.75  # A few of its spans may be unmeasured. The energy is then the others', with its coverage.
 
 
 def summarize_phases(calls: list[Call]) -> list[PhaseSummary]:
     """Each phase is followed by those inside it."""
-    tallies: dict[tuple[str, ...], _Tally] = defaultdict(_Tally)
+    by_path: dict[PhasePath, list[Call]] = defaultdict(list)
+    gpu_times_s: dict[str, list[tuple[Call, float]]] = defaultdict(list)
     for call in calls:
-        for record in call.stream.profile.get("phases", []):
-            if record["count"]:
-                tallies[tuple(record["path"])].add(call, record)
-    gpu_times_s: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))  # by path and rank
-    for call in calls:
-        for name, seconds in (StepRecord.from_profile(call.stream.profile).gpu_times or GPUTimes()).phases_s.items():
-            gpu_times_s[name][call.rank] += seconds
-    has_energy = any(trace["covered_s"].any() for call in calls for trace in call.gpus)
-    shortest_s = max((call.stream.profile.get("shortest_span_s", 0.0) for call in calls), default=0.0)
-    order = {path: position for position, path in enumerate(tallies)}
-    summaries = []
-    for path in sorted(tallies, key=lambda path: [order.get(path[: depth + 1], -1) for depth in range(len(path))]):
-        tally = tallies[path]
-        energy_J, coverage = tally.energy()
-        count, reason = max(tally.counts.values()), None
-        if not has_energy:
-            reason = "no GPU energy was measured"
-        elif energy_J is None and (mean_s := tally.duration_s / count) < 2 * shortest_s:
-            needed = (
-                f"it needs {format_duration(shortest_s)}" if mean_s < 0.95 * shortest_s else "too much lies at its ends"
-            )
-            reason = f"too short for the sensor: {format_duration(mean_s)} on average, and {needed}"
-        elif energy_J is None:
-            reason = f"the sensor covered only {coverage:.0%} of it"
-        utilization = tally.utilization_percent()
-        summaries.append(
-            PhaseSummary(
-                path[-1],
-                "/".join(path),
-                len(path) - 1,
-                count,
-                tally.duration_s,
-                energy_J,
-                utilization,
-                coverage,
-                reason,
-                mean(gpu_times_s[key].values()) if (key := "/".join(path)) in gpu_times_s else None,
-            )
-        )
-    return summaries
+        for name in call.tallies.names(PHASE):
+            if round(call.tallies.total(name)[0]) > 0:
+                by_path[name[1:]].append(call)
+        if gpu_times := StepRecord.from_profile(call.stream.profile).gpu_times:
+            for text, seconds in gpu_times.phases_s.items():
+                gpu_times_s[text].append((call, seconds))
+
+    order = {path: position for position, path in enumerate(by_path)}
+    paths = sorted(by_path, key=lambda path: [order.get(path[: depth + 1], -1) for depth in range(len(path))])
+    has_energy = any(trace.has_energy for call in calls for trace in call.gpus)
+    return [_summarize_phase(path, by_path[path], gpu_times_s["/".join(path)], has_energy) for path in paths]
 
 
 def summarize_epochs(calls: list[Call]) -> list[EpochSummary]:
     """A later call's epochs are numbered on from the earlier ones."""
-    tallies: dict[int, _Tally] = defaultdict(_Tally)
-    next_number: dict[int, int] = defaultdict(int)
+    spans: dict[int, list[Span]] = defaultdict(list)
+    samples: dict[int, int] = defaultdict(int)
+    next_number: dict[int | None, int] = defaultdict(int)
     for call in calls:
         first = next_number[call.rank]
         for event in call.stream.events("epoch"):
-            tallies[first + event["number"]].add(call, event)
-            next_number[call.rank] = first + event["number"] + 1
-    summaries = []
-    for number, tally in sorted(tallies.items()):
-        energy_J, seconds = tally.energy()[0], tally.duration_s
-        per_s, per_sample_J = ratio(tally.samples or None, seconds), ratio(energy_J, tally.samples)
-        summaries.append(EpochSummary(number, seconds, energy_J, tally.utilization_percent(), per_s, per_sample_J))
-    return summaries
+            number = first + event["number"]
+            spans[number].append(Span(call, event["start_s"], event["start_s"] + event["seconds"]))
+            samples[number] += event.get("samples", 0)
+            next_number[call.rank] = number + 1
+    return [_summarize_epoch(number, spans[number], samples[number]) for number in sorted(spans)]
+
+
+def _summarize_phase(
+    path: PhasePath, calls: list[Call], gpu_times_s: list[tuple[Call, float]], has_energy: bool
+) -> PhaseSummary:
+    totals = [(call, call.tallies.total((PHASE, *path))) for call in calls]
+    count = round(max(_by_rank((call, amounts[0]) for call, amounts in totals)))
+    duration_s = mean(_by_rank((call, amounts[1]) for call, amounts in totals))
+    usage = _phase_usage(path, calls)
+    is_known = usage.is_energy_certain and usage.energy_coverage >= _MIN_PHASE_COVERAGE
+    reason = None
+    if not is_known:
+        reason = _why_no_energy(usage, duration_s / count, calls) if has_energy else "no GPU energy was measured"
+    return PhaseSummary(
+        name=path[-1],
+        path="/".join(path),
+        depth=len(path) - 1,
+        count=count,
+        duration_s=duration_s,
+        gpu_energy_J=usage.energy_J if is_known else None,
+        gpu_utilization_percent=usage.span_busy_percent,
+        coverage=round(usage.energy_coverage, 3),
+        reason=reason,
+        gpu_time_s=mean(_by_rank(gpu_times_s)) if gpu_times_s else None,
+    )
+
+
+def _phase_usage(path: PhasePath, calls: list[Call]) -> Usage:
+    """A phase has too many spans to cut each, so the sampler has tallied their usage."""
+    tallies = {call.stream: call.tallies for call in calls}
+
+    def measure(piece: Piece) -> Usage:
+        own, number = tallies[piece.trace.stream], str(piece.trace.device["number"])
+        edges_s = [piece.start_s or -math.inf, piece.end_s if piece.end_s < piece.trace.duration_s else math.inf]
+        seconds = own.gain((PHASE, *path), *edges_s)[1]
+        energy_J, covered_s, busy_s, busy_covered_s, error_J = own.gain((PHASE_USAGE, number, *path), *edges_s)
+        return Usage(seconds, busy_s, busy_covered_s, 0.0, seconds, energy_J, covered_s, 0.0, error_J)
+
+    return timeline.usage(timeline.whole(calls), measure)
+
+
+def _why_no_energy(usage: Usage, mean_s: float, calls: list[Call]) -> str:
+    shortest_s = max(call.stream.profile.get("shortest_span_s", 0.0) for call in calls)
+    too_short = f"too short for the sensor: {format_duration(mean_s)} on average"
+    if mean_s < 0.95 * shortest_s:
+        return f"{too_short}, and it needs {format_duration(shortest_s)}"
+    if mean_s < 2 * shortest_s or usage.energy_coverage >= _MIN_PHASE_COVERAGE:
+        return f"{too_short}, and too much lies at its ends"
+    return f"the sensor covered only {usage.energy_coverage:.0%} of it"
+
+
+def _summarize_epoch(number: int, spans: list[Span], samples: int) -> EpochSummary:
+    usage, seconds = timeline.usage(spans), mean(_by_rank((span.call, span.seconds) for span in spans))
+    max_power_W = max((trace.max_power_W for span in spans for trace in span.call.gpus), default=0.0)
+    min_J, max_J = usage.energy_range_J(max_power_W) if max_power_W else (None, None)
+    return EpochSummary(
+        epoch=number,
+        duration_s=seconds,
+        gpu_energy_J=usage.span_energy_J,
+        gpu_utilization_percent=usage.span_busy_percent,
+        samples_per_s=ratio(samples or None, seconds),
+        energy_per_sample_J=ratio(usage.span_energy_J, samples),
+        min_energy_J=min_J,
+        max_energy_J=max_J,
+    )
+
+
+def _by_rank(amounts: Iterable[tuple[Call, float]]) -> list[float]:
+    sums: dict[int | None, float] = defaultdict(float)
+    for call, amount in amounts:
+        sums[call.rank] += amount
+    return list(sums.values())

@@ -1,194 +1,206 @@
 """One rank's calls, taken together."""
 
-import itertools
-from collections import Counter
-from collections.abc import Callable
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
-
-from itwin_profile.analysis.idle import LocationTime, rank_causes
-from itwin_profile.analysis.results import Failure, RankSummary, ratio, total
-from itwin_profile.analysis.stages import Stages, add_sites
-from itwin_profile.analysis.traces import Call, Trace
+from itwin_profile.analysis.idle import Attribution, LocationTime, rank_causes
+from itwin_profile.analysis.results import Failure, RankSummary
+from itwin_profile.common.arithmetic import total
+from itwin_profile.identity.job import Job
 from itwin_profile.recording.events import OUTSIDE
-from itwin_profile.recording.profile import CodeLocation, Sites, from_known_keys
+from itwin_profile.recording.lines import START_UP, CodeLocation, Sites, add_sites
+from itwin_profile.recording.profile import from_known_keys
+from itwin_profile.recording.steps import StepMark
+from itwin_profile.timeline import gpus as timeline
+from itwin_profile.timeline.calls import Call
+from itwin_profile.timeline.gpus import Span
+from itwin_profile.timeline.stages import Stages, startup_spans
+from itwin_profile.timeline.traces import Trace
+
+
+class TimeBudget(NamedTuple):
+    """Where a GPU's time went, on average. The rest is work. None is unknown."""
+
+    idle_s: float | None = None
+    waiting_s: float | None = None
+    unmeasured_s: float | None = None
+
+
+def time_budget(calls: Iterable[Call], length_s: float) -> TimeBudget:
+    return span_budget(timeline.whole(calls), length_s)
+
+
+def span_budget(spans: list[Span], length_s: float) -> TimeBudget:
+    """The GPUs' shares of the spans, as parts of `length_s`."""
+    usage = timeline.usage(spans)
+    if not usage.busy_covered_s:
+        return TimeBudget()
+    scale = length_s / usage.gpu_s
+    knows_waiting = any(trace.waiting_s is not None for span in spans for trace in span.call.gpus)
+    return TimeBudget(
+        scale * usage.idle_s, scale * usage.waiting_s if knows_waiting else None, scale * usage.unmeasured_s
+    )
 
 
 class RankData:
     """One rank's calls, and the figures that summaries and findings share."""
 
-    def __init__(self, calls: list[Call]) -> None:
-        self.calls = calls
-        self.rank = calls[0].rank
+    def __init__(self, calls: list[Call], job: Job) -> None:
+        self.calls, self._job = calls, job
+        self.rank = calls[0].rank or 0
         self.duration_s = sum(call.duration_s for call in calls)
         self.gpus: list[Trace] = [trace for call in calls for trace in call.gpus]
+        self.stages = [Stages(call) for call in calls]
 
-    @cached_property
-    def spent(self) -> list[LocationTime]:
-        return [each for stages in self.stages for each in stages.whole]
-
-    @cached_property
-    def stages(self) -> list[Stages]:
-        return [Stages(call) for call in self.calls]
-
-    @cached_property
-    def _until_first_step(self) -> list[Stages]:
-        """The first call that made a step, last, and those before it. Empty if there is none."""
-        stepping = [index for index, stages in enumerate(self.stages) if stages.startup_s is not None]
-        return self.stages[: stepping[0] + 1] if stepping else []
-
-    @property
-    def startup_s_by_call(self) -> dict[Call, float]:
-        """Calls before the first step are start-up throughout."""
-        return {
-            stages.call: stages.call.duration_s if stages.startup_s is None else stages.startup_s
-            for stages in self._until_first_step
-        }
+    # Its stages
 
     @property
     def startup_s(self) -> float | None:
-        return total(list(self.startup_s_by_call.values()))
+        return total(span.seconds for span in startup_spans(self.stages))
 
     @property
     def startup_sites(self) -> Sites:
-        if not self._until_first_step:
+        count = len(startup_spans(self.stages))
+        if not count:
             return {}
-        *earlier, stepping = self._until_first_step
-        return reduce(add_sites, (stages.sites for stages in earlier), stepping.startup_sites)
-
-    @cached_property
-    def sources(self) -> dict[str, str]:
-        return {line: text for call in self.calls for line, text in call.stream.profile.get("sources", {}).items()}
+        *earlier, stepping = self.stages[:count]
+        return add_sites(*(stages.sites for stages in earlier), stepping.startup_sites)
 
     @cached_property
     def judged(self) -> list[Stages]:
         """The calls that findings are about: those with a steady state, if any has one."""
-        return [each for each in self.stages if each.steady] or self.stages
+        return [stages for stages in self.stages if stages.steady] or self.stages
 
-    @property
+    @cached_property
+    def judged_spans(self) -> list[Span]:
+        return [span for stages in self.judged for span in stages.judged_spans]
+
+    @cached_property
     def judged_s(self) -> float:
-        return sum(each.judged_s for each in self.judged)
+        return sum(span.seconds for span in self.judged_spans)
+
+    @cached_property
+    def judged_budget(self) -> TimeBudget:
+        return span_budget(self.judged_spans, self.judged_s)
 
     @property
-    def judged_waiting_s(self) -> float | None:
-        return total([stages.judged_waiting_s for stages in self.judged])
+    def has_steady_state(self) -> bool:
+        return self.judged[0].steady is not None
+
+    # Its lines
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        return {line: text for call in self.calls for line, text in call.sources.items()}
+
+    @cached_property
+    def spent(self) -> list[LocationTime]:
+        """All of its time, with the start-up as one cause."""
+        lines = []
+        for stages in self.stages:
+            lines += self._after_startup[stages].lines
+            for site, totals in stages.startup_sites.items():
+                idle_s = totals.idle_s + totals.mixed_idle_s
+                lines.append(LocationTime(site._replace(cause=START_UP), totals.seconds, idle_s, 0.0, idle_s, idle_s))
+        return lines
 
     @cached_property
     def judged_lines(self) -> list[LocationTime]:
-        return [line for each in self.judged for line in each.judged.lines]
+        return [line for attribution in self._judged for line in attribution.lines]
 
     def least_idle_s(self, matches: Callable[[CodeLocation], bool]) -> float:
-        return sum(each.judged.least_idle_s(matches) for each in self.judged)
+        return sum(attribution.least_idle_s(matches) for attribution in self._judged)
 
-    def seconds_where(self, matches: Callable[[CodeLocation], bool]) -> float:
-        return sum(each.seconds for each in self.spent if matches(each.site))
+    @cached_property
+    def _after_startup(self) -> dict[Stages, Attribution]:
+        return {stages: Attribution(stages, stages.sites_after_startup) for stages in self.stages}
 
-    def count(self, what: str) -> int:
-        """Of steps, samples or tokens."""
-        return sum(call.stream.profile.get(what, 0) for call in self.calls)
+    @cached_property
+    def _judged(self) -> list[Attribution]:
+        if self.has_steady_state:
+            return [Attribution(stages, stages.steady_sites) for stages in self.judged]
+        return list(self._after_startup.values())
+
+    # How it went
+
+    @cached_property
+    def progress(self) -> StepMark:
+        return StepMark._make(map(sum, zip(*(call.progress for call in self.calls), strict=True)))
+
+    @property
+    def outcome(self) -> str | None:
+        """That of its last call."""
+        return self._job.facts_of(self.calls[-1].stream).outcome
+
+    @property
+    def is_damaged(self) -> bool:
+        return any(call.stream.damaged_files for call in self.calls)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all of it is recorded. A call that a later attempt has replaced may have been cut off."""
+        last = [call for call in self.calls if self._job.facts_of(call.stream) in self._job.last_attempt]
+        was_cut_off = self._job.outcome != "returned" and any(call.stream.outcome == "killed" for call in last)
+        return all(call.is_complete for call in last) and not was_cut_off and not self.is_damaged
 
     @property
     def has_stopped_early(self) -> bool:
         """Whether its last call was killed, as against ended or still running."""
-        return not self.calls[-1].is_complete and not self.calls[-1].stream.is_live
+        return self.outcome == "killed" or (self.outcome is not None and not self.calls[-1].is_complete)
+
+    @property
+    def has_not_trained(self) -> bool:
+        """Whether it made no step, in a job that has not ended well either."""
+        return not self.progress.steps and (self._job.outcome != "returned" or self.has_stopped_early)
 
     @property
     def among_peers(self) -> "RankData | None":
         """Only the calls in which it trained together with other ranks."""
         starts = ((call, call.stream.start) for call in self.calls)
         calls = [call for call, start in starts if start.rank.world_size > 1 and start.strategy != OUTSIDE]
-        return self if len(calls) == len(self.calls) else RankData(calls) if calls else None
+        if len(calls) == len(self.calls):
+            return self
+        return RankData(calls, self._job) if calls else None
 
-    @property
-    def has_failed(self) -> bool:
-        """Whether its last call raised, or the command around it failed."""
-        stream = self.calls[-1].stream
-        return "raised" in (stream.outcome, (stream.last("command") or {}).get("outcome"))
-
-    @property
-    def has_not_trained(self) -> bool:
-        """Whether it made no step, and has not ended well either."""
-        return not self.count("steps") and (self.has_failed or not self.calls[-1].is_complete)
+    # Its GPUs
 
     @cached_property
     def uses_gpu(self) -> bool:
         """Whether it holds memory on a GPU, or one read as busy. Small kernels can round to 0% utilisation."""
-        return any(trace.device.get("confirmed") or trace.integral("utilization_percent")[0] for trace in self.gpus)
-
-    @cached_property
-    def replaced(self) -> list[Call]:
-        """The calls that did not end well, and after which a new process took over."""
-        return [
-            call
-            for call, following in itertools.pairwise(self.calls)
-            if call.stream.outcome != "returned"
-            and call.host.start + call.duration_s < following.host.start
-            and call.stream.start.pid != following.stream.start.pid
-        ]
+        return any(trace.device.get("confirmed") or (trace["utilization_percent"] > 0).any() for trace in self.gpus)
 
     @property
     def working_s(self) -> float:
         """The time in which its GPU was neither idle nor waiting."""
         summary = self.summary
-        return self.duration_s - sum(each or 0.0 for each in (summary.idle_s, summary.waiting_s, summary.unmeasured_s))
+        return self.duration_s - (total([summary.idle_s, summary.waiting_s, summary.unmeasured_s]) or 0.0)
 
     @property
     def idle_power_W(self) -> float | None:
         """That of the rank's GPUs with a context open, or else the lowest that they were seen to draw."""
         levels = [trace.profile.power for trace in max(self.calls, key=lambda call: call.duration_s).gpus]
-        return total([each.idle_W or each.lowest_W for each in levels])
+        return total(power.idle_W or power.lowest_W for power in levels)
 
     @cached_property
     def summary(self) -> RankSummary:
-        busy, seen_s = self._utilization(lambda trace: trace.integral("utilization_percent", trace.logged))
-        all_busy, all_seen_s = self._utilization(lambda trace: trace.integral("utilization_percent"))
-        gpus_per_call = len(self.gpus) / len(self.calls)
-        # A slow source's reading stands for all the time since its last.
-        slow_s = sum(
-            float(
-                np.maximum(trace["covered_s"] - trace["duration_s"], 0)[~np.isnan(trace["utilization_percent"])].sum()
-            )
-            for trace in self.gpus
-            if "longest_pause_s" in trace.device
-        )
-        measured_s = min((all_seen_s + slow_s) / gpus_per_call, self.duration_s) if all_seen_s else None
-        last = self.calls[-1].stream
+        usage = timeline.usage(timeline.whole(self.calls))
+        budget, last = time_budget(self.calls, self.duration_s), self.calls[-1].stream
+        collective_s = sum(line.seconds for line in self.spent if line.site.activity == "collective")
+        failure = last.last("failure")
         return RankSummary(
             rank=self.rank,
-            host=self.calls[-1].stream.start.host,
-            complete=all(
-                call.is_complete or (call in self.replaced and not call.stream.damaged_files) for call in self.calls
-            ),
+            host=last.start.host,
+            complete=self.is_complete,
             duration_s=self.duration_s,
-            gpu_energy_J=total([trace.added_after("energy_J", 0) for trace in self.gpus]),
-            gpu_utilization_percent=ratio(busy, seen_s),
-            idle_s=max(1 - all_busy / 100 / all_seen_s, 0) * measured_s if measured_s else None,
-            collective_s=self.seconds_where(lambda site: site.activity == "collective") if self.spent else None,
-            steps=self.count("steps"),
+            gpu_energy_J=usage.energy_J if usage.energy_covered_s else None,
+            gpu_utilization_percent=timeline.usage(timeline.after_warmup(self.calls)).busy_percent,
+            idle_s=budget.idle_s,
+            waiting_s=budget.waiting_s,
+            unmeasured_s=budget.unmeasured_s,
+            collective_s=collective_s if self.spent else None,
+            steps=self.progress.steps,
             idle=rank_causes(self.spent, self.duration_s, sources=self.sources),
-            waiting_s=ratio(total([trace.waiting_s for trace in self.gpus]), gpus_per_call),
-            unmeasured_s=self.duration_s - measured_s if measured_s else None,
-            outcome=last.outcome or (None if last.is_live else "killed"),
-            failure=from_known_keys(Failure, event) if (event := last.last("failure")) else None,
+            outcome=self.outcome,
+            failure=from_known_keys(Failure, failure) if failure else None,
         )
-
-    def _utilization(self, integral: Callable[[Trace], tuple[float, float]]) -> tuple[float, float]:
-        pairs = [integral(trace) for trace in self.gpus]
-        return sum(busy for busy, _ in pairs), sum(seconds for _, seconds in pairs)
-
-
-def missing_ranks(calls: list[Call]) -> list[int]:
-    """The ranks that lack a call which another rank has, and says that they were part of."""
-    last = {call.rank: call for call in calls}  # An attempt that was cut off may not have reached every rank.
-    calls = [call for call in calls if call is last[call.rank] or call.stream.outcome == "returned"]
-    sizes_by_rank: dict[int, list[int]] = {}
-    for call in calls:
-        sizes_by_rank.setdefault(call.rank, []).append(call.stream.start.rank.world_size)
-    histories = {tuple(sizes) for sizes in sizes_by_rank.values()}
-    made = Counter(call.rank for call in calls)
-    return [
-        rank
-        for rank in range(max((size for sizes in histories for size in sizes), default=0))
-        if made[rank] < max(sum(size > rank for size in sizes) for sizes in histories)
-    ]

@@ -4,10 +4,11 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from itwin_profile.analysis.kinds import KINDS
+from itwin_profile.analysis.thresholds import BUSY_ENOUGH_PERCENT
+from itwin_profile.common.arithmetic import percent_of
 from itwin_profile.common.units import format_duration
 from itwin_profile.recording.profile import SensorTraits
-
-BUSY_ENOUGH_PERCENT = 85  # From here on, every view calls a GPU busy. Any job leaves some gaps between kernels.
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ class EpochSummary:
     gpu_utilization_percent: float | None
     samples_per_s: float | None
     energy_per_sample_J: float | None
+    # What the readings allow. It is given also where they are too few for `gpu_energy_J`.
+    min_energy_J: float | None = None
+    max_energy_J: float | None = None
 
 
 @dataclass(frozen=True)
@@ -143,6 +147,10 @@ class Finding:
     saved_energy_J: float | None = None
     saved_cost: float | None = None
 
+    @property
+    def title(self) -> str:
+        return KINDS[self.kind].title
+
 
 @dataclass(frozen=True)
 class Steady:
@@ -188,7 +196,7 @@ class Footprint:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """A job's figures. It prints as a few lines, and a notebook shows it as a table."""
+    """A job's figures and sentences, which every view shows."""
 
     job_id: str
     complete: bool
@@ -237,41 +245,56 @@ class Summary:
     steady: Steady | None = None
     gpu_cost: float | None = None  # at gpu_hour_price
     follows_job: bool = True  # False for readings that are made up whatever the job does
+    outcome: str | None = None  # the job's: returned, raised or killed; None while it runs
+    damaged: bool = False  # whether a part of the recording could not be read
+    launch_s: float = 0.0  # in which its command ran, and no rank did
+    headline: str = ""  # the verdict in a few words. Where there is a steady state, it is of that.
+    headline_detail: str = ""
 
     @property
     def knows_idle_time(self) -> bool:
         return self.idle_s is not None and self.follows_job
 
     @property
-    def rank_duration_s(self) -> float:
-        """A rank's mean time, of which the idle time and the causes are parts. Ranks may run for different times."""
-        ranks = [rank for rank in self.ranks if rank.idle_s is not None] or self.ranks
-        return sum(rank.duration_s for rank in ranks) / len(ranks) if ranks else 0.0
+    def run_s(self) -> float:
+        """What work, waiting, idle and unmeasured time add up to: a rank's mean time, and the launch's."""
+        ranks_s = sum(rank.duration_s for rank in self.ranks) / len(self.ranks) if self.ranks else 0.0
+        return ranks_s + self.launch_s
 
     @property
     def measured_s(self) -> float:
-        """The part of `rank_duration_s` for which there is a utilisation."""
-        return max(self.rank_duration_s - (self.unmeasured_s or 0.0), 0.0)
+        """The part of `run_s` for which there is a utilisation."""
+        return max(self.run_s - (self.unmeasured_s or 0.0), 0.0)
+
+    @property
+    def work_s(self) -> float:
+        return max(self.measured_s - (self.idle_s or 0.0) - (self.waiting_s or 0.0), 0.0)
 
     @property
     def idle_percent(self) -> float:
-        """Of the measured time."""
-        return min(ratio(self.idle_s, self.measured_s, 100) or 0.0, 100.0)
+        """Of the measured time, as the next two are."""
+        return min(percent_of(self.idle_s, self.measured_s) or 0.0, 100.0)
 
     @property
     def waiting_percent(self) -> float:
-        """Of the measured time."""
-        return min(ratio(self.waiting_s, self.measured_s, 100) or 0.0, 100.0)
+        return min(percent_of(self.waiting_s, self.measured_s) or 0.0, 100.0)
+
+    @property
+    def work_percent(self) -> float:
+        return max(100 - self.idle_percent - self.waiting_percent, 0.0)
+
+    @property
+    def is_busy(self) -> bool:
+        """In the steady state, where there is one."""
+        steady_percent = self.steady.working_percent if self.steady else None
+        percent = self.work_percent if steady_percent is None else steady_percent
+        return self.knows_idle_time and percent >= BUSY_ENOUGH_PERCENT
+
+    def share_of_run(self, seconds: float) -> float:
+        return min(max(seconds, 0.0) / self.run_s, 1.0) if self.run_s else 0.0
 
     def __repr__(self) -> str:
-        from itwin_profile.views.answer import closing_lines
-
-        return "\n".join(closing_lines(self))
-
-    def _repr_html_(self) -> str:
-        from itwin_profile.views.notebook import summary_html
-
-        return summary_html(self)
+        return f"Summary of {self.job_id}: {self.verdict}"
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for `json.dumps`."""
@@ -289,32 +312,16 @@ def format_cause_time(cause: Cause) -> str:
             f"{format_duration(cause.min_seconds)} to" if (cause.min_seconds or 0) >= 0.25 * cause.seconds else "up to"
         )
         return f"{least} {format_duration(cause.max_seconds)}"
-    return "~" * cause.estimated + format_duration(cause.seconds)
+    return f"~{format_duration(cause.seconds)}" if cause.estimated else format_duration(cause.seconds)
 
 
 def _tidy(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _tidy(each) for key, each in value.items()}
+        return {key: _tidy(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_tidy(each) for each in value]
+        return [_tidy(item) for item in value]
     if isinstance(value, float):
         if not math.isfinite(value):
             return None
         return round(value, 3) if abs(value) >= 100 else float(f"{value:.6g}")
     return value
-
-
-def ratio(amount: float | None, per: float | None, scale: float = 1.0) -> float | None:
-    return None if amount is None or not per else scale * amount / per
-
-
-def total(values: "list[float | None]") -> float | None:
-    """The sum of what is known, and None if nothing is."""
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
-
-
-def weighted_mean(pairs: "list[tuple[float | None, float]]") -> float | None:
-    """Of the values that are known, each paired with its weight."""
-    known = [(value, weight) for value, weight in pairs if value is not None]
-    return ratio(sum(value * weight for value, weight in known), sum(weight for _, weight in known))

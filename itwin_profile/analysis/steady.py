@@ -2,36 +2,39 @@
 
 import math
 from collections import Counter
-from itertools import pairwise
 
 import numpy as np
 
 from itwin_profile.analysis.idle import LocationTime, rank_causes
 from itwin_profile.analysis.peaks import peak_tflops
-from itwin_profile.analysis.ranks import RankData
-from itwin_profile.analysis.results import Steady, ratio, total, weighted_mean
-from itwin_profile.analysis.stages import Stages
-from itwin_profile.recording.profile import MIN_COVERAGE, Usage
+from itwin_profile.analysis.ranks import RankData, span_budget
+from itwin_profile.analysis.results import Steady
+from itwin_profile.common.arithmetic import grouped, ratio, total, weighted_mean
 from itwin_profile.recording.steps import Histogram, StepMark, quantile_s, seconds_of
 from itwin_profile.settings import Settings
+from itwin_profile.timeline import gpus as timeline
+from itwin_profile.timeline.gpus import Span
+from itwin_profile.timeline.stages import Stages
+from itwin_profile.timeline.usage import add_up
 
 _MIN_METERED_S = 1.0
+_MIN_METERED_SHARE = 0.5
 _MIN_STRETCHES, _MAX_STRETCHES = 4, 8
 
 
 def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None:
     """Ranks step together, so their samples add up and their steps do not."""
-    stepping = [(rank, _sum(rank.judged)) for rank in ranks if rank.judged[0].steady]
+    stepping = [(rank, _sum(rank.judged)) for rank in ranks if rank.has_steady_state]
     if not stepping:
         return None
     lead, done = max(stepping, key=lambda pair: pair[1].steps)
-    stages = [each for rank, _ in stepping for each in rank.judged]
-    steps_per_s, power_W = done.steps / done.at, _power_W([rank for rank, _ in stepping])
+    stages = [stages for rank, _ in stepping for stages in rank.judged]
+    spans = [span for rank, _ in stepping for span in rank.judged_spans]
+    steps_per_s, power_W = done.steps / done.at, _power_W(spans)
     samples_per_s, tokens_per_s, flops_per_s = (
         sum(getattr(own, name) / own.at for _, own in stepping) or None for name in ("samples", "tokens", "flops")
     )
-    usages = [usage for each in stages for usage in _usages(each).values()]
-    bins, gpu_bins = _merge([each.record.step_bins for each in stages]), _gpu_bins(stages)
+    bins, gpu_bins = _merge([own.record.step_bins for own in stages]), _gpu_bins(stages)
     step_bins = gpu_bins if _are_timed(stages) else bins  # A host that runs ahead knows only how long launches take.
     lines = [line for rank, _ in stepping for line in rank.judged_lines]
     sources = {line: text for rank in ranks for line, text in rank.sources.items()}
@@ -46,30 +49,15 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
         energy_per_step_J=ratio(power_W, steps_per_s),
         energy_per_sample_J=ratio(power_W, samples_per_s),
         energy_per_token_J=ratio(power_W, tokens_per_s),
-        gpu_utilization_percent=ratio(
-            sum(each.busy_s for each in usages), sum(each.busy_covered_s for each in usages), 100
-        ),
+        gpu_utilization_percent=timeline.usage(spans).busy_percent,
         **_mfu(flops_per_s, stages, settings),  # type: ignore[arg-type]
-        tensor_activity_percent=_tensor_activity_percent(stages),
+        tensor_activity_percent=_tensor_activity_percent(spans),
         gpu_step_time_s=quantile_s(gpu_bins, 0.5),
         noise_percent=100 * _noise(lead.judged, bins),
         time_spent=rank_causes(map(_naming_waits, lines), done.at, len(stepping), idle_only=False, sources=sources),
         idle=rank_causes(lines, done.at, len(stepping), sources=sources),
-        waiting_s=weighted_mean([(rank.judged_waiting_s, 1) for rank, _ in stepping]),
+        waiting_s=span_budget(spans, done.at).waiting_s,
     )
-
-
-def idle_share(rank: RankData) -> float | None:
-    """Of the time that findings are about, as the sensor alone gives it."""
-    usages = [usage for each in rank.judged if each.steady for usage in _usages(each).values()]
-    if seen_s := sum(each.busy_covered_s for each in usages):
-        return max(1 - sum(each.busy_s for each in usages) / seen_s, 0.0)
-    if (idle_s := rank.summary.idle_s) is None:
-        return None
-    startup = [totals for each in rank.stages for totals in each.startup_sites.values()]
-    startup_idle_s = sum(totals.idle_s + totals.mixed_idle_s for totals in startup)
-    measured_s = rank.judged_s - (rank.summary.unmeasured_s or 0.0)
-    return min(max(idle_s - startup_idle_s, 0.0) / measured_s, 1.0) if measured_s > 0 else None
 
 
 def _naming_waits(line: LocationTime) -> LocationTime:
@@ -98,25 +86,16 @@ def _are_timed(stages: list[Stages]) -> bool:
     return all(own.record.gpu_times and own.record.gpu_times.step_bins for own in stages)
 
 
-def _usages(stages: Stages) -> dict[str, Usage]:
-    """By the GPU's UUID."""
-    return {
-        trace.device["uuid"]: stages.record.usage.get(trace.device["number"], Usage()) for trace in stages.call.gpus
-    }
-
-
-def _power_W(ranks: list[RankData]) -> float | None:
+def _power_W(spans: list[Span]) -> float | None:
     """Of all sensors together. None if any is not known well."""
-    by_sensor: dict[str, float | None] = {}
-    for rank in ranks:
-        metered_s = sum(each.record.metered_s for each in rank.judged)
-        own: dict[str, Usage] = {}
-        for stages, trace in ((each, trace) for each in rank.judged for trace in each.call.gpus):
-            own[trace.sensor_uuid] = own.get(trace.sensor_uuid, Usage()).plus(_usages(stages)[trace.device["uuid"]])
-        for sensor, usage in own.items():
-            is_known = usage.energy_covered_s >= max(MIN_COVERAGE * metered_s, rank.judged_s / 2, _MIN_METERED_S)
-            by_sensor[sensor] = by_sensor.get(sensor) or (usage.energy_J / usage.energy_covered_s if is_known else None)
-    return None if None in by_sensor.values() else total(list(by_sensor.values()))
+    powers_W = []
+    pieces = timeline.once_per_sensor(timeline.gpu_pieces(spans))
+    for own in grouped(pieces, lambda piece: piece.trace.sensor_uuid).values():
+        usage = add_up(piece.usage() for piece in own)
+        if usage.energy_covered_s < max(_MIN_METERED_SHARE * usage.sensor_s, _MIN_METERED_S):
+            return None
+        powers_W.append(usage.energy_J / usage.energy_covered_s)
+    return total(powers_W)
 
 
 def _mfu(flops_per_s: float | None, stages: list[Stages], settings: Settings) -> dict[str, float | str | None]:
@@ -140,20 +119,18 @@ def _mfu(flops_per_s: float | None, stages: list[Stages], settings: Settings) ->
     return {"mfu_percent": percent, "mfu_basis": basis}
 
 
-def _tensor_activity_percent(stages: list[Stages]) -> float | None:
+def _tensor_activity_percent(spans: list[Span]) -> float | None:
     means = []
-    for each in stages:
-        for trace in each.call.gpus:
-            starts_s = trace["elapsed_s"] - trace["duration_s"]
-            is_steady = (starts_s >= each.record.first[-1].at) & (trace["elapsed_s"] <= each.record.marks[-1].at)
-            amount, seconds = trace.integral("tensor_activity_percent", is_steady)
-            means.append((ratio(amount, seconds), seconds))
+    for trace, start_s, end_s, _ in timeline.gpu_pieces(spans):
+        is_inside = (trace["elapsed_s"] - trace["duration_s"] >= start_s) & (trace["elapsed_s"] <= end_s)
+        amount, seconds = trace.integral("tensor_activity_percent", is_inside)
+        means.append((ratio(amount, seconds), seconds))
     return weighted_mean(means)
 
 
 def _noise(stages: list[Stages], bins: Histogram) -> float:
     """The relative standard error of the mean step time. Stretches of steps show a drift too, which steps do not."""
-    pairs = [pair for each in stages for pair in pairwise([each.record.first[-1], *each.record.marks])]
+    pairs = [pair for own in stages for pair in own.stretches]
     stretches = [(end.at - start.at, end.steps - start.steps) for start, end in pairs if end.steps > start.steps]
     if len(stretches) >= _MIN_STRETCHES:
         # In longer stretches, what comes at regular steps, such as a checkpoint, evens out.

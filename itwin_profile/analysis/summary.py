@@ -1,46 +1,31 @@
 """The whole job in one `Summary`."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from itwin_profile.analysis.findings import find
+from itwin_profile.analysis.footprint import footprint, with_prices
 from itwin_profile.analysis.gpus import summarize_gpus
 from itwin_profile.analysis.idle import rank_causes
-from itwin_profile.analysis.nested import nested_call
 from itwin_profile.analysis.phases import summarize_epochs, summarize_phases
-from itwin_profile.analysis.ranks import RankData, missing_ranks
-from itwin_profile.analysis.results import (
-    BUSY_ENOUGH_PERCENT,
-    Cause,
-    Footprint,
-    GPUSummary,
-    Summary,
-    format_cause_time,
-    ratio,
-    total,
-    weighted_mean,
-)
+from itwin_profile.analysis.ranks import RankData, time_budget
+from itwin_profile.analysis.results import Cause, GPUSummary, Summary
 from itwin_profile.analysis.steady import summarize_steady
-from itwin_profile.analysis.traces import Call, grouped, load_call, span_s, without_overlap
-from itwin_profile.common.carbon import SOURCE, find_region
-from itwin_profile.common.units import JOULES_PER_KWH, format_duration, format_ranks
-from itwin_profile.errors import RecordingError
+from itwin_profile.analysis.verdict import headline, verdict
+from itwin_profile.common.arithmetic import grouped, mean_of_known, ratio, times, total, weighted_mean
+from itwin_profile.common.units import format_ranks, mean
+from itwin_profile.identity.job import Job
 from itwin_profile.recording.events import UNKNOWN_RANKS
-from itwin_profile.recording.layout import StreamFiles, rank_folder
-from itwin_profile.recording.reader import Recording, open_stream
+from itwin_profile.recording.reader import Recording
 from itwin_profile.settings import DEMO_BACKEND, Settings
+from itwin_profile.timeline import gpus as timeline
+from itwin_profile.timeline.calls import Call, load_calls
 
-_LOW_TENSOR_PERCENT = 30  # Two jobs on H100s that both read 100% busy had 11% and 58%.
-_FIRST_WRITE_TIMEOUT_S = 2.0
+LAUNCH = "before and after the ranks"  # as a cause of idle time
+
 _MAX_DAMAGE_NOTES = 10
-_NOTED_SHARE, _NOTED_S = 0.05, 1.0
-
-
-def load_calls(recording: Recording) -> list[Call]:
-    return [load_call(stream) for stream in recording.calls]
+_MIN_LAUNCH_IDLE_S = 0.05
 
 
 def summarize(recording: Recording, prices: Mapping[str, Any] | None = None) -> Summary:
@@ -48,58 +33,73 @@ def summarize(recording: Recording, prices: Mapping[str, Any] | None = None) -> 
     return summarize_calls(recording.job_id, load_calls(recording), prices)
 
 
-def summarize_call(job_folder: Path, rank: int, call_id: str, marks: Mapping[int, float] | None = None) -> Summary:
-    """One rank's part of one call, or what lies between two `marks` of it."""
-    files = StreamFiles(rank_folder(job_folder, rank), call_id)
-    deadline = time.monotonic() + _FIRST_WRITE_TIMEOUT_S * bool(marks)
-    while not (stream := files.events.exists() and open_stream(files)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    if not stream:
-        raise RecordingError(f"nothing of this call has been recorded in {job_folder}")
-    call = nested_call(stream, marks) if marks else load_call(stream)
-    return summarize_calls(stream.start.job.job_id, [call], one_rank=True)
-
-
 def summarize_calls(
     job_id: str, calls: list[Call], prices: Mapping[str, Any] | None = None, one_rank: bool = False
 ) -> Summary:
     """With `one_rank`, the other ranks are not expected, and so not missing."""
-    ranks = [RankData(own) for _, own in sorted(grouped(calls, lambda call: call.rank).items())]
-    gpus, missing = summarize_gpus(calls), missing_ranks(calls)
-    duration_s, energy_J = span_s(call.host for call in calls), total([gpu.energy_J for gpu in gpus])
+    job = Job.of(call.stream for call in calls)
+    missing = [] if one_rank else job.missing_ranks
+    rank_calls = [call for call in calls if call.rank is not None]
+    by_rank = grouped(rank_calls, lambda call: call.rank or 0)
+    ranks = [RankData(by_rank[number], job) for number in sorted(by_rank)]
+    latest = rank_calls[-1].stream.start if rank_calls else None
+    settings = with_prices(latest.settings if latest else Settings(), prices or {})
     simulations = [event for call in calls for event in call.stream.events("backend") if event["simulated"]]
     follows_job = all(event.get("name") == DEMO_BACKEND for event in simulations)
-    is_running = any(call.stream.is_live for rank in ranks for call in rank.calls if call not in rank.replaced)
-    sources = {line: text for rank in ranks for line, text in rank.sources.items()}
-    spent = [each for rank in ranks for each in rank.spent]
-    idle = rank_causes(spent, duration_s, len(ranks), sources=sources)
-    time_spent = rank_causes(spent, duration_s, len(ranks), idle_only=False, sources=sources)
-    idle_s = weighted_mean([(rank.summary.idle_s, 1) for rank in ranks])
-    steps = max((rank.count("steps") for rank in ranks), default=0)  # Ranks step together.
-    samples, tokens = (sum(rank.count(what) for rank in ranks) for what in ("samples", "tokens"))
-    cpu_energy_J = _cpu_energy_J(calls)
-    latest = calls[-1].stream.start if calls else None
-    settings = _with_prices(latest.settings if latest else Settings(), prices or {})
+
+    gpus = summarize_gpus(calls)
+    duration_s = timeline.duration_s(calls)
+    launch_s = duration_s - timeline.duration_s(rank_calls)
+    run_s = (mean([rank.duration_s for rank in ranks]) if ranks else 0.0) + launch_s
+    budget = time_budget(calls, run_s)
+    energy_J, cpu_energy_J = total(gpu.energy_J for gpu in gpus), total(timeline.cpu_energy_J(calls))
     gpu_hours = sum(gpu.duration_s for gpu in gpus) / 3600
+
+    sources = {line: text for rank in ranks for line, text in rank.sources.items()}
+    spent = [line for rank in ranks for line in rank.spent]
+    idle = rank_causes(spent, run_s, len(ranks), sources=sources)
+    if launch_s:
+        idle = _with_launch(idle, budget.idle_s, ranks)
+    steps = max((rank.progress.steps for rank in ranks), default=0)  # Ranks step together.
+    samples = sum(rank.progress.samples for rank in ranks)
+    tokens = sum(rank.progress.tokens for rank in ranks)
+
+    has_ended_itself = job.outcome in ("returned", "raised") and not job.is_running
     summary = Summary(
         job_id=job_id,
-        complete=bool(ranks) and all(rank.summary.complete for rank in ranks) and (one_rank or not missing),
-        running=is_running,
-        failed=any(rank.has_failed for rank in ranks),
+        name=latest.job.name if latest else None,
+        outcome=job.outcome,
+        complete=bool(ranks) and has_ended_itself and not missing and all(rank.is_complete for rank in ranks),
+        running=job.is_running,
+        failed=job.outcome == "raised",
+        restarts=job.restarts,
+        damaged=any(call.stream.damaged_files for call in calls),
         simulated=bool(simulations),
         follows_job=follows_job,
         verdict="",
-        started_at=calls[0].stream.start.unix_time if calls else None,
+        started_at=calls[0].start if calls else None,
         strategy=latest.strategy if latest else None,
-        world_size=max((call.stream.start.rank.world_size for call in calls), default=0),
-        missing_ranks=[] if one_rank else missing,
+        world_size=max(
+            (max(call.stream.start.rank.world_size, (call.rank or 0) + 1) for call in rank_calls), default=0
+        ),
+        missing_ranks=missing,
+        knows_all_ranks=_knows_all_ranks(rank_calls),
         duration_s=duration_s,
+        launch_s=launch_s,
+        startup_s=_startup_s(ranks, calls),
+        warmup_s=max((call.host.skipped_s for call in rank_calls), default=0.0),
         gpu_hours=gpu_hours,
+        gpu_cost=times(settings.gpu_hour_price, gpu_hours) if gpus else None,
         gpu_energy_J=energy_J,
-        gpu_utilization_percent=weighted_mean([(gpu.utilization_percent, gpu.duration_s) for gpu in gpus]),
+        gpu_energy_coverage=_energy_coverage(gpus, len(ranks), missing),
+        gpu_utilization_percent=weighted_mean((gpu.utilization_percent, gpu.duration_s) for gpu in gpus),
+        gpu_utilization_coverage=weighted_mean((gpu.utilization_coverage, gpu.duration_s) for gpu in gpus),
         cpu_energy_J=cpu_energy_J,
-        idle_s=idle_s,
-        collective_s=weighted_mean([(rank.summary.collective_s, 1) for rank in ranks]),
+        footprint=footprint(energy_J, cpu_energy_J, settings),
+        idle_s=budget.idle_s,
+        waiting_s=budget.waiting_s,
+        unmeasured_s=budget.unmeasured_s,
+        collective_s=mean_of_known(rank.summary.collective_s for rank in ranks),
         steps=steps,
         samples=samples,
         tokens=tokens,
@@ -109,158 +109,73 @@ def summarize_calls(
         energy_per_step_J=ratio(energy_J, steps),
         energy_per_sample_J=ratio(energy_J, samples),
         energy_per_token_J=ratio(energy_J, tokens),
-        footprint=_footprint(energy_J, cpu_energy_J, settings),
+        steady=summarize_steady(ranks, settings),
         gpus=gpus,
         ranks=[rank.summary for rank in ranks],
-        phases=summarize_phases(calls),
-        epochs=summarize_epochs(calls),
+        phases=summarize_phases(rank_calls),
+        epochs=summarize_epochs(rank_calls),
         idle=idle,
-        time_spent=time_spent,
-        findings=find(ranks, not missing and not simulations, settings.gpu_hour_price) if follows_job else [],
-        quality=_quality(ranks, gpus, [] if one_rank else missing, is_running),
-        waiting_s=weighted_mean([(rank.summary.waiting_s, 1) for rank in ranks]),
-        unmeasured_s=weighted_mean([(rank.summary.unmeasured_s, 1) for rank in ranks]),
-        gpu_energy_coverage=_energy_coverage(gpus, len(ranks), [] if one_rank else missing),
-        warmup_s=max((call.host.skipped_s for call in calls), default=0.0),
-        gpu_utilization_coverage=weighted_mean([(gpu.utilization_coverage, gpu.duration_s) for gpu in gpus]),
-        startup_s=max((rank.startup_s for rank in ranks if rank.startup_s is not None), default=None),
-        steady=summarize_steady(ranks, settings),
-        gpu_cost=ratio(settings.gpu_hour_price, 1, gpu_hours) if gpus else None,
-        name=latest.job.name if latest else None,
-        restarts=max((len(rank.replaced) for rank in ranks), default=0),
-        knows_all_ranks=not any(
-            event["kind"] == UNKNOWN_RANKS for call in calls for event in call.stream.events("incident")
-        ),
+        time_spent=rank_causes(spent, run_s, len(ranks), idle_only=False, sources=sources),
+        findings=find(ranks, not job.missing_ranks and not simulations, settings.gpu_hour_price) if follows_job else [],
+        quality=_quality(job, calls, ranks, gpus, missing),
     )
-    return replace(summary, verdict=_with_steady_state(_verdict(summary), summary))
+    heading, detail = headline(summary)
+    return replace(summary, verdict=verdict(summary), headline=heading, headline_detail=detail)
 
 
-def _with_prices(settings: Settings, prices: Mapping[str, Any]) -> Settings:
-    """A region that is given now beats an intensity that was recorded."""
-    return replace(replace(settings, carbon_intensity=None) if "carbon_region" in prices else settings, **prices)
+def _with_launch(causes: list[Cause], idle_s: float | None, ranks: list[RankData]) -> list[Cause]:
+    """The idle time that is the job's and no rank's."""
+    launch_idle_s = (idle_s or 0.0) - (mean_of_known(rank.summary.idle_s for rank in ranks) or 0.0)
+    if launch_idle_s < _MIN_LAUNCH_IDLE_S:
+        return causes
+    launch = Cause(LAUNCH, "", launch_idle_s, min_seconds=launch_idle_s, max_seconds=launch_idle_s)
+    return sorted([*causes, launch], key=lambda cause: -cause.seconds)
+
+
+def _startup_s(ranks: list[RankData], calls: list[Call]) -> float | None:
+    """That of the slowest rank, after whatever the command did before its ranks."""
+    startups_s = [rank.startup_s for rank in ranks if rank.startup_s is not None]
+    if not startups_s:
+        return None
+    return max(startups_s) + min(rank.calls[0].start for rank in ranks) - min(call.start for call in calls)
+
+
+def _knows_all_ranks(calls: list[Call]) -> bool:
+    return not any(event["kind"] == UNKNOWN_RANKS for call in calls for event in call.stream.events("incident"))
 
 
 def _energy_coverage(gpus: list[GPUSummary], ranks: int, missing: list[int]) -> float | None:
     """A missing rank counts as an unmeasured one of the usual size."""
     own = [gpu for gpu in gpus if gpu.energy_J is not None or not gpu.shared]  # The others are counted with another.
-    coverage = weighted_mean([(gpu.coverage, gpu.duration_s) for gpu in own])
-    return ratio(coverage, ranks + len(missing), ranks) if coverage else None
+    coverage = weighted_mean((gpu.coverage, gpu.duration_s) for gpu in own)
+    return ratio(coverage * ranks, ranks + len(missing)) if coverage else None
 
 
-def _cpu_energy_J(calls: list[Call]) -> float | None:
-    """Every rank on a machine reads the same counters."""
-    by_host = grouped((call.host for call in calls), lambda trace: trace.stream.start.host)
-    return total(
-        [
-            trace.added_after("cpu_energy_J", from_s)
-            for own in by_host.values()
-            for trace, from_s in without_overlap(own)
-        ]
-    )
-
-
-def _footprint(gpu_energy_J: float | None, cpu_energy_J: float | None, settings: Settings) -> Footprint | None:
-    energy_J, intensity, price = (
-        total([gpu_energy_J, cpu_energy_J]),
-        settings.carbon_intensity,
-        settings.electricity_price,
-    )
-    region = find_region(settings.carbon_region or "") if intensity is None else None
-    intensity = region.g_per_kWh if region else intensity
-    if energy_J is None or (intensity is None and price is None):
-        return None
-    kWh = energy_J / JOULES_PER_KWH * settings.pue
-    parts = {"GPU boards": gpu_energy_J, "CPU packages": cpu_energy_J}
-    counted = " and ".join(name for name, joules in parts.items() if joules is not None)
-    return Footprint(
-        kWh,
-        None if intensity is None else kWh * intensity,
-        None if price is None else kWh * price,
-        f"{counted}, times a PUE of {settings.pue:g}; not the rest of the node, the network, storage or manufacture"
-        + (
-            f". The intensity is the mean of {region.names[0]} in {region.year}, {intensity:g} g/kWh, from {SOURCE}"
-            if region
-            else ""
-        ),
-    )
-
-
-def _verdict(summary: Summary) -> str:
-    duration_s, is_simulated, gpus = summary.duration_s, not summary.follows_job, summary.gpus
-    idle_s, idle, time_spent = None if is_simulated else summary.idle_s, summary.idle, summary.time_spent
-
-    def listed(causes: list[Cause]) -> str:
-        major = [cause for cause in causes[:3] if cause.seconds >= 0.02 * duration_s]
-        return ", ".join(
-            f"{format_cause_time(cause)} {cause.cause}" + f" ({cause.location})" * bool(cause.location)
-            for cause in major
-        )
-
-    if not duration_s:
-        return "Nothing has been measured."
-    if idle_s is None:
-        why = (
-            "The GPU readings are simulated"
-            if is_simulated
-            else "No GPU utilisation was measured"
-            if gpus
-            else "No GPU was measured"
-        )
-        return f"{why}. The time went to: {listed(time_spent)}" if listed(time_spent) else f"{why}."
-    unmeasured_s, measured_s = summary.unmeasured_s or 0.0, summary.measured_s
-    is_partial = unmeasured_s > max(_NOTED_SHARE * duration_s, _NOTED_S)
-    span = f"of the {format_duration(measured_s)} that were measured" if is_partial else "of the run"
-    rest = f" Nothing is known of the other {format_duration(unmeasured_s)}." * is_partial
-    idle_share, waiting_share = summary.idle_percent / 100, summary.waiting_percent / 100
-    if waiting_share > max(idle_share, _NOTED_SHARE):
-        idle_part = f", and it was idle for {idle_share:.0%}" * (idle_share >= _NOTED_SHARE)
-        return (
-            f"GPU waiting {waiting_share:.0%} {span}: it read as busy but drew about its idle power{idle_part}.{rest}"
-        )
-    waiting = f", and waiting at idle power for {waiting_share:.0%}" * (waiting_share >= _NOTED_SHARE)
-    if 100 - summary.idle_percent - summary.waiting_percent >= BUSY_ENOUGH_PERCENT:
-        return f"GPU busy {1 - idle_share - waiting_share:.0%} {span}{waiting}.{rest}"
-    causes = f": {listed(idle)}" + "." * is_partial if listed(idle) else "."
-    return f"GPU idle {idle_share:.0%} {span}{waiting}{causes}{rest}"
-
-
-def _with_steady_state(verdict: str, summary: Summary) -> str:
-    steady = summary.steady
-    if steady is None or steady.gpu_utilization_percent is None or not summary.knows_idle_time:
-        return verdict
-    percent, tensor_percent = steady.gpu_utilization_percent, steady.tensor_activity_percent
-    if percent >= BUSY_ENOUGH_PERCENT and tensor_percent is not None and tensor_percent < _LOW_TENSOR_PERCENT:
-        work = f"but its tensor cores were active only {tensor_percent:.0f}% of the time, so it does little work"
-        return f"{verdict.rstrip('.')}. In the steady state it read {percent:.0f}% busy, {work}."
-    waiting = ", its waiting included" * ((steady.waiting_s or 0) >= _NOTED_SHARE * steady.duration_s)
-    if abs(100 - percent - summary.idle_percent) >= 100 * _NOTED_SHARE:
-        return f"{verdict.rstrip('.')}. In the steady state it was busy {percent:.0f}% of the time{waiting}."
-    return verdict
-
-
-def _quality(ranks: list[RankData], gpus: list[GPUSummary], missing: list[int], is_running: bool) -> list[str]:
-    notes = [f"no recording from {format_ranks(missing)}: the totals leave that out"] if missing else []
-    notes += [] if ranks else ["the recording has no measurement"]
-    damaged = {rank.rank: [path for call in rank.calls for path in call.stream.damaged_files] for rank in ranks}
-    for path in sorted(path for paths in damaged.values() for path in paths)[:_MAX_DAMAGE_NOTES]:
+def _quality(
+    job: Job, calls: list[Call], ranks: list[RankData], gpus: list[GPUSummary], missing: list[int]
+) -> list[str]:
+    notes = []
+    if missing:
+        notes.append(f"no recording from {format_ranks(missing)}: the totals leave that out")
+    if not ranks:
+        notes.append("the recording has no measurement")
+    for path in sorted(path for call in calls for path in call.stream.damaged_files)[:_MAX_DAMAGE_NOTES]:
         notes.append(f"{path.parent.name}/{path.name} is damaged: the figures lack what could not be read")
-    if unfinished := [rank.rank for rank in ranks if not rank.summary.complete and not damaged[rank.rank]]:
+    if unfinished := [rank.rank for rank in ranks if not rank.is_complete and not rank.is_damaged]:
+        state = "still running" if job.is_running else "stopped before the call ended"
+        notes.append(f"{format_ranks(unfinished)}: {state}")
+    if job.restarts:
         notes.append(
-            f"{format_ranks(unfinished)}: {'still running' if is_running else 'stopped before the call ended'}"
+            f"restarted {job.restarts} time(s): the totals include every attempt, and not the time between them"
         )
-    if restarts := max((len(rank.replaced) for rank in ranks), default=0):
-        notes.append(f"restarted {restarts} time(s): the totals include every attempt, and not the time between them")
-    if unmetered := [gpu for gpu in gpus if gpu.energy_J is None and not gpu.shared]:
-        notes.append(
-            f"no energy from {format_ranks({rank for gpu in unmetered for rank in gpu.ranks})}: the total lacks it"
-        )
-    general = [
-        (event["message"], rank.rank)
-        for rank in ranks
-        for call in rank.calls
-        for event in call.stream.events("incident")
-        if event["device"] is None and event["kind"] != "guess"
-    ]
-    for message, pairs in grouped(general, lambda pair: pair[0]).items():
-        notes.append(message if len(ranks) == 1 else f"{format_ranks({rank for _, rank in pairs})}: {message}")
+    if unmetered := {rank for gpu in gpus if gpu.energy_J is None and not gpu.shared for rank in gpu.ranks}:
+        notes.append(f"no energy from {format_ranks(unmetered)}: the total lacks it")
+
+    ranks_by_message: dict[str, set[int]] = {}
+    for rank in ranks:
+        for event in (event for call in rank.calls for event in call.stream.events("incident")):
+            if event["device"] is None and event["kind"] != "guess":
+                ranks_by_message.setdefault(event["message"], set()).add(rank.rank)
+    for message, numbers in ranks_by_message.items():
+        notes.append(message if len(ranks) == 1 else f"{format_ranks(numbers)}: {message}")
     return notes

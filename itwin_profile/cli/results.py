@@ -30,8 +30,9 @@ def list_jobs(
 ) -> None:
     """List the recorded jobs. It gives their GPU-hours, utilisation and kWh, and the total."""
     from itwin_profile.analysis.comparison import sweep_total
-    from itwin_profile.analysis.summary import load_calls, summarize_calls
+    from itwin_profile.analysis.summary import summarize_calls
     from itwin_profile.recording.reader import job_folders, open_recording
+    from itwin_profile.timeline.calls import load_calls
     from itwin_profile.views.tables import job_table
     from itwin_profile.views.terminal import make_console, render_table
 
@@ -96,7 +97,8 @@ def report(
     settings: dict[str, Any],
 ) -> None:
     """Write a job's report: one HTML file that works offline."""
-    from itwin_profile.analysis.summary import load_calls, summarize_calls
+    from itwin_profile.analysis.summary import summarize_calls
+    from itwin_profile.timeline.calls import load_calls
     from itwin_profile.views.report import write_report
 
     with open_job(job, tracking_uri) as recording:
@@ -162,7 +164,7 @@ def compare(
 
         with writing(output):
             warn(f"wrote {write_comparison(rows, output)}")
-    for warning in (each for each in warnings if per is None or "--per" not in each):
+    for warning in warnings:
         warn(f"warning: {warning}")
     for failure in failures:
         warn(f"FAILED: {failure}")

@@ -14,13 +14,12 @@ _FOLDER = "recording"
 
 
 def upload(client: Client, job: Run, streams: list[Stream]) -> None:
-    """Upload one rank's measurements, except those that are there already."""
+    """Upload the measurements of one rank's folder, except those that are there already."""
     folder = f"{_FOLDER}/{rank_folder(Path(), streams[0].global_rank)}"
     sizes = client.list_artifacts(job, folder)
     for stream in (each for each in streams if each.start.kind == "measurement"):
-        # The events go last: a reader finds a stream by them, and then has all of it.
-        for path in (stream.files.samples, stream.files.profile, stream.files.events):
-            if path.exists() and sizes.get(path.name, 0) < path.stat().st_size:
+        for path in stream.files.existing():
+            if sizes.get(path.name, 0) < path.stat().st_size:
                 with tempfile.TemporaryDirectory(prefix="itwin-profile-") as copies:  # It must not grow on the way.
                     client.upload_artifact(job, Path(shutil.copy(path, copies)) if stream.is_live else path, folder)
 

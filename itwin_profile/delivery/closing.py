@@ -19,23 +19,28 @@ def result_lines(job_folder: Path, finalizer: JobFinalizer | None) -> list[str]:
     summary = finalizer.summary if finalizer else None
     if summary is None or summary.running:
         deadline = time.monotonic() + _OTHER_RANKS_S
-        while time.monotonic() < deadline and any(
-            each.is_live and each.start.kind == "measurement" and each.global_rank for each in read_streams(job_folder)
-        ):
+        while time.monotonic() < deadline and _has_other_live_ranks(job_folder):
             time.sleep(0.1)
         summary = summarize(open_recording(job_folder))
     return closing_lines(summary)
 
 
-def next_steps(job_folder: Path, finalizer: JobFinalizer | None, tracking_uri: str | None) -> list[str]:
+def _has_other_live_ranks(job_folder: Path) -> bool:
+    calls = (stream for stream in read_streams(job_folder) if stream.start.kind == "measurement")
+    return any(stream.global_rank > 0 and stream.is_live for stream in calls)
+
+
+def next_steps(job_folder: Path, finalizer: JobFinalizer | None) -> list[str]:
     """It names MLflow only if that has the job."""
     shown = job_folder
     with suppress(ValueError, OSError):
         shown = job_folder.relative_to(Path.cwd())
     lines = [f"Details: {own_command('summary', shown)}"]
-    if finalizer and tracking_uri and has_own_ui(tracking_uri):
+    if finalizer and has_own_ui(finalizer.tracking_uri):
         runs = finalizer.runs
-        lines.append(f"Charts: {home_of(tracking_uri)}{page_of(runs.worker if runs.is_alone else runs.job, CHARTS)}")
+        lines.append(
+            f"Charts: {home_of(finalizer.tracking_uri)}{page_of(runs.worker if runs.is_alone else runs.job, CHARTS)}"
+        )
     elif finalizer:
         lines.append(f"Charts: {own_command('ui', shown)}")
     return lines

@@ -23,6 +23,7 @@ from itwin_profile.recording.writer import StreamWriter
 Position = tuple[int, int]  # how many logged entries, and how many points, are behind
 _BATCH_VALUES = 800  # MLflow takes 1,000 in a request.
 _LOOK_AHEAD = 200
+_DELIVERED_EVENTS = (b'{"event":"log",', b'{"event":"phase",', b'{"event":"end",')
 
 
 class RecordingCursor:
@@ -33,7 +34,7 @@ class RecordingCursor:
         self.position: Position = (0, 0)
         self.is_at_end = False  # whether the stream has ended, and the newest batch holds all that was left
         self._event_source, self._event_offset, self._has_end_event = event_source, 0, False
-        self._sample_source, self._run_offset = sample_source, 0
+        self._sample_source, self._followed_offset = sample_source, 0
         self._phase_names: dict[int, str] = {}
         self._points = PointReader(start, sample_source, self._phase_names.get)
         self._unread_points: Iterator[Metrics] = iter(())
@@ -51,13 +52,13 @@ class RecordingCursor:
         """A new cursor at the beginning of the same stream, which makes its points as `start` says."""
         return RecordingCursor(self.files, start, self._event_source, self._sample_source)
 
-    def new_run_events(self) -> list[Event]:
-        """The `run` events since the last call, however far the position is from them."""
-        found = []
-        while lines := self._read_lines(self._run_offset):
-            self._run_offset += len(lines)
-            found += [events.decode(line) for line in lines.splitlines() if line.startswith(b'{"event":"run",')]
-        return list(filter(None, found))
+    def new_events(self, *kinds: str) -> list[Event]:
+        """The events of some kinds since the last call, however far the position is from them."""
+        found, prefixes = [], tuple(f'{{"event":"{kind}",'.encode() for kind in kinds)
+        while lines := self._read_lines(self._followed_offset):
+            self._followed_offset += len(lines)
+            found += [events.decode(line) for line in lines.splitlines() if line.startswith(prefixes)]
+        return [event for event in found if event]
 
     def batches(self, has_ended: bool, max_values: int = _BATCH_VALUES) -> Iterator[tuple[list[Entry], Position]]:
         """Each new batch, and the position after it. `has_ended` says that nothing more will be written."""
@@ -117,9 +118,7 @@ class RecordingCursor:
             return False
         lines = data.split(b"\n")[:-1]
         self._event_offset += len(data)
-        for event in filter(
-            None, (events.decode(line) for line in lines if not line.startswith(b'{"event":"excerpt"'))
-        ):
+        for event in filter(None, (events.decode(line) for line in lines if line.startswith(_DELIVERED_EVENTS))):
             self._has_end_event |= event["event"] == "end"
             if event["event"] == "phase":
                 self._phase_names[event["number"]] = event["path"]

@@ -53,6 +53,8 @@ class MLflowExporter:
         assert self.runs is not None
         worker, job = (RunWriter(self.runs.client, run, self._policy) for run in (self.runs.worker, self.runs.job))
         for batch, position in () if progress.is_whole else self._cursor.batches(has_ended):
+            if self.runs.has_own_span:
+                batch = [entry for entry in batch if not isinstance(entry, Metrics)]
             batch = [progress.began_at.apply(entry) for entry in batch]
             reached, is_whole = progress.reached.after(batch), self._cursor.is_at_end
             progress = replace(progress, position=position, reached=reached, is_whole=is_whole)

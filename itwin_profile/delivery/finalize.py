@@ -1,20 +1,20 @@
 """Finalizes a job in MLflow: the rest of its samples, then its totals, and last its recording and report.
 
-The finalizer process does it for one rank, and `sync` for all. It can be cut off anywhere, and repeated.
+The finalizer process does it for its own ranks, and `sync` for all. It can be cut off anywhere, and repeated.
 """
 
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from operator import add
 from pathlib import Path
+from typing import TypeGuard
 
 from itwin_profile.analysis.results import Summary
-from itwin_profile.analysis.summary import load_calls, summarize_calls
-from itwin_profile.analysis.traces import Call, grouped
+from itwin_profile.analysis.summary import summarize_calls
+from itwin_profile.common.arithmetic import grouped
 from itwin_profile.common.log import Warn, log_error
 from itwin_profile.common.machine import machine_lock
 from itwin_profile.common.redaction import redact, without_credentials
@@ -30,9 +30,12 @@ from itwin_profile.delivery.job_totals import (
     write_total_of_shares,
     write_totals,
 )
-from itwin_profile.delivery.script_run_totals import write_run_totals
-from itwin_profile.delivery.script_runs import SpanExporter, SpanWriter
-from itwin_profile.delivery.series import SeriesOffset, series_length
+from itwin_profile.delivery.neighbours import streams_to_consult
+from itwin_profile.delivery.script_run_totals import deliver_own_spans, deliver_shared_spans
+from itwin_profile.delivery.series import SeriesOffset, offset_after
+from itwin_profile.identity.facts import Facts
+from itwin_profile.identity.job import Job
+from itwin_profile.identity.runs import destination, is_alone, run_spans, sole_run_id
 from itwin_profile.loggers.entries import Artifact
 from itwin_profile.loggers.mlflow.addresses import REPORT_NAME
 from itwin_profile.loggers.mlflow.client import MissingError, connect
@@ -41,6 +44,7 @@ from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.events import Start
 from itwin_profile.recording.reader import DEAD_AFTER_SILENCE_S, Recording, Stream, distinct, read_streams
+from itwin_profile.timeline.calls import Call, load_call, load_calls
 
 _ATTEMPTS = 6  # of each request. A longer outage is not waited out: `sync` can do all of this later.
 _JOB_RUN_WAIT_S = 20.0
@@ -49,27 +53,36 @@ _MAX_RANKS_THAT_ALL_TOTAL = 16
 
 
 class JobFinalizer:
-    """Finalizes one rank of the job in `folder`, or with no `rank` all that the folder has.
+    """Finalizes the streams in the folders of some `ranks` of a job, or with None all that `folder` has.
 
     `tracking_uri` takes the place of the recorded tracker. `experiment_name` is for a job that names none.
+    Without `writes_totals`, the job's totals and report are left to the command above.
     """
 
     def __init__(
         self,
         folder: Path,
-        rank: int | None,
+        ranks: Collection[int] | None,
         tracking_uri: str,
         warn: Warn,
         experiment_name: str | None = None,
         dead_after_silence_s: float = DEAD_AFTER_SILENCE_S,
+        writes_totals: bool = True,
     ) -> None:
-        self._silence_s = dead_after_silence_s
-        self._folder, self._rank, self._policy = folder, rank, FailurePolicy(TRACKER, warn)
-        self._client = connect(tracking_uri, _ATTEMPTS)
-        self._by_rank = dict(sorted(grouped(read_streams(folder, rank), lambda stream: stream.global_rank).items()))
-        known = recorded_target([each for own in self._by_rank.values() for each in own]) or MLflowTarget(tracking_uri)
+        self._folder, self._is_sync, self._writes_totals = folder, ranks is None, writes_totals
+        self._silence_s, self._policy = dead_after_silence_s, FailurePolicy(TRACKER, warn)
+        self.tracking_uri, self._client = tracking_uri, connect(tracking_uri, _ATTEMPTS)
+
+        known = streams_to_consult(folder, ranks)
+        calls = [stream for stream in known if stream.start.kind == "measurement"]
+        self._job = Job({call.identity: Facts.of(call, is_live=self._is_live(call)) for call in calls})
+        self._streams = [stream for stream in known if ranks is None or stream.global_rank in ranks]
+        by_number = grouped(self._streams, self._job.rank_of)
+        self._by_rank = {number: by_number[number] for number in sorted(filter(_is_number, by_number))}
+
         # Ranks that had no tracker of their own join the job run of those that had.
-        self._fallback = replace(known, run_id=None, owns_runs=True)
+        recorded = recorded_target(known) or MLflowTarget(tracking_uri)
+        self._fallback = replace(recorded, run_id=None, owns_runs=True, has_own_span=False)
         if experiment_name:
             self._fallback = replace(self._fallback, experiment_name=experiment_name, experiment_id=None)
         self._runs: dict[int, RunTree] = {}
@@ -91,13 +104,13 @@ class JobFinalizer:
         for rank, streams in self._by_rank.items():
             try:
                 with machine_lock(f"{self._client.tracking_uri} {streams[0].start.job.job_id} {rank}"):
-                    self._runs[rank] = self._deliver_rank(streams)
+                    self._runs[rank] = self._deliver_rank(rank, streams)
             except RefusedError as error:
                 if rank == max(self._by_rank) and not self._runs:
                     raise
                 self._policy.skip(f"rank {rank}", error)
             on_rank()
-        if not self._is_measured or not (self._is_small or 0 in self._runs):
+        if not (self._is_measured and self._writes_totals) or not (self._is_small or 0 in self._runs):
             return
         local, shares = read_streams(self._folder), read_shares(self.runs.workers())
         if are_all_among(shares, local):
@@ -112,7 +125,7 @@ class JobFinalizer:
         """
         skipped = len(self._policy.skipped)
         for rank, runs in self._runs.items():
-            for stream in (each for each in self._by_rank[rank] if each.start.kind == "log"):
+            for stream in (stream for stream in self._by_rank[rank] if stream.start.kind == "log"):
                 exporter = ArtifactExporter(RecordingCursor.of_stream(stream), lambda: runs, self._policy)  # noqa: B023
                 self._try("the logged files", partial(exporter.export, not stream.is_live))
         if self._is_measured:
@@ -132,7 +145,7 @@ class JobFinalizer:
 
     @property
     def _is_small(self) -> bool:
-        return self._rank is None or self._start.rank.world_size <= _MAX_RANKS_THAT_ALL_TOTAL
+        return self._is_sync or self._start.rank.world_size <= _MAX_RANKS_THAT_ALL_TOTAL
 
     def _try(self, what: str, action: Callable[[], None]) -> None:
         """The client has tried again already, so whatever still fails is skipped."""
@@ -142,42 +155,62 @@ class JobFinalizer:
             log_error(f"cannot deliver {what}", error)
             self._policy.skip(what, error)
 
-    def _deliver_rank(self, streams: list[Stream]) -> RunTree:
-        offset, opened, last_owner = SeriesOffset(), {}, None
+    def _is_live(self, stream: Stream) -> bool:
+        return stream.is_live_despite(self._silence_s)
+
+    def _deliver_rank(self, number: int, streams: list[Stream]) -> RunTree:
+        opened: dict[str, tuple[RunTree, bool]] = {}
+        offset, calls, last_owner = SeriesOffset(), [], None
         for stream in streams:
-            target = recorded_target([stream]) or self._fallback
-            if (key := repr(target)) not in opened:
-                opened[key] = self._open_runs(target, stream)
-            runs, is_owner = opened[key]
-            exporter = MLflowExporter(RecordingCursor.of_stream(stream), lambda: runs, lambda: offset, self._policy)  # noqa: B023
-            exporter.export(has_ended := not stream.is_live_despite(self._silence_s))
-            if stream.start.rank.world_size == 1 and stream.last("run"):
-                spans = SpanExporter(RecordingCursor.of_stream(stream), target, self._policy, self._client)
-                spans.export(has_ended, stream.outcome or "killed")
-            self.exported_entries += exporter.exported_entries
-            offset = offset.combine(series_length(stream), add)
-            last_owner = (runs, stream) if is_owner else last_owner
-        if last_owner and not last_owner[1].is_live_despite(self._silence_s):
+            target = self._target_of(stream)
+            if repr(target) not in opened:
+                opened[repr(target)] = self._open_runs(target, stream, number)
+            runs, is_owner = opened[repr(target)]
+            self._export(stream, runs, offset)
+            offset = offset_after([stream], offset)
+            if is_owner:
+                last_owner = (runs, stream)
+            if stream.start.kind == "measurement":
+                calls.append(replace(load_call(stream), rank=number))
+                self._deliver_spans(calls[-1], target)
+
+        if last_owner and not self._is_live(last_owner[1]):
             last_owner[0].end(last_owner[1].outcome or "killed", last_owner[1].ended_at)
-        if command := streams[-1].last("command"):
-            runs.end_job(command["outcome"], streams[-1].ended_at)
-        if calls := load_calls(Recording(self._folder, streams)):
+        if calls:
             write_share(RunWriter(runs.client, runs.worker, self._policy), calls)
         return runs
 
-    def _open_runs(self, target: MLflowTarget, stream: Stream) -> tuple[RunTree, bool]:
+    def _target_of(self, stream: Stream) -> MLflowTarget:
+        if stream.start.kind != "measurement":
+            return recorded_target([stream]) or self._fallback
+        return destination(self._job, self._job.facts_of(stream)) or self._fallback
+
+    def _export(self, stream: Stream, runs: RunTree, offset: SeriesOffset) -> None:
+        exporter = MLflowExporter(RecordingCursor.of_stream(stream), lambda: runs, lambda: offset, self._policy)
+        exporter.export(has_ended=not self._is_live(stream))
+        self.exported_entries += exporter.exported_entries
+
+    def _deliver_spans(self, call: Call, target: MLflowTarget) -> None:
+        process = self._job.facts_of(call.stream)
+        if is_alone(self._job, process):
+            # While its command goes on, a script's only run may turn out to be one trial of many.
+            job_run_id = target.named_run_id if self._writes_totals else None
+            spans = [span for span in run_spans(process) if span.run_id != target.given_run_id]
+            deliver_own_spans(call, spans, job_run_id, self._client, self._policy)
+
+    def _open_runs(self, target: MLflowTarget, stream: Stream, number: int) -> tuple[RunTree, bool]:
         """The stream's runs, and whether it is the one to end them."""
         if without_credentials(redact(target.tracking_uri)) != without_credentials(redact(self._client.tracking_uri)):
             target = replace(target, experiment_id=None)
-        takes_over = self._rank is None or stream.global_rank == target.first_rank
+        takes_over = self._is_sync or stream.global_rank == target.first_rank
         deadline = time.monotonic() + _JOB_RUN_WAIT_S
         while True:
             try:
-                return RunTree(self._client, target, stream.start, takes_over), target.owns_runs
+                return RunTree(self._client, target, stream.start, takes_over, number), target.owns_runs
             except MissingError:  # Another tracker lacks the runs that the job was given, and gets runs of its own.
                 if not (target.run_id or target.parent_run_id):
                     raise
-                target = replace(target, run_id=None, parent_run_id=None, owns_runs=True)
+                target = replace(target, run_id=None, parent_run_id=None, owns_runs=True, has_own_span=False)
             except RunNotThereYetError:
                 if time.monotonic() > deadline:
                     raise
@@ -188,20 +221,31 @@ class JobFinalizer:
 
     def _write_totals(self, streams: list[Stream]) -> None:
         calls = load_calls(recording := Recording(self._folder, streams))
-        summary = summarize_calls(recording.job_id, calls)
+        summary, job = summarize_calls(recording.job_id, calls), Job.of(streams)
         with machine_lock(self.runs.job.run_id):
             self._view = (summary, calls) if write_totals(self._job_writer(), summary, calls) else None
         self.missing_ranks = summary.missing_ranks
-        if summary.failed and summary.world_size > 1:  # The others were killed for it, and may have said so later.
-            self.runs.end_job("raised", max(call.stream.ended_at for call in calls))
-        if not summary.missing_ranks and not summary.running:
-            write_run_totals(lambda start: SpanWriter(start, self._client, self._policy), calls, self.runs.job.run_id)
+        # The ranks end the job run as they go, but only a command, or a rank that failed, has the last word.
+        if job.outcome and (job.commands or (job.outcome == "raised" and summary.world_size > 1)):
+            self.runs.end_job(job.outcome, max(call.end for call in calls))
+        if summary.missing_ranks or summary.running:
+            return
+
+        sole_id = sole_run_id(job) if self._fallback.is_default else None
+        deliver_shared_spans(calls, sole_id or self.runs.job.run_id, self._client, self._policy)
+        if sole_id and sole_id != self.runs.job.run_id:  # The workers began in another experiment.
+            self._try("the totals of the script's run", partial(self._write_totals_to, sole_id, summary, calls))
+
+    def _write_totals_to(self, run_id: str, summary: Summary, calls: list[Call]) -> None:
+        write_totals(RunWriter(self._client, self._client.get_run(run_id), self._policy), summary, calls)
 
     def _share_recordings(self, into: Path) -> None:
         """Each rank uploads before it looks, so the last sees everything."""
         client, job = self._client, self.runs.job
-        for rank in self._runs:
-            artifacts.upload(client, job, self._by_rank[rank])
+        for streams in grouped(self._streams, lambda stream: stream.global_rank).values():
+            artifacts.upload(client, job, streams)
+        if not self._writes_totals:
+            return
         if (
             self._is_small
             or 0 in self._runs
@@ -223,7 +267,18 @@ class JobFinalizer:
                 link_report(self._job_writer(), self._view[0])
 
 
-def recorded_target(streams: Iterable[Stream]) -> MLflowTarget | None:
-    """Where the newest of `streams` that names a tracker was to go."""
-    events = [event for stream in streams if (event := stream.last("tracker"))]
-    return MLflowTarget.from_json(events[-1]) if events else None
+def recorded_target(streams: Iterable[Stream], own_uri: str | None = None) -> MLflowTarget | None:
+    """Where the newest of `streams` that has a place in MLflow is to go."""
+    streams = list(streams)
+    job = Job.of(streams)
+    for stream in reversed(streams):
+        if (event := stream.last("tracker")) is None or job.rank_of(stream) is None:
+            continue
+        if stream.start.kind != "measurement":
+            return MLflowTarget.from_json(event, own_uri)
+        return destination(job, job.facts_of(stream), own_uri)
+    return None
+
+
+def _is_number(rank: int | None) -> TypeGuard[int]:
+    return rank is not None

@@ -7,10 +7,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from itwin_profile.analysis.curves import job_curves, launches
 from itwin_profile.analysis.gpus import summarize_gpus
-from itwin_profile.analysis.results import Summary, ratio, total
-from itwin_profile.analysis.traces import Call
+from itwin_profile.analysis.results import GPUSummary, Summary
+from itwin_profile.common.arithmetic import ratio, times, total, weighted_mean
 from itwin_profile.common.units import format_ranks
 from itwin_profile.delivery.series import step_of
 from itwin_profile.loggers.entries import Metrics, Tags, with_prefix
@@ -20,6 +19,8 @@ from itwin_profile.loggers.mlflow.runs import DESCRIPTION_TAG, MADE_TAG
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.events import Start
 from itwin_profile.recording.reader import Stream
+from itwin_profile.timeline.calls import Call
+from itwin_profile.timeline.curves import job_curves, launches
 from itwin_profile.views.answer import banners
 
 _SHARE_TAG = "itwin_profile.share."
@@ -46,7 +47,7 @@ def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool
         "job_gpu_hours": summary.gpu_hours,
         "job_mean_gpu_utilization_percent": summary.gpu_utilization_percent,
         "job_mean_gpu_power_W": ratio(
-            total([ratio(gpu.mean_power_W, 1, gpu.duration_s) for gpu in gpus]), summary.duration_s
+            total([times(gpu.mean_power_W, gpu.duration_s) for gpu in gpus]), summary.duration_s
         ),
         "job_peak_gpu_memory_MiB": max(
             (gpu.peak_memory_MiB for gpu in gpus if gpu.peak_memory_MiB is not None), default=None
@@ -78,7 +79,11 @@ def write_share(writer: RunWriter, calls: list[Call]) -> None:
     metered = [gpu for gpu in summarize_gpus(calls) if gpu.energy_J is not None]
     gpus = {sensors[gpu.uuid]: [gpu.energy_J, gpu.coverage * gpu.duration_s, gpu.duration_s] for gpu in metered}
     share = {**_share(calls), "gpus": gpus, "stream": _name(calls[-1].stream)}
-    writer.write([Tags({_SHARE_TAG + calls[0].stream.files.stream_id: json.dumps(share, separators=(",", ":"))})])
+    tags = {"gpu_energy_method": _energy_method(metered)}
+    if metered:
+        tags["gpu_energy_coverage"] = f"{weighted_mean((gpu.coverage, gpu.duration_s) for gpu in metered):.3f}"
+    tags[_SHARE_TAG + calls[0].stream.files.stream_id] = json.dumps(share, separators=(",", ":"))
+    writer.write([Tags(tags)])
 
 
 def read_shares(workers: list[Run]) -> list[list[dict[str, Any]]]:
@@ -121,7 +126,7 @@ def _name(stream: Stream) -> str:
 
 
 def _share(calls: list[Call]) -> dict[str, int]:
-    ended_ms = round(max(call.host.start + call.duration_s for call in calls) * 1e3)
+    ended_ms = round(max(call.end for call in calls) * 1e3)
     return {"seconds": sum(math.ceil(call.duration_s) for call in calls), "ended_ms": ended_ms}
 
 
@@ -161,6 +166,7 @@ def _as_markdown(text: str) -> str:
 
 
 def _checksum(text: str) -> str:
+    """It is stored in MLflow, so it must stay the one that releases have written."""
     return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
@@ -168,15 +174,19 @@ def _has(run: Run, key: str, order: tuple[int, int]) -> bool:
     return key in run.latest and (run.latest[key].step, run.latest[key].timestamp_ms) == order
 
 
+def _energy_method(gpus: list[GPUSummary]) -> str:
+    methods = {gpu.energy_method for gpu in gpus if gpu.energy_J is not None} or {"unavailable"}
+    return methods.pop() if len(methods) == 1 else "mixed"
+
+
 def _tags(summary: Summary) -> Tags:
-    methods = sorted({gpu.energy_method for gpu in summary.gpus if gpu.energy_J is not None}) or ["unavailable"]
     no_missing_ranks = "none" if summary.knows_all_ranks else "unknown"
     return Tags(
         {
             **({"job_restarts": str(summary.restarts)} if summary.restarts else {}),
             "gpu_verdict": summary.verdict,
             "gpu_findings": ", ".join(finding.kind for finding in summary.findings) or "none",
-            "job_gpu_energy_method": methods[0] if len(methods) == 1 else "mixed",
+            "job_gpu_energy_method": _energy_method(summary.gpus),
             "job_missing_ranks": format_ranks(summary.missing_ranks) if summary.missing_ranks else no_missing_ranks,
         }
     )

@@ -1,54 +1,71 @@
-"""The figures of the script's own MLflow runs in a job of several ranks, which only finalizing sees together."""
+"""The script's own MLflow runs as the finalizer sees them: with the timeline, and with all the job's processes."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from functools import partial
 
-import numpy as np
-
-from itwin_profile.analysis.curves import launches
-from itwin_profile.analysis.traces import Call, Trace
+from itwin_profile.common.retry import FailurePolicy
+from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.job_totals import launch_curves
-from itwin_profile.delivery.script_runs import SpanTotals, SpanWriter
-from itwin_profile.recording.events import Start
-from itwin_profile.recording.profile import Usage
-from itwin_profile.recording.spans import RunSpan, RunSpans
+from itwin_profile.delivery.script_runs import SpanExporter, SpanWriter, totals_point
+from itwin_profile.identity.job import Job
+from itwin_profile.identity.runs import RunSpan, is_alone, run_spans
+from itwin_profile.loggers.mlflow.client import Client
+from itwin_profile.timeline import gpus
+from itwin_profile.timeline.calls import Call
+from itwin_profile.timeline.gpus import Span
+from itwin_profile.timeline.usage import Usage, add_up
 
 _MAX_SKEW_S = 1.0  # between the times at which two ranks enter the same run
 
 
-def write_run_totals(writer: Callable[[Start], SpanWriter], calls: list[Call], job_run_id: str) -> None:
-    """Give each of the script's own runs the curves and totals of all ranks, over the time for which it was open."""
-    spans = {id(call): RunSpans(job_run_id, call.stream.events("run")).spans for call in calls}
-    totals: dict[str, SpanTotals] = {}
-    for lead in (call for call in calls if call.rank == 0 and call.stream.start.rank.world_size > 1):
-        if not spans[id(lead)]:
+def deliver_own_spans(
+    call: Call, spans: list[RunSpan], job_run_id: str | None, client: Client, policy: FailurePolicy
+) -> None:
+    """For a rank that trains alone: whatever its sampler has not sent."""
+
+    def usage_of(span: RunSpan) -> Usage:
+        return gpus.usage([Span(call, span.start_s, span.last_s)])
+
+    if spans:
+        writer = SpanWriter(call.stream.start, client, policy)
+        exporter = SpanExporter(RecordingCursor.of_stream(call.stream), writer, usage_of)
+        exporter.export(spans, not spans[0].process.is_live, job_run_id)
+
+
+def deliver_shared_spans(calls: list[Call], job_run_id: str, client: Client, policy: FailurePolicy) -> None:
+    """Give each run of a rank 0 among others, or of a launcher, the curves and totals of all that ran meanwhile."""
+    job = Job.of(call.stream for call in calls)
+    earlier: dict[str, list[tuple[Usage, float]]] = defaultdict(list)
+    for lead in calls:
+        process = job.facts_of(lead.stream)
+        spans = [span for span in run_spans(process) if span.run_id != job_run_id]
+        if process.rank.global_rank > 0 or is_alone(job, process) or not spans:
             continue
-        launch = next(each for each in launches(calls) if any(call is lead for call in each))
-        curves = launch_curves(launch, warmup_s=0.0)
-        for span in spans[id(lead)]:
-            start, end = lead.host.start + span.start_s, lead.host.start + span.end_s(lead.duration_s)
-            usages: dict[str, Usage] = {}
-            for call in launch:
-                own = next((each for each in spans[id(call)] if _is_same(each, call, span, lead)), None)
-                for trace in call.gpus:
-                    exact = own.usage.get(trace.device["number"]) if own and own.usage else None
-                    usages[trace.sensor_uuid] = max(
-                        usages.get(trace.sensor_uuid, Usage()), exact or _usage(trace, start, end)
-                    )
-            totals[span.run_id] = totals.get(span.run_id, SpanTotals()).plus(list(usages.values()), end - start)
-            points = [each._replace(step=0) for each in curves if start < each.timestamp_ms / 1e3 <= end]
-            writer(lead.stream.start).write(span, points, totals[span.run_id].to_point(round(1e3 * end)))
+        together = _calls_beside(lead, calls)
+        curves, writer = launch_curves(together, warmup_s=0.0), SpanWriter(lead.stream.start, client, policy)
+        for span in spans:
+            start, end = lead.start + span.start_s, lead.start + span.last_s
+            usage = gpus.usage(map(partial(_same_span, job, span), together))
+            earlier[span.run_id].append((usage, end - start))
+            usages, lengths_s = zip(*earlier[span.run_id], strict=True)
+            points = [point._replace(step=0) for point in curves if start < point.timestamp_ms / 1e3 <= end]
+            writer.write(span, points, totals_point(add_up(usages), sum(lengths_s), round(1e3 * end)))
 
 
-def _is_same(span: RunSpan, call: Call, leads_span: RunSpan, lead: Call) -> bool:
-    skew_s = call.host.start + span.start_s - lead.host.start - leads_span.start_s
-    return span.run_id == leads_span.run_id and abs(skew_s) < _MAX_SKEW_S
+def _calls_beside(lead: Call, calls: list[Call]) -> list[Call]:
+    """All that ran at the same time. Of groups that trained side by side, only the lead's own."""
+    together = [call for call in calls if call.start < lead.end and lead.start < call.end]
+    if lead.rank is None:
+        return together
+    own_group = range(lead.rank, lead.rank + lead.stream.start.rank.world_size)
+    return [call for call in together if call.rank in own_group]
 
 
-def _usage(trace: Trace, start: float, end: float) -> Usage:
-    """Between two Unix times, from the rows."""
-    shares = np.clip((trace["elapsed_s"] - (start - trace.start)) / trace["duration_s"], 0, 1)
-    shares -= np.clip((trace["elapsed_s"] - (end - trace.start)) / trace["duration_s"], 0, 1)
-    before_J, after_J = (trace.added_after("energy_J", at - trace.start) or 0.0 for at in (start, end))
-    seen_s = shares * trace["duration_s"] * ~np.isnan(trace["utilization_percent"])
-    busy_s = float(np.nansum(seen_s * trace["utilization_percent"])) / 100
-    return Usage(before_J - after_J, float((shares * trace["covered_s"]).sum()), busy_s, float(seen_s.sum()))
+def _same_span(job: Job, span: RunSpan, call: Call) -> Span:
+    """Where a call has opened the same run itself, its own span is exact, since it has cuts."""
+    shift_s = span.process.started_at - call.start
+    for own in run_spans(job.facts_of(call.stream)):
+        if own.run_id == span.run_id and abs(own.start_s - span.start_s - shift_s) < _MAX_SKEW_S:
+            return Span(call, own.start_s, own.last_s)
+    start_s, end_s = (min(max(at_s + shift_s, 0.0), call.duration_s) for at_s in (span.start_s, span.last_s))
+    return Span(call, start_s, end_s)

@@ -1,7 +1,7 @@
 """The steps of a rank's series, which go on from one call to the next."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import add
@@ -84,4 +84,11 @@ def offset_on_disk(files: StreamFiles, start: Start) -> SeriesOffset:
                 offset = offset.combine(series_length(stream), add)
                 if own := events.read_last(stream.files.events, "series"):
                     return offset.combine(from_known_keys(SeriesOffset, own), add)
+    return offset
+
+
+def offset_after(streams: Iterable[Stream], before: SeriesOffset | None = None) -> SeriesOffset:
+    offset = before or SeriesOffset()
+    for stream in streams:
+        offset = offset.combine(series_length(stream), add)
     return offset

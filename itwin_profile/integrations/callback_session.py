@@ -13,7 +13,8 @@ from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.integrations.tracking_config import LoggerSpec, TrackingConfig
 from itwin_profile.loggers.collection import members
 from itwin_profile.loggers.mlflow.target import resolve_target, target_of
-from itwin_profile.monitor import GPUMonitor, running_monitor
+from itwin_profile.monitor import GPUMonitor, running_call
+from itwin_profile.monitor.measured_call import MeasuredCall
 from itwin_profile.monitor.phases import phase
 from itwin_profile.recording.job_id import identify_job
 from itwin_profile.recording.layout import new_id
@@ -22,7 +23,7 @@ from itwin_profile.settings import Settings
 Function = TypeVar("Function", bound=Callable[..., None])
 
 # An outer monitor spans fit and test, and must not feed the same folder twice.
-_specs_of: WeakKeyDictionary[GPUMonitor, set[LoggerSpec]] = WeakKeyDictionary()
+_specs_of: WeakKeyDictionary[MeasuredCall, set[LoggerSpec]] = WeakKeyDictionary()
 
 
 def never_raises(hook: Function) -> Function:
@@ -47,10 +48,6 @@ def with_settings_signature(init: Function) -> Function:
     ]
     init.__signature__ = inspect.Signature([*named, *settings])  # type: ignore[attr-defined]
     return init
-
-
-def has_seen_a_trainer(monitor: GPUMonitor) -> bool:
-    return monitor in _specs_of
 
 
 class CallbackSession:
@@ -78,7 +75,7 @@ class CallbackSession:
     ) -> None:
         """Call it on every rank. `find_trackers` is asked on rank 0 alone."""
         self.stop(failed=True)
-        outer, settings = running_monitor(), Settings.resolve(self._settings)
+        outer, settings = running_call(), Settings.resolve(self._settings)
         if rank.global_rank == 0:
             config = self._choose(find_trackers(), rank, settings, outer)
         elif (config := TrackingConfig.receive(own_tracking_uri) or TrackingConfig()).job is None:
@@ -93,8 +90,8 @@ class CallbackSession:
         self.monitor = GPUMonitor(loggers, rank=rank, strategy=strategy, job=job, resolved_settings=settings)
         self.is_running = True
         self.monitor.start()
-        if outer is None:
-            _specs_of[self.monitor] = fed
+        if (call := running_call()) is not None:
+            _specs_of[call] = fed
 
     def stop(self, failed: bool = False) -> None:
         """After a failure the slow finishing is left for later, so that the error shows first."""
@@ -116,7 +113,7 @@ class CallbackSession:
             entered.__exit__()
 
     def _choose(
-        self, found: TrackingConfig, rank: Rank, settings: Settings, outer: GPUMonitor | None
+        self, found: TrackingConfig, rank: Rank, settings: Settings, outer: MeasuredCall | None
     ) -> TrackingConfig:
         """On rank 0. The callback's own MLflow logger comes before the trainer's, and that before the active run."""
         target = found.mlflow or resolve_target(None, rank)
@@ -129,7 +126,7 @@ class CallbackSession:
         return config
 
     def _identify(
-        self, rank: Rank, settings: Settings, outer: GPUMonitor | None, job_run_id: str | None = None
+        self, rank: Rank, settings: Settings, outer: MeasuredCall | None, job_run_id: str | None = None
     ) -> JobIdentity:
         if outer is not None and outer.job_folder is not None:
             return JobIdentity(outer.job_folder.name)

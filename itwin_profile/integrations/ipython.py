@@ -8,11 +8,11 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.display import Image, display
 
-from itwin_profile.analysis.summary import load_calls
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.errors import ConfigError
 from itwin_profile.monitor.gpu_monitor import GPUMonitor
 from itwin_profile.recording.reader import open_recording
+from itwin_profile.timeline.calls import load_calls
 from itwin_profile.views.notebook import timeline_png
 
 _DEFAULTS = {"warmup_time": 0}  # A cell is short, and has no imports to wait out.
@@ -60,7 +60,7 @@ class ProfileMagics(Magics):  # type: ignore[misc]
             self.shell.user_ns[variable] = summary
         calls = load_calls(open_recording(monitor.job_folder or ""))
         # The job may have earlier cells, if they logged to the same MLflow run.
-        if own := [call for call in calls if call.host.start + call.duration_s > (summary.started_at or 0)]:
+        if own := [call for call in calls if call.end > (summary.started_at or 0)]:
             display(Image(timeline_png(own[-1:]), alt="The cell's GPU utilisation and power over time"))
         monitor.finish()
 

@@ -13,9 +13,8 @@ from itwin_profile.common.processes import is_running, update_environment
 from itwin_profile.common.ranks import Rank
 from itwin_profile.errors import ConfigError
 from itwin_profile.loggers.mlflow.logger import MLFlowLogger
-from itwin_profile.monitor.launched import TreeMonitor
+from itwin_profile.monitor.measured_call import MeasuredCall
 from itwin_profile.recording.job_id import identify_job
-from itwin_profile.sampler.protocol import ProcessTree
 from itwin_profile.settings import Settings
 
 _CHECK_PERIOD_S = 0.1
@@ -32,11 +31,13 @@ def attach_to(pid: int, settings: Settings, name: str | None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    monitor = TreeMonitor(settings, Rank(), identify_job(settings, Rank(), name=name), ProcessTree(pid, guesses=True))
-    with monitor, suppress(KeyboardInterrupt):
-        monitor.attach(MLFlowLogger())
+    call = MeasuredCall(settings, Rank(), identify_job(settings, Rank(), name=name), tree=pid)
+    call.give_target(MLFlowLogger().target.joining_active_run(Rank()))
+    call.start()
+    with suppress(KeyboardInterrupt):
         warn(f"measuring the GPUs of process {pid} and its children, until it ends or you press Ctrl-C")
         warn("idle causes are not available this way; start the job with `itwin-profile run` to get them")
         while is_running(pid, since=attached_at):
             time.sleep(_CHECK_PERIOD_S)
-    monitor.finish()
+    call.stop()
+    call.finish()

@@ -28,7 +28,6 @@ class LaunchConfig:
     # Of the nearest process above that `run` is in:
     launcher_rank: Sequence[int] = (0, 1)  # the rank and world size in its variables
     measured_pid: int | None = None  # unless that is the command's parent
-    open_run: Mapping[str, Any] | None = None  # the MLflow run that it has open
 
     @classmethod
     def from_environment(cls) -> "LaunchConfig":

@@ -36,8 +36,6 @@ def with_measured_function(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The same arguments for `launch`, but for the function that it is to run."""
     call = inspect.signature(launch).bind(*args, **kwargs)
-    if (session := hooks.session()) is not None:
-        session.hand_over()
     if "fn" in call.arguments:
         call.arguments["fn"] = SpawnedFunction(call.arguments["fn"], call.arguments.get("nprocs", 1))
     for name in {"train_loop_per_worker", "train_func"} & call.arguments.keys():

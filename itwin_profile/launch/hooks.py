@@ -44,10 +44,6 @@ def install(plan: LaunchConfig) -> None:
         after_import(name, functools.partial(_follow_launcher, path))
 
 
-def session() -> "ScriptSession | None":
-    return _session
-
-
 def begin(is_root: bool = False, is_training: bool = False, rank: Rank | None = None) -> None:
     """Measure from now until the process exits, unless it is measured already."""
     with suppress_and_warn("this process is not measured"):
@@ -97,7 +93,7 @@ def _may_begin() -> bool:
     data, monitor = sys.modules.get("torch.utils.data"), sys.modules.get("itwin_profile.monitor")
     is_loader_worker = getattr(data, "get_worker_info", lambda: None)() is not None
     is_in_pool = threading.get_native_id() != os.getpid() or is_ray_worker()
-    return not (is_loader_worker or is_in_pool or (monitor and monitor.running_monitor()))
+    return not (is_loader_worker or is_in_pool or (monitor and monitor.running_call()))
 
 
 def _forget_session() -> None:
@@ -148,7 +144,7 @@ def _follow_runs(fluent: ModuleType) -> None:
     @functools.wraps(start_run)
     def start_and_tell(*args: Any, **kwargs: Any) -> Any:
         run, had_session = start_run(*args, **kwargs), _session is not None
-        _note_training()
+        begin()
         with suppress_and_warn("cannot join the script's MLflow run"):
             if _session is not None:
                 opened_session[:] = opened_session if had_session else [run.info.run_id]

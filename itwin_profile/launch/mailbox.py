@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.files import publishing
 from itwin_profile.common.processes import is_running
 
 
@@ -48,13 +49,23 @@ class Mailbox:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
 
-    def post_job_folder(self, job_folder: Path) -> None:
-        self._post("job", str(job_folder))
+    def post_process(self, job_folder: Path, global_rank: int, is_root: bool) -> None:
+        """A process has begun to record there."""
+        self._post(f"process-{os.getpid()}-{global_rank}", [str(job_folder), global_rank, is_root])
 
     @property
     def job_folder(self) -> Path | None:
         """Known once a rank has started."""
-        return next(map(Path, self._read("job")), None)
+        return next((Path(folder) for folder, _, _ in self._read("process-*")), None)
+
+    @property
+    def ranks_below(self) -> dict[Path, set[int]]:
+        """The ranks that the processes below the command gave, by their job's folder."""
+        ranks: dict[Path, set[int]] = {}
+        for folder, global_rank, is_root in self._read("process-*"):
+            if not is_root:
+                ranks.setdefault(Path(folder), set()).add(global_rank)
+        return ranks
 
     def post_result(self, result: NodeResult) -> None:
         self._post("result", asdict(result))
@@ -89,10 +100,10 @@ class Mailbox:
             time.sleep(0.1)
 
     def _post(self, name: str, content: Any) -> None:
-        with suppress(OSError):  # A full disk costs the result, never the training.
-            draft = self.folder / f".{name}.{os.getpid()}"
-            draft.write_text(json.dumps(content))
-            draft.replace(self.folder / f"{name}.json")
+        # A full disk costs the result, never the training. A folder that has gone was its launcher's to remove.
+        if self.folder.is_dir():
+            with suppress(OSError), publishing(self.folder / f"{name}.json") as draft:
+                draft.write_text(json.dumps(content))
 
     def _read(self, pattern: str) -> list[Any]:
         return [json.loads(path.read_text()) for path in self.folder.glob(f"{pattern}.json")]

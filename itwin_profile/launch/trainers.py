@@ -2,7 +2,6 @@
 
 import functools
 import re
-import sys
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -12,7 +11,6 @@ from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.launch.config import LaunchConfig
 
 _LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_TRAINER_MODULES = [*(f"{package}.trainer.trainer" for package in _LIGHTNING_PACKAGES), "transformers.trainer"]
 _SERVER_START_TIMEOUT_S = 120
 
 
@@ -21,10 +19,6 @@ def follow_trainers(plan: LaunchConfig) -> None:
         patch = functools.partial(_patch_lightning, package, plan)
         after_import(f"{package}.trainer.trainer", patch)
     after_import("transformers.trainer", _patch_transformers)
-
-
-def may_build_trainer() -> bool:
-    return any(name in sys.modules for name in _TRAINER_MODULES)
 
 
 def _patch_lightning(package: str, plan: LaunchConfig, module: ModuleType) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.files import publishing
 from itwin_profile.loggers.base import ALL_RANKS, DEFAULT_SAVEDIR, Logger
 from itwin_profile.loggers.entries import Metrics
 
@@ -62,13 +63,10 @@ class CSVLogger(Logger):
 
     def _widen(self, columns: list[str]) -> None:
         """Rewrite the file aside, so that a reader or a crash never sees half of it."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_suffix(".tmp")
-        with draft.open("w", newline="", encoding="utf-8") as file:
+        with publishing(self.path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, columns, extrasaction="ignore")
             writer.writeheader()
             if self.path.exists():
                 with self.path.open(newline="", encoding="utf-8") as earlier:
                     writer.writerows(csv.DictReader(earlier))
-        draft.replace(self.path)
         self._columns = columns

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+SIMULATED_TAG = "itwin_profile.simulated"
+
 
 class Metrics(NamedTuple):
     """Values that share a step and an instant."""

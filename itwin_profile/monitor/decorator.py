@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast, overload
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.ranks import Rank, discover_rank
 from itwin_profile.errors import ConfigError
-from itwin_profile.monitor import GPUMonitor, running_monitor
+from itwin_profile.monitor import GPUMonitor, running_call
 from itwin_profile.settings import Settings, parse_bool
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -66,7 +66,7 @@ def _monitor_for(trainer: Any, settings: dict[str, Any]) -> GPUMonitor:
         options["run_id"] = getattr(trainer, "mlflow_worker_run_id", None)
         options["parent_run_id"] = getattr(trainer, "mlflow_train_run_id", None)
     monitor = GPUMonitor(getattr(trainer, "logger", None), **options)
-    if hasattr(trainer, "gpu_monitor") and running_monitor() is None:
+    if hasattr(trainer, "gpu_monitor") and running_call() is None:
         trainer.gpu_monitor = monitor
     return monitor
 

@@ -15,6 +15,7 @@ from itwin_profile.common.paths import own_command
 from itwin_profile.common.processes import ConnectedProcess, collect_rarely, exit_now, follow_parent
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import Event, RLock, Thread
+from itwin_profile.delivery.pending import PendingJob, Plan, plan
 from itwin_profile.delivery.worker import INCOMPLETE, sync_notice
 from itwin_profile.loggers.mlflow.client import configure_own_process
 from itwin_profile.recording.layout import StreamFiles, rank_folder
@@ -27,17 +28,6 @@ _LACKS_ARTIFACTS = "MLflow has the totals, but not every artifact"
 _IDLE_DELAY_S = 30.0  # In a notebook, interpreter exit is hours away.
 
 
-class PendingJob(NamedTuple):
-    """A rank's part of a job that has not been finalized."""
-
-    folder: Path
-    rank: int
-    tracking_uri: str | None  # None for a job that is only recorded
-    timeout_s: float
-    unended: dict[str, str]  # the outcome of each call whose end is not in the recording
-    prints_result: bool = False
-
-
 class _Result(NamedTuple):
     """The closing lines. Commands and addresses are never wrapped."""
 
@@ -46,7 +36,7 @@ class _Result(NamedTuple):
 
 
 _lock = RLock()
-_pending: dict[tuple[Path, int], PendingJob] = {}
+_pending: dict[Path, PendingJob] = {}
 _postponed = Event()
 _hooked_pid = 0
 
@@ -54,12 +44,7 @@ _hooked_pid = 0
 def finalize_later(job: PendingJob) -> None:
     """Queue a job, for `finalize`, for a quiet moment, or for interpreter exit."""
     global _postponed, _hooked_pid
-    earlier = _pending.get((job.folder, job.rank), job)
-    _pending[job.folder, job.rank] = job._replace(
-        tracking_uri=job.tracking_uri or earlier.tracking_uri,
-        unended={**earlier.unended, **job.unended},
-        prints_result=job.prints_result or earlier.prints_result,
-    )
+    _pending[job.folder] = job.merged_with(_pending.get(job.folder, job))
     if _hooked_pid != os.getpid():
         # Unlike atexit, this also runs in multiprocessing's children, and before it ends their daemons.
         _hooked_pid = os.getpid()
@@ -83,7 +68,7 @@ def postpone() -> None:
 def finalize(job_folder: Path | None = None) -> None:
     """Finalize one job, or all that are queued, within one time limit."""
     with _lock:
-        jobs = [_pending.pop(key) for key in list(_pending) if job_folder in (None, key[0])]
+        jobs = [_pending.pop(folder) for folder in list(_pending) if job_folder in (None, folder)]
         unfinished = {job.folder: INCOMPLETE for job in jobs if job.tracking_uri}
         with suppress(OSError, EOFError, RuntimeError):  # It has ended, or cannot start.
             if jobs:
@@ -117,46 +102,57 @@ def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     follow_parent(parent_pid)
     collect_rarely()
-    from itwin_profile.delivery.finalize import JobFinalizer
-
-    send, finalizers = Connection(descriptor).send, {}
+    send = Connection(descriptor).send
+    plans, finalizers = {}, {}
     for job in jobs:  # Every job's totals come before any job's report.
-        if job.tracking_uri is None:
-            continue
-        configure_own_process(job.tracking_uri)
         try:
-            for call_id, outcome in job.unended.items():
-                record_end(StreamFiles(rank_folder(job.folder, job.rank), call_id), outcome)
-            (finalizer := JobFinalizer(job.folder, job.rank, job.tracking_uri, send)).deliver_totals()
+            for (rank, call_id), outcome in job.unended.items():
+                record_end(StreamFiles(rank_folder(job.folder, rank), call_id), outcome)
+            plans[job.folder] = plan(job)
+            if finalizer := _deliver_totals(job, plans[job.folder], send):
+                finalizers[job.folder] = finalizer
         except Exception as error:
             log_error("cannot finalize the job", error)
-            send((job.folder, f"{INCOMPLETE} ({describe(error)})"))
-        else:
-            finalizers[job.folder, job.rank] = (finalizer, job.tracking_uri)
-            send((job.folder, _LACKS_ARTIFACTS))
-    printing = [job for job in jobs if job.prints_result]
-    delivered = finalizers.get((printing[-1].folder, printing[-1].rank), (None,))[0] if printing else None
+            if job.tracking_uri:
+                send((job.folder, f"{INCOMPLETE} ({describe(error)})"))
+
+    printing = [job.folder for job in jobs if job.prints_result and job.folder in plans]
+    printing = [folder for folder in printing if plans[folder].has_last_word]
+    delivered = finalizers.get(printing[-1]) if printing else None
     # An artifact store may hang, so the result waits for it only where that has the other ranks' recordings.
     if is_early := delivered is None or (delivered.summary is not None and not delivered.missing_ranks):
         _send_result(send, printing, delivered)
-    for (folder, _), (finalizer, tracking_uri) in finalizers.items():
-        configure_own_process(tracking_uri)
+    for folder, finalizer in finalizers.items():
+        configure_own_process(finalizer.tracking_uri)
         send((folder, None if finalizer.deliver_artifacts() else _LACKS_ARTIFACTS))
     if not is_early:
         _send_result(send, printing, delivered)
     exit_now()
 
 
-def _send_result(send: Callable[[_Result], None], jobs: list[PendingJob], delivered: "JobFinalizer | None") -> None:
+def _deliver_totals(job: PendingJob, planned: Plan, send: Callable[[object], None]) -> "JobFinalizer | None":
+    from itwin_profile.delivery.finalize import JobFinalizer
+
+    if planned.tracking_uri is None:
+        send((job.folder, planned.reason_to_only_record if planned.has_last_word else None))
+        return None
+    configure_own_process(planned.tracking_uri)
+    finalizer = JobFinalizer(job.folder, job.ranks, planned.tracking_uri, send, writes_totals=planned.has_last_word)
+    finalizer.deliver_totals()
+    send((job.folder, _LACKS_ARTIFACTS))
+    return finalizer
+
+
+def _send_result(send: Callable[[_Result], None], folders: list[Path], delivered: "JobFinalizer | None") -> None:
     """Of the last job alone, since a sweep may have hundreds."""
     from itwin_profile.delivery.closing import next_steps, result_lines
 
-    for job in jobs[-1:]:
+    for folder in folders[-1:]:
         with suppress_and_log("cannot summarize the job"):
-            steps = next_steps(job.folder, delivered, job.tracking_uri)
-            if jobs[1:]:
-                steps.append(f"That was the last of {len(jobs)} jobs: {own_command('list', job.folder.parent)}")
-            send(_Result(result_lines(job.folder, delivered), steps))
+            steps = next_steps(folder, delivered)
+            if folders[1:]:
+                steps.append(f"That was the last of {len(folders)} jobs: {own_command('list', folder.parent)}")
+            send(_Result(result_lines(folder, delivered), steps))
 
 
 def _forget_after_fork() -> None:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
-from itwin_profile.recording.profile import (
+from itwin_profile.recording.lines import (
     BACKWARD,
     CHECKPOINTING,
     COMPILATION,

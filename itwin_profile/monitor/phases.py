@@ -89,22 +89,24 @@ class PhaseTracker:
         if self.timer is not None:
             self.timer.add_step(self.counter.last)
 
-    def totals(self) -> Progress:
+    def totals(self, now: float) -> Progress:
+        """The totals and the open spans."""
         with self.lock:
-            tallies = {node.path: (node.count, node.seconds) for node in self._nodes}
             counter = self.counter
-            samples, tokens = (count * counter.knows_samples for count in (counter.samples, counter.tokens))
-            return Progress(counter.steps, samples, tokens, counter.last_step_at, tallies)
+            progress = Progress(counter.steps, last_step_at=counter.last_step_at, first_steps=counter.first[:])
+            if counter.knows_samples:
+                progress.samples, progress.tokens = counter.samples, counter.tokens
+            progress.tallies = {node.path: (node.count, node.seconds) for node in self._nodes}
+            progress.running = [self.span(node, now) for node in self._nodes if node.open and node.entered[0] <= now]
+        return progress
 
     def collect(self, now: float) -> Progress:
-        """The totals, the open spans, and the spans that have ended since the last call."""
+        """The same, with what the steps were like, and the spans that have ended since the last call."""
         with self.lock:
-            progress = self.totals()
+            progress, counter = self.totals(now), self.counter
             progress.ended, self.ended = self.ended, []
-            counter = self.counter
             progress.batches, progress.is_automatic = counter.batches, counter.is_automatic
             progress.record = StepRecord(
-                first=counter.first[:],
                 step_bins=dict(counter.bins),
                 precision=counter.precision,
                 loader=counter.loader,
@@ -116,7 +118,6 @@ class PhaseTracker:
                 progress.record.gpu_times = self.timer.times({node.path: node.spans for node in self._nodes})
                 if progress.steady_end is not None:
                     progress.steady_end = self.timer.steps.steady_end(counter.first[-1], counter.last, now)
-            progress.running = [self.span(node, now) for node in self._nodes if node.open and node.entered[0] <= now]
         return progress
 
 

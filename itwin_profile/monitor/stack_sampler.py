@@ -8,13 +8,7 @@ from contextlib import nullcontext
 from itwin_profile.monitor.garbage_collection import CollectionTimer
 from itwin_profile.monitor.switching import on_time
 from itwin_profile.monitor.training_stack import TrainingStack
-from itwin_profile.recording.profile import (
-    COMPILATION,
-    DENSE_SAMPLE_PERIOD_S,
-    GARBAGE_COLLECTION,
-    START_UP,
-    CodeLocation,
-)
+from itwin_profile.recording.lines import COMPILATION, DENSE_SAMPLE_PERIOD_S, GARBAGE_COLLECTION, START_UP, CodeLocation
 from itwin_profile.sampler.protocol import StackSample
 
 _MIN_PERIOD_S, _MAX_PERIOD_S = 0.065, 0.5  # Each sample takes the interpreter from training for about 0.25 ms.

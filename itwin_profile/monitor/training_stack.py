@@ -7,7 +7,7 @@ from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.threads import Thread, stack_of, threads_in_python
 from itwin_profile.monitor.locations import Frame, classify
 from itwin_profile.monitor.torch_devices import started_cuda
-from itwin_profile.recording.profile import CodeLocation
+from itwin_profile.recording.lines import CodeLocation
 
 _MAX_CACHED_STACKS = 5000
 _MAX_DEPTH = 200  # A deeper stack is named by its inner frames.

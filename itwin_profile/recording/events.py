@@ -19,6 +19,12 @@ from itwin_profile.settings import SETTING_NAMES, Settings
 Event = dict[str, Any]
 OUTSIDE = "measured from outside"  # in place of the strategy of processes that we are not in
 UNKNOWN_RANKS = "unknown_ranks"  # the kind of incident which says that the job may have more ranks
+TRAINING_THREAD = 0  # as the `thread` of a `run` event
+
+# What a stream measures:
+CALL = "call"  # code that the user has put a monitor around
+COMMAND = "command"  # all that `run` was given: a script from inside, or any command from outside
+SCRIPT = "script"  # a Python process below a command, which may be a rank, a launcher or a helper
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,11 @@ class Start:
     settings: Settings = field(default_factory=Settings)
     # Recorded, since a stream's points must stay the ones that its own release has delivered.
     min_after_warmup_s: float = MIN_AFTER_WARMUP_S
+    subject: str = CALL
+    format: int = FORMAT_VERSION
 
     def to_event(self) -> Event:
-        return {"event": "start", "format": FORMAT_VERSION, **asdict(self)}
+        return {"event": "start", **asdict(self)}
 
     @classmethod
     def from_event(cls, event: Event) -> "Start":
@@ -52,6 +60,8 @@ class Start:
             event["strategy"],
             Settings(**Settings.parse({**settings, "job_id": None})),
             event.get("min_after_warmup_s", EPSILON_S),
+            event.get("subject", CALL),
+            event.get("format", 1),
         )
 
 

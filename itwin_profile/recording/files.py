@@ -4,16 +4,20 @@ import os
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from itwin_profile.common.threads import Lock, Thread, Wakeup
 from itwin_profile.errors import RecordingError
+from itwin_profile.recording.layout import part_path, parts_of
 
 # About two days of samples. Past it, new data is dropped until the disk takes writes again.
 MAX_UNWRITTEN_BYTES = 32 << 20
 _STALLED_AFTER_S = 2.0
 _RETRY_S = 1.0
+_RECENT_BYTES = 1 << 16
+_NEVER_BYTES = 1 << 62
 
 
 class ByteSource(Protocol):
@@ -23,16 +27,27 @@ class ByteSource(Protocol):
 
 
 class FileSource:
-    """A file that another process writes, or wrote."""
+    """A file that another process writes, or wrote. The parts of one that has rolled over read as one."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    @property
+    def size(self) -> int:
+        with suppress(OSError):
+            return sum(part.stat().st_size for part in parts_of(self.path))
+        return 0
+
     def read(self, offset: int, size: int) -> bytes:
+        data = b""
         try:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                return file.read(size)
+            for part in parts_of(self.path):
+                with part.open("rb") as file:
+                    part_bytes = file.seek(0, os.SEEK_END)
+                    file.seek(min(offset, part_bytes))
+                    data += file.read(min(size - len(data), max(part_bytes - offset, 0)))
+                offset = max(offset - part_bytes, 0)
+            return data
         except (FileNotFoundError, NotADirectoryError):
             return b""
         except OSError as error:
@@ -42,8 +57,9 @@ class FileSource:
 class AppendBuffer:
     """An append-only file with one writer. Bytes wait in memory until `flush`, on another thread, writes them."""
 
-    def __init__(self, path: Path, written_bytes: int = 0) -> None:
+    def __init__(self, path: Path, written_bytes: int = 0, part_bytes: int = _NEVER_BYTES) -> None:
         self.path = path
+        self._part_bytes = part_bytes
         self._written_bytes = written_bytes
         self._unwritten = bytearray()
         self._unwritten_since = 0.0
@@ -70,43 +86,49 @@ class AppendBuffer:
                 self._unwritten += data
 
     def flush(self) -> None:
-        with self._lock:
-            data = bytes(self._unwritten)
-        if not data:
-            return
-        try:
-            if self._kept_open is None or not self.path.exists():
-                self._create()
-            # Closing after each write is what makes NFS show it to other machines.
-            descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
+        while self._unwritten:
+            part, offset = divmod(self._written_bytes, self._part_bytes)
+            with self._lock:
+                data = bytes(self._unwritten[: self._part_bytes - offset])
             try:
-                done = 0
-                while done < len(data):
-                    done += os.pwrite(descriptor, data[done:], self._written_bytes + done)
-            finally:
-                os.close(descriptor)
-        except OSError:
-            self._has_failed = True
-            raise
-        with self._lock:
-            del self._unwritten[: len(data)]
-            self._recent += data
-            del self._recent[: -(1 << 16)]
-            self._written_bytes += len(data)
-            self._unwritten_since, self._has_failed = time.monotonic(), False
+                self._write(part_path(self.path, part), offset, data)
+            except OSError:
+                self._has_failed = True
+                raise
+            with self._lock:
+                del self._unwritten[: len(data)]
+                self._recent += data
+                del self._recent[:-_RECENT_BYTES]
+                self._written_bytes += len(data)
+                self._unwritten_since, self._has_failed = time.monotonic(), False
 
     def close(self) -> None:
         if self._kept_open is not None:
             self._kept_open.close()
+            self._kept_open = None
 
-    def _create(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("ab") as file:
+    def _write(self, path: Path, offset: int, data: bytes) -> None:
+        if offset == 0:  # A new part begins.
+            self.close()
+        if self._kept_open is None or not path.exists():
+            self._create(path)
+        # Closing after each write is what makes NFS show it to other machines.
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            done = 0
+            while done < len(data):
+                done += os.pwrite(descriptor, data[done:], offset + done)
+        finally:
+            os.close(descriptor)
+
+    def _create(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
             if self._kept_open is not None:
                 self._kept_open.seek(0)
                 shutil.copyfileobj(self._kept_open, file)
         self.close()
-        self._kept_open = self.path.open("rb")
+        self._kept_open = path.open("rb")
 
     def read(self, offset: int, size: int) -> bytes:
         """Bytes reach the disk before a reader gets them, unless the disk fails or stalls."""

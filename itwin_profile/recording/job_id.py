@@ -4,9 +4,9 @@ import os
 import re
 import sys
 import time
-import zlib
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from importlib import import_module
@@ -14,17 +14,19 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import cast
 
+from itwin_profile.common.files import publishing
+from itwin_profile.common.launch import Launch
 from itwin_profile.common.log import suppress_and_log
-from itwin_profile.common.machine import hold_on_machine
+from itwin_profile.common.machine import digest, hold_on_machine
 from itwin_profile.common.processes import ConnectedProcess
 from itwin_profile.common.ranks import JobIdentity, Rank, is_spawned, launcher_rank, process_group
-from itwin_profile.recording.claims import Launch, publish_once, this_thread
 from itwin_profile.recording.layout import new_id, rank_folder
 from itwin_profile.settings import Settings
 
 _STORE_TIMEOUT = timedelta(seconds=2)
 _TORCH_IMPORT_TIMEOUT_S = 60
-_ID_KEY, _CLAIM_KEY = "itwin_profile/job_id", "itwin_profile/claimed_job_id"
+_ID_KEY = "itwin_profile/job_id"
+_LAUNCHED_ID_KEY = "itwin_profile/launched_job_id"
 _MAX_NAME_IN_ID = 48
 _calls_in_this_process: Counter[str] = Counter()
 
@@ -39,8 +41,7 @@ def identify_job(
     """The setting, else the job of the `run` above, else the job run's id, else an id derived from the launcher."""
     launch = Launch.from_environment(env)
     if launch is not None and settings.job_id in (None, launch.job.job_id):
-        is_measured = this_thread() in launch.measured[-1:]
-        return (launch.nearest_job if is_measured else None) or claim_job(launch, rank, env)
+        return job_of_launch(launch, rank, env)
     if given := settings.job_id or job_run_id:
         return JobIdentity(_as_id(given), name=name)
     prefix = f"{_as_id(name).lstrip('.-')[:_MAX_NAME_IN_ID]}-".lstrip("-") if name else ""
@@ -52,37 +53,25 @@ def identify_job(
     return JobIdentity(job_id, _process_start_time() if is_first else None, env.get("SLURM_CLUSTER_NAME"), name)
 
 
-def claim_job(
-    launch: Launch,
-    rank: Rank,
-    env: Mapping[str, str] = os.environ,
-    holder: str | None = None,
-    claimed: JobIdentity | None = None,
-) -> JobIdentity:
+def job_of_launch(launch: Launch, rank: Rank, env: Mapping[str, str] = os.environ) -> JobIdentity:
     """For a process below `run`. Each node may have a `run` of its own, and then the first to ask names the job."""
-    holder = holder or this_thread()
-    job = claimed or launch.claim(group_of(rank, env) if rank.world_size > 1 else holder, holder, rank.world_size > 1)
     if rank.world_size > 1 and (_spans_steps(env) if "SLURM_JOB_ID" in env else rank.multi_node or process_group()):
         with suppress_and_log("cannot ask the rendezvous store for the job's id"):
-            if (agreed := _propose(_CLAIM_KEY, job.job_id, env) or job.job_id) != job.job_id:
-                launch.note_other_job(agreed)
-                return replace(job, job_id=agreed)
-    return job
+            return replace(launch.job, job_id=_propose(_LAUNCHED_ID_KEY, launch.job.job_id, env) or launch.job.job_id)
+    return launch.job
 
 
-def group_of(rank: Rank, env: Mapping[str, str] = os.environ) -> str:
+def _group_of(rank: Rank, env: Mapping[str, str]) -> str:
     """The same for ranks that train together, and another for any that run beside them."""
-    if rank.world_size == 1:
-        return this_thread()
     if "TORCHELASTIC_ERROR_FILE" in env and not rank.multi_node and not is_spawned():
         # <folder made for this launch>/attempt_<n>/<local rank>/error.json
-        return _digest([env["TORCHELASTIC_ERROR_FILE"].rsplit("/attempt_", 1)[0], env.get("TORCHELASTIC_RUN_ID", "")])
+        return digest(env["TORCHELASTIC_ERROR_FILE"].rsplit("/attempt_", 1)[0], env.get("TORCHELASTIC_RUN_ID", ""))
     if is_spawned() and not rank.multi_node:
         return f"children of {sys.modules['multiprocessing'].parent_process().pid}"
     if "GROUP_WORLD_SIZE" in env:
         return _rendezvous(env)
     if _is_under_mpirun(env):
-        return _digest([env.get(name, "") for name in ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME")])
+        return digest(*(env.get(name, "") for name in ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME")))
     is_one_step = "SLURM_STEP_ID" in env and int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1) > 1
     return f"step {env['SLURM_STEP_ID']}" if is_one_step else f"port {env.get('MASTER_PORT')}"
 
@@ -110,22 +99,22 @@ def _spans_steps(env: Mapping[str, str]) -> bool:
 
 def _rendezvous(env: Mapping[str, str]) -> str:
     run_id = env.get("TORCHELASTIC_RUN_ID", "none")
-    return _digest([env.get("MASTER_PORT", "") if run_id == "none" else run_id])[:8]
+    return digest(env.get("MASTER_PORT", "") if run_id == "none" else run_id)[:8]
 
 
 def _other_launch(rank: Rank, env: Mapping[str, str]) -> str | None:
     if rank.world_size == 1:
         return None
     if "TORCHELASTIC_ERROR_FILE" in env and not rank.multi_node:
-        return f"torchrun-{group_of(rank, env).replace(' ', '-')}"
+        return f"torchrun-{_group_of(rank, env).replace(' ', '-')}"
     with suppress_and_log("cannot ask the rendezvous store for a job id; deriving one from its address"):
         if shared := _propose(_ID_KEY, new_id(), env):
             return shared
     if is_spawned() and launcher_rank(env).world_size == 1:
-        return f"launch-{_digest([group_of(rank, env)])}"
+        return f"launch-{digest(_group_of(rank, env))}"
     names = ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]
     names += ["HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT", "RAY_JOB_ID", "PALS_APID"]
-    return f"launch-{_digest([str(rank.world_size), *(env.get(name, '') for name in names)])}"
+    return f"launch-{digest(str(rank.world_size), *(env.get(name, '') for name in names))}"
 
 
 def _propose(key: str, job_id: str, env: Mapping[str, str]) -> str | None:
@@ -166,10 +155,14 @@ def _number(base: str, savedir: Path, rank: Rank, attempt: str, env: Mapping[str
     while True:
         _calls_in_this_process[base] += 1
         number = _calls_in_this_process[base]
-        job_id, group = base if number == 1 else f"{base}-{number}", group_of(rank, env)
+        job_id = base if number == 1 else f"{base}-{number}"
         if is_in_slurm and rank.world_size == 1 and not hold_on_machine(f"{job_id} {attempt} {task}"):
             continue
-        if is_in_slurm and rank.world_size > 1 and publish_once(savedir / job_id / f".group-{attempt}", group) != group:
+        if (
+            is_in_slurm
+            and rank.world_size > 1
+            and not _is_first_group(savedir / job_id / f".group-{attempt}", rank, env)
+        ):
             continue
         folder = rank_folder(savedir / job_id, rank.global_rank)
         claim, worker = folder / f"attempt-{attempt}", _torchrun_worker(env)
@@ -185,11 +178,20 @@ def _number(base: str, savedir: Path, rank: Rank, attempt: str, env: Mapping[str
         return job_id, False  # Also on a read-only disk, which the recording reports.
 
 
+def _is_first_group(note: Path, rank: Rank, env: Mapping[str, str]) -> bool:
+    group = _group_of(rank, env)
+    with suppress(OSError):  # The recording reports a disk that refuses.
+        with publishing(note, replaces=False) as draft:
+            draft.write_text(group)
+        return note.read_text() == group
+    return True
+
+
 def _torchrun_worker(env: Mapping[str, str]) -> str:
     """This node's agent, and the session in which it started this worker. Empty outside torchrun."""
     if "TORCHELASTIC_ERROR_FILE" not in env:
         return ""
-    return f"{_digest([env['TORCHELASTIC_ERROR_FILE']])} {os.getsid(0)}"
+    return f"{digest(env['TORCHELASTIC_ERROR_FILE'])} {os.getsid(0)}"
 
 
 def _take_over(claim: Path, worker: str) -> bool:
@@ -204,11 +206,6 @@ def _take_over(claim: Path, worker: str) -> bool:
 
 def _as_id(text: str) -> str:
     return re.sub(r"[^\w.-]", "_", text)
-
-
-def _digest(parts: list[str]) -> str:
-    data = "\0".join(parts).encode(errors="replace")
-    return f"{zlib.crc32(data):08x}{zlib.adler32(data) & 0xFFFF:04x}"
 
 
 def _process_start_time() -> float:

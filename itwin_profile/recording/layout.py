@@ -5,9 +5,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EVENTS_SUFFIX = ".events.jsonl"
-# The limits of a recording, far above any real job's. A month of eight GPUs in one process is 2 GB.
+PART_BYTES = 10**9  # A binary file rolls over at this size, which any file system and artifact store takes.
+# The limits of a recording, far above any real job's.
 MAX_FILE_BYTES = 5 * 10**9
 MAX_LINE_BYTES = 16 * 10**6
 MAX_RANKS = 262_144
@@ -40,12 +41,33 @@ class StreamFiles:
         return self.folder / f"{self.stream_id}.samples.bin"
 
     @property
+    def tallies(self) -> Path:
+        return self.folder / f"{self.stream_id}.tallies.bin"
+
+    @property
     def profile(self) -> Path:
         return self.folder / f"{self.stream_id}.profile.jsonl"
 
     @property
     def artifacts(self) -> Path:
         return self.folder / f"{self.stream_id}.artifacts"
+
+    def existing(self) -> list[Path]:
+        """Every file but the artifacts. The events come last, since a reader finds a stream by them."""
+        paths = [*parts_of(self.samples), *parts_of(self.tallies), self.profile, self.events]
+        return [path for path in paths if path.exists()]
+
+
+def part_path(path: Path, number: int) -> Path:
+    """A file that has rolled over goes on in `<name>.1`, `<name>.2` and so on."""
+    return path.with_name(f"{path.name}.{number}") if number else path
+
+
+def parts_of(path: Path) -> list[Path]:
+    parts = [path]
+    while (part := part_path(path, len(parts))).exists():
+        parts.append(part)
+    return parts
 
 
 def find_streams(job_folder: Path, global_rank: int | None = None) -> list[StreamFiles]:

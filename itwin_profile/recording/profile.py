@@ -1,4 +1,4 @@
-"""What a stream's profile holds: the totals for each GPU, each phase and each line of code."""
+"""What a stream's profile holds of each GPU: its sensors' traits and its power levels."""
 
 import math
 from collections.abc import Mapping
@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar, cast
 
 Record = TypeVar("Record")
-MIN_COVERAGE = 0.9  # of a phase's time; below it, the phase is given no energy
-
+USUAL_POWER_PERIOD_S = 0.1  # between the updates of most NVIDIA cards, until a sensor has shown its own
+POWER_LAG_S = 0.6  # of a sensor that gives the mean of the last second: half of that, and an update
 MIN_BUSY_SHARE = 0.8  # A window that is less busy is not searched for waiting: small kernels draw little too.
 _BIN_WIDTH = 0.02
 # An H100 that waits in a collective draws 152 W, where it idles at 122 W and works at 550 W, under a limit of 700 W.
@@ -18,74 +18,9 @@ _MIN_WORKING_OVER_WAITING = 1.6
 _WORKING_QUANTILE = 0.95
 
 
-DATA_LOADING = "data loading"
-CHECKPOINTING = "checkpointing"
-WAITING_FOR_RANKS = "waiting for other ranks"
-BACKWARD = "backward pass"
-GRADIENT_HOOK = "a gradient hook"
-TOP_LEVEL = "top-level code"
-START_UP = "start-up"
-COMPILATION = "compilation"
-GARBAGE_COLLECTION = "garbage collection"
-DENSE_SAMPLE_PERIOD_S = 0.02
-MAX_DENSE_SAMPLE_GAP_S = 0.09
-
-
-class CodeLocation(NamedTuple):
-    """What the training thread was doing, and on which of the user's lines."""
-
-    activity: str  # host, compute, gpu_wait or collective
-    cause: str
-    location: str
-    inside: str = ""  # the user's innermost line, where a library called back into their code
-
-    @property
-    def has_known_cause(self) -> bool:
-        """Whether `cause` names a kind of work, and not one of the user's functions."""
-        return self.cause in (START_UP, "logging", CHECKPOINTING, COMPILATION) or (
-            " " in self.cause and self.cause != TOP_LEVEL
-        )
-
-
 def from_known_keys(kind: type[Record], values: Mapping[str, Any]) -> Record:
     """Build a dataclass from JSON, ignoring the keys that a later release has added."""
     return kind(**{each.name: values[each.name] for each in fields(cast(Any, kind)) if each.name in values})
-
-
-class Usage(NamedTuple):
-    """One GPU's energy and busy time, each with the seconds that it covers."""
-
-    energy_J: float = 0.0
-    energy_covered_s: float = 0.0
-    busy_s: float = 0.0
-    busy_covered_s: float = 0.0
-
-    def plus(self, other: "Usage", sign: int = 1) -> "Usage":
-        return Usage(*(own + sign * theirs for own, theirs in zip(self, other, strict=True)))
-
-
-@dataclass
-class LocationTotals:
-    """The training thread's time at one place in the code."""
-
-    seconds: float = 0.0
-    idle_s: float = 0.0  # in sensor windows that were idle throughout
-    mixed_s: float = 0.0  # in windows that were partly idle,
-    mixed_idle_s: float = 0.0  # and the same weighted by how idle they were
-    # Only in recordings without excerpts: instantaneous readings taken while the thread was here, in such windows.
-    power_readings: int = 0
-    power_sum_W: float = 0.0
-
-
-Sites = dict[CodeLocation, LocationTotals]
-
-
-def sites_to_json(sites: Sites) -> list[dict[str, Any]]:
-    return [{"site": site, "totals": asdict(totals)} for site, totals in sites.items()]
-
-
-def sites_from_json(entries: list[dict[str, Any]]) -> Sites:
-    return {CodeLocation(*each["site"]): from_known_keys(LocationTotals, each["totals"]) for each in entries}
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 What is damaged is passed over, and noted in `Stream.damaged_files`. What cannot be read at all is a `RecordingError`.
 """
 
+import math
 import socket
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,21 +15,29 @@ from typing import TYPE_CHECKING, Any
 from itwin_profile.common.log import Warn, warn_once
 from itwin_profile.common.processes import is_running
 from itwin_profile.errors import RecordingError
-from itwin_profile.recording import events
+from itwin_profile.recording import events, format_1, tallies
 from itwin_profile.recording.events import Event, Start
 from itwin_profile.recording.files import FileSource
-from itwin_profile.recording.layout import EVENTS_SUFFIX, MAX_FILE_BYTES, StreamFiles, find_streams, stream_ids
-from itwin_profile.recording.samples import ROW_FORMAT, Flag, Row, RowFormat, is_sound
+from itwin_profile.recording.layout import (
+    EVENTS_SUFFIX,
+    MAX_CALL_S,
+    MAX_FILE_BYTES,
+    StreamFiles,
+    find_streams,
+    stream_ids,
+)
+from itwin_profile.recording.samples import ROW_FORMAT, ROW_MARK, Flag, Row, RowFormat, is_sound, read_last_interval
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 DEAD_AFTER_SILENCE_S = 60.0
-_BULKY = (b'{"event":"log",', b'{"event":"excerpt",', b'{"event":"mark",')
+_BULKY = (b'{"event":"log",', b'{"event":"excerpt",', b'{"event":"mark",')  # The last is of format 1.
 _CHUNK_ROWS = 1 << 13
+_MAX_AMOUNT = 1e36  # A tally holds FLOPs too.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stream:
     """One rank's part of one measured call, or a trainer's own log. Files are read once, on first use."""
 
@@ -36,7 +45,7 @@ class Stream:
     start: Start
     known_events: list[Event] | None = None  # in place of the files', for a caller that has them already
     known_profile: Event | None = None
-    damaged_files: set[Path] = field(default_factory=set, compare=False)  # of those that have been read
+    damaged_files: set[Path] = field(default_factory=set)  # of those that have been read
 
     @property
     def global_rank(self) -> int:
@@ -56,16 +65,17 @@ class Stream:
                 found += self._checked(line)
         return found, offset
 
-    def read_bulky(self, kind: str) -> list[Event]:
-        """The excerpts or the marks. They are read each time, so that a job of many ranks does not hold them all."""
-        lines = (
-            line for line in events.read_lines(self.files.events) if line.startswith(f'{{"event":"{kind}",'.encode())
-        )
+    def read_excerpts(self) -> list[Event]:
+        """They are read each time, so that a job of many ranks does not hold them all."""
+        lines = (line for line in events.read_lines(self.files.events) if line.startswith(b'{"event":"excerpt",'))
         return [event for line in lines for event in self._checked(line)]
 
     @cached_property
     def _events(self) -> list[Event]:
         return self.read_events()[0] if self.known_events is None else self.known_events
+
+    def with_more(self, more_events: list[Event], profile: Event) -> "Stream":
+        return replace(self, known_events=[*self._events, *more_events], known_profile=profile)
 
     def events(self, *kinds: str) -> Iterator[Event]:
         return (event for event in self._events if event["event"] in kinds)
@@ -84,7 +94,12 @@ class Stream:
         """In Unix time. For a writer that was killed, when it last wrote."""
         if end := self.last("end"):
             return float(self.start.unix_time + end["elapsed_s"])
-        return max(path.stat().st_mtime for path in (self.files.events, self.files.samples) if path.exists())
+        return max(path.stat().st_mtime for path in self.files.existing())
+
+    @cached_property
+    def last_row_s(self) -> float:
+        """How far the samples reach."""
+        return max((row.elapsed_s for row in read_last_interval(self.files.samples)[0]), default=0.0)
 
     @property
     def is_live(self) -> bool:
@@ -101,7 +116,7 @@ class Stream:
 
     @cached_property
     def profile(self) -> Event:
-        """The newest totals per phase and per line of code."""
+        """The newest of what the sampler had learnt: of the sensors, the power levels and the steps' lengths."""
         if self.known_profile is not None:
             return self.known_profile
         if self.outcome and self.files.profile.exists() and not events.ends_soundly(self.files.profile):
@@ -112,40 +127,62 @@ class Stream:
         """About `count` of them, oldest first."""
         return [each for each in events.read_spread(self.files.profile, count) if each["event"] == "profile"]
 
-    def rows(self, first_row: int = 0) -> "NDArray[Any]":
-        """The sound sample rows as a structured array with the columns of `samples.Row`."""
+    def rows(self, first_row: int = 0, max_rows: float = math.inf) -> "NDArray[Any]":
+        """The sound rows of whole intervals, as a structured array with the columns of `samples.Row`."""
+        import numpy as np
+
+        rows = self._stored_rows(first_row, max_rows)
+        is_in_order = rows["elapsed_s"] <= np.minimum.accumulate(rows["elapsed_s"][::-1])[::-1]
+        rows = self._keep(rows, is_in_order, self.files.samples)
+        if rows.dtype != (wanted := _dtype(ROW_FORMAT)):
+            stored, rows = rows, np.full(len(rows), np.array(tuple(Row(0.0)), wanted))
+            for name in ROW_FORMAT.columns.keys() & set(stored.dtype.names or ()):
+                rows[name] = stored[name]
+        interval_ends = np.flatnonzero(rows["flags"] & int(Flag.LAST_DEVICE))
+        return rows[: interval_ends[-1] + 1 if len(interval_ends) else 0]
+
+    def tallies(self, offset: int = 0) -> tuple["NDArray[Any]", int]:
+        """The sound tallies from `offset` on, as a structured array, and the offset after them."""
+        import numpy as np
+
+        source = FileSource(self.files.tallies)
+        data = source.read(offset, max(source.size - offset, 0))
+        records = np.frombuffer(data, np.dtype(tallies.COLUMNS), count=len(data) // tallies.RECORD.size)
+        is_kept = (records["mark"] == ROW_MARK) & (np.abs(records["elapsed_s"]) <= MAX_CALL_S)
+        is_kept &= np.abs(records["amounts"]).max(axis=1, initial=0) <= _MAX_AMOUNT
+        if self.outcome and len(data) > records.nbytes:
+            self.damaged_files.add(source.path)
+        return self._keep(records, is_kept, source.path), offset + records.nbytes
+
+    def _stored_rows(self, first_row: int, max_rows: float) -> "NDArray[Any]":
         import numpy as np
 
         source = FileSource(self.files.samples)
-        layout = RowFormat.read(source)
-        if layout is None and self.outcome and self.start.kind == "measurement":
-            self.damaged_files.add(source.path)
-        wanted, stored = (
-            np.dtype([(name, f"<{code}") for name, code in each.columns.items()])
-            for each in (ROW_FORMAT, layout or ROW_FORMAT)
-        )
-        chunks, offset = [np.empty(0, stored)], layout.header_bytes + first_row * layout.row_bytes if layout else 0
-        while layout and len(data := source.read(offset, _CHUNK_ROWS * layout.row_bytes)) >= layout.row_bytes:
-            chunk = np.frombuffer(data, stored, count=len(data) // layout.row_bytes)
-            offset += chunk.nbytes
-            if not (is_kept := is_sound(chunk, layout.columns)).all():
+        if (layout := RowFormat.read(source)) is None:
+            if self.outcome and self.start.kind == "measurement":
                 self.damaged_files.add(source.path)
-            chunks.append(chunk if is_kept.all() else chunk[is_kept])
-        rows = np.concatenate(chunks)
-        if not (is_in_order := rows["elapsed_s"] <= np.minimum.accumulate(rows["elapsed_s"][::-1])[::-1]).all():
-            self.damaged_files.add(source.path)
-            rows = rows[is_in_order]
-        if stored != wanted:
-            given, rows = rows, np.full(len(rows), np.array(tuple(Row(0.0)), wanted))
-            for name in ROW_FORMAT.columns.keys() & (layout or ROW_FORMAT).columns:
-                rows[name] = given[name]
-        interval_ends = np.flatnonzero(rows["flags"] & int(Flag.LAST_DEVICE))
-        return rows[: interval_ends[-1] + 1 if len(interval_ends) else 0]
+            return np.empty(0, _dtype(ROW_FORMAT))
+
+        chunks = [np.empty(0, _dtype(layout))]
+        offset = layout.header_bytes + first_row * layout.row_bytes
+        end = offset + max_rows * layout.row_bytes
+        while offset < end and len(data := source.read(offset, _CHUNK_ROWS * layout.row_bytes)) >= layout.row_bytes:
+            chunk = np.frombuffer(data, chunks[0].dtype, count=len(data) // layout.row_bytes)
+            offset += chunk.nbytes
+            chunks.append(self._keep(chunk, is_sound(chunk, layout.columns), source.path))
+        return np.concatenate(chunks)
+
+    def _keep(self, records: "NDArray[Any]", is_kept: "NDArray[Any]", path: Path) -> "NDArray[Any]":
+        if is_kept.all():
+            return records
+        self.damaged_files.add(path)
+        return records.compress(is_kept)
 
     def _checked(self, line: bytes) -> list[Event]:
         if (event := events.decode(line)) is None:
             self.damaged_files.add(self.files.events)
-        return [event] if event else []
+            return []
+        return format_1.upgrade_event(event)
 
 
 @dataclass(frozen=True)
@@ -167,10 +204,7 @@ class Recording:
 def open_stream(files: StreamFiles) -> Stream | None:
     """None if its first event is not whole."""
     try:
-        if too_large := [path for path, size in _sizes(files).items() if size > MAX_FILE_BYTES]:
-            raise RecordingError(
-                f"{too_large[0]} is larger than {MAX_FILE_BYTES // 10**9} GB, the limit of a recording"
-            )
+        _refuse_foreign_sizes(files)
         start = events.read_start(files.events)
     except OSError as error:
         raise RecordingError(f"{error.filename or files.events} cannot be read ({error.strerror})") from error
@@ -229,4 +263,17 @@ def open_recording(path: str | Path) -> Recording:
 
 
 def _sizes(files: StreamFiles) -> dict[Path, int]:
-    return {path: path.stat().st_size for path in (files.events, files.samples, files.profile) if path.exists()}
+    return {path: path.stat().st_size for path in files.existing()}
+
+
+def _refuse_foreign_sizes(files: StreamFiles) -> None:
+    """Our files roll over long before the limit. Those of format 1 did not, but they end with a sound row."""
+    for path, size in _sizes(files).items():
+        if size > MAX_FILE_BYTES and not (path == files.samples and read_last_interval(path)[0]):
+            raise RecordingError(f"{path} is larger than {MAX_FILE_BYTES // 10**9} GB, the limit of a recording")
+
+
+def _dtype(layout: RowFormat) -> Any:
+    import numpy as np
+
+    return np.dtype([(name, f"<{code}") for name, code in layout.columns.items()])

@@ -66,6 +66,7 @@ _TIME_COLUMNS = ("elapsed_s", "duration_s", "covered_s", "integrated_s", "age_s"
 _WHOLE_COLUMNS = ("phase", "device", "flags", "mark")
 _MAX_VALUE, _ROUNDING = 1e15, 1e-3
 _MAX_HEADER_BYTES, _MAX_GPUS = 1 << 14, 512
+_USUAL_ROWS = 16  # two intervals of a node with eight GPUs
 
 
 class RowFormat:
@@ -126,12 +127,15 @@ def is_sound(row: Any, columns: Iterable[str]) -> Any:
 
 def read_last_interval(path: Path) -> tuple[list[Row], int]:
     """The last whole interval of a sample file, and the offset at which it ends."""
-    with suppress(OSError):
-        if layout := RowFormat.read(source := FileSource(path)):
-            rows = (path.stat().st_size - layout.header_bytes) // layout.row_bytes
-            offset = layout.header_bytes + max(rows - _MAX_GPUS, 0) * layout.row_bytes
-            return [([], 0), *layout.intervals(source, offset)][-1]
-    return [], 0
+    source = FileSource(path)
+    if (layout := RowFormat.read(source)) is None:
+        return [], 0
+    rows = (source.size - layout.header_bytes) // layout.row_bytes
+    for count in (_USUAL_ROWS, 2 * _MAX_GPUS):
+        intervals = list(layout.intervals(source, layout.header_bytes + max(rows - count, 0) * layout.row_bytes))
+        if len(intervals) > 1:  # The first may lack its first rows.
+            break
+    return intervals[-1] if intervals else ([], 0)
 
 
 def or_absent(value: float | None) -> float:

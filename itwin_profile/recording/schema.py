@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from typing import Any
 
 from itwin_profile.recording.layout import MAX_CALL_S, MAX_RANKS
-from itwin_profile.recording.profile import LocationTotals
+from itwin_profile.recording.tallies import LINE, PHASE, PHASE_USAGE
 
 Check = Callable[[Any], bool]
 
@@ -53,6 +52,17 @@ def _is_digits(key: str) -> bool:
     return key.isdecimal() and len(key) < 9
 
 
+def _is_series(name: Any) -> bool:
+    if not _PATH(name):
+        return False
+    kind, *rest = name
+    if kind == LINE:
+        return _LOCATION(rest)
+    if kind == PHASE_USAGE:
+        return len(rest) > 1 and _is_digits(rest[0])
+    return bool(rest) or kind != PHASE
+
+
 _TEXT, _BOOL, _NAME = _a(str), _a(bool), _or_null(_a(str))
 _SECONDS, _AMOUNT, _SIGNED = _number(-60, MAX_CALL_S), _number(-1, 1e15), _number(-1e15, 1e15)
 _COUNT, _INTEGER, _UNIX_TIME = _whole(0, 2**62), _whole(-(2**62), 2**62), _number(0, 1e11)
@@ -68,13 +78,14 @@ _SENSORS = _record(
     read_cost_s=_map(_AMOUNT),
     power_swing_W=_AMOUNT,
 )
-_SITES = _list(
-    _record({"site": _LOCATION, "totals": _record({}, **{each.name: _AMOUNT for each in fields(LocationTotals)})})
-)
+_SITES = _list(_record({"site": _LOCATION, "totals": _map(_AMOUNT)}))
 _STEP_MARKS = _list(_list(_number(-60, 1e40), 5, 5))
 _BINS = _map(_COUNT, lambda key: _is_digits(key) and int(key) < 5000)
 _STEP_RECORD = _record(
-    {"first": _STEP_MARKS, "marks": _STEP_MARKS, "step_bins": _BINS, "usage": _USAGE, "metered_s": _AMOUNT},
+    {"step_bins": _BINS},
+    first=_STEP_MARKS,  # These three are of format 1.
+    marks=_STEP_MARKS,
+    usage=_USAGE,
     precision=_NAME,
     loader=_or_null(
         _record(workers=_COUNT, cores=_number(0.01, 1e6), first_batch_wait_s=_AMOUNT, other_wait_s=_AMOUNT)
@@ -82,7 +93,7 @@ _STEP_RECORD = _record(
     gpu_times=_or_null(_record(step_bins=_BINS, phases_s=_map(_AMOUNT), loading_s=_AMOUNT, fetching_s=_AMOUNT)),
     flops_note=_NAME,
 )
-_TOTALS = {
+_FORMAT_1_TOTALS = {
     **_PROGRESS,
     "phases": _list(_record({"path": _PATH, "count": _COUNT, "seconds": _AMOUNT, "usage": _USAGE})),
     "sites": _SITES,
@@ -115,6 +126,8 @@ _EVENTS: dict[str, Check] = {
             "settings": _a(dict),
         },
         min_after_warmup_s=_AMOUNT,
+        subject=_TEXT,
+        format=_COUNT,
     ),
     "backend": _record({"simulated": _BOOL}),
     "device": _record(
@@ -128,7 +141,12 @@ _EVENTS: dict[str, Check] = {
     "visible": _record({"uuid": _TEXT, "idle": _BOOL, "power_W": _FIGURE}),
     "neighbours": _record({"device": _COUNT, "pids": _list(_COUNT)}, is_other_job=_BOOL),
     "phase": _record({"number": _COUNT, "path": _TEXT}),
-    "epoch": _record({"number": _COUNT, "start_s": _SECONDS, "seconds": _SECONDS, "usage": _USAGE}, **_PROGRESS),
+    "epoch": _record({"number": _COUNT, "start_s": _SECONDS, "seconds": _SECONDS}, usage=_USAGE, **_PROGRESS),
+    "cut": _record({"elapsed_s": _SECONDS, "sampler": _a(int), "gpus": _map(_list(_SIGNED, 9, 9), _is_digits)}),
+    "tally": _record({"number": _COUNT, "name": _is_series}, sources=_map(_TEXT)),
+    "first_steps": _record({"marks": _STEP_MARKS}),
+    "pause": _record({"start_s": _SECONDS, "seconds": _SECONDS}),
+    "training": _record({"elapsed_s": _SECONDS}),
     "incident": _record({"kind": _TEXT, "message": _TEXT, "device": _or_null(_COUNT)}),
     "source": _record({"problem": _NAME, "is_down": _BOOL}),
     "stall": _record(
@@ -147,15 +165,11 @@ _EVENTS: dict[str, Check] = {
         source_tags=_map(_TEXT),
     ),
     "series": _record({"steps": _map(_COUNT), "totals": _map(_AMOUNT)}),
-    "mark": _record({"number": _COUNT, "elapsed_s": _SECONDS, "sampler": _COUNT, "usage": _USAGE, **_TOTALS}),
     "run": _record(
-        {
-            **dict.fromkeys(("run_id", "tracking_uri"), _TEXT),
-            **dict.fromkeys(("thread", "sampler"), _a(int)),
-            "is_open": _BOOL,
-            "elapsed_s": _SECONDS,
-            "usage": _USAGE,
-        }
+        {"run_id": _TEXT, "tracking_uri": _TEXT, "thread": _a(int), "is_open": _BOOL, "elapsed_s": _SECONDS},
+        experiment_id=_NAME,
+        sampler=_a(int),
+        usage=_USAGE,
     ),
     "failure": _record({"error": _TEXT, "location": _TEXT, "source": _TEXT}),
     "command": _record({"outcome": _TEXT}),
@@ -163,7 +177,7 @@ _EVENTS: dict[str, Check] = {
     "end": _record({"outcome": _TEXT, "elapsed_s": _SECONDS}),
     "profile": _record(
         {},
-        **_TOTALS,
+        **_FORMAT_1_TOTALS,
         elapsed_s=_SECONDS,
         shortest_span_s=_AMOUNT,
         excerpts_s=_AMOUNT,

@@ -1,16 +1,15 @@
-"""What a stream's profile holds of the steps: enough for the steady state's figures, in a bounded size."""
+"""What a recording holds of the steps: marks of how many there were, and histograms of their lengths."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from itwin_profile.recording.profile import Usage, from_known_keys
+from itwin_profile.recording.profile import from_known_keys
 
 FIRST_STEPS = 3  # The steady state begins when these have ended. They allocate, tune and compile.
 BINS_PER_E_FOLD = 100  # of a histogram of step times, whose bins are thus 1% wide
-# The keys of a profile's `stage_sites`.
-UNTIL_FIRST_STEP, UNTIL_STEADY, AFTER_STEPS = "until_first_step", "until_steady", "after_steps"
+
 Histogram = dict[int, int]
 
 
@@ -47,13 +46,9 @@ class GPUTimes:
 
 @dataclass
 class StepRecord:
-    """One rank's steps in one call."""
+    """What a call's steps were like. How many there were is in the tallies."""
 
-    first: list[StepMark] = field(default_factory=list)
-    marks: list[StepMark] = field(default_factory=list)  # some of the later ones, evenly spread, and the last
     step_bins: Histogram = field(default_factory=dict)  # of the steady state
-    usage: dict[int, Usage] = field(default_factory=dict)  # by device, over `metered_s` of the steady state
-    metered_s: float = 0.0
     precision: str | None = None
     loader: LoaderFacts | None = None
     gpu_times: GPUTimes | None = None
@@ -65,9 +60,7 @@ class StepRecord:
     @classmethod
     def from_profile(cls, profile: Mapping[str, Any]) -> "StepRecord":
         record = from_known_keys(cls, entry := profile.get("step_record", {}))
-        record.first, record.marks = ([StepMark(*each) for each in entry.get(name, ())] for name in ("first", "marks"))
         record.step_bins = _with_whole_keys(record.step_bins)
-        record.usage = {int(number): Usage(*usage) for number, usage in record.usage.items()}
         record.loader = entry.get("loader") and from_known_keys(LoaderFacts, entry["loader"])
         if entry.get("gpu_times"):
             record.gpu_times = from_known_keys(GPUTimes, entry["gpu_times"])

@@ -11,23 +11,25 @@ from typing import Any
 from itwin_profile.common.log import Warn
 from itwin_profile.recording import events, samples
 from itwin_profile.recording.events import Event
-from itwin_profile.recording.files import AppendBuffer, FlushThread
-from itwin_profile.recording.layout import StreamFiles
+from itwin_profile.recording.files import AppendBuffer, FileSource, FlushThread
+from itwin_profile.recording.layout import PART_BYTES, StreamFiles, parts_of
 from itwin_profile.recording.samples import read_last_interval
+from itwin_profile.recording.tallies import RECORD
 
 _END_WAIT_S = 0.2
 
 
 class StreamWriter:
-    """Appends events, samples and profiles. With `resume`, it continues the files of a writer that died."""
+    """Appends events, rows, tallies and profiles. With `resume`, it continues the files of a writer that died."""
 
     def __init__(self, files: StreamFiles, warn: Warn, resume: bool = False) -> None:
         self.files = files
         self._warn = warn
         self.events = AppendBuffer(files.events, _keep_whole_lines(files.events) if resume else 0)
-        self.samples = AppendBuffer(files.samples, _keep_whole_intervals(files.samples) if resume else 0)
+        self.samples = AppendBuffer(files.samples, _keep_whole_intervals(files.samples) if resume else 0, PART_BYTES)
+        self.tallies = AppendBuffer(files.tallies, _keep_whole_tallies(files.tallies) if resume else 0, PART_BYTES)
         self._profile = AppendBuffer(files.profile, _keep_whole_lines(files.profile) if resume else 0)
-        self._buffers = [self.events, self.samples, self._profile]
+        self._buffers = [self.events, self.samples, self.tallies, self._profile]
         self._flusher = FlushThread(self._buffers, self._report)
 
     def start(self, start: events.Start) -> None:
@@ -43,6 +45,9 @@ class StreamWriter:
     def interval(self, rows: list[samples.Row]) -> None:
         header = b"" if self.samples.size else samples.HEADER
         self._append(self.samples, header + samples.ROW_FORMAT.pack_interval(rows))
+
+    def tally_records(self, records: bytes) -> None:
+        self._append(self.tallies, records)
 
     def profile(self, content: dict[str, Any]) -> None:
         self._append(self._profile, events.encode({"event": "profile", **content}))
@@ -92,6 +97,11 @@ def _keep_whole_intervals(path: Path) -> int:
     return _truncate(path, read_last_interval(path)[1])
 
 
+def _keep_whole_tallies(path: Path) -> int:
+    size = FileSource(path).size
+    return _truncate(path, size - size % RECORD.size)
+
+
 def _keep_whole_lines(path: Path) -> int:
     try:
         return _truncate(path, path.read_bytes().rfind(b"\n") + 1)
@@ -100,6 +110,10 @@ def _keep_whole_lines(path: Path) -> int:
 
 
 def _truncate(path: Path, size: int) -> int:
+    left_bytes = size
     with suppress(OSError):
-        os.truncate(path, size)
+        for part in parts_of(path):
+            kept_bytes = min(left_bytes, part.stat().st_size)
+            os.truncate(part, kept_bytes)
+            left_bytes -= kept_bytes
     return size

@@ -10,12 +10,11 @@ from typing import Any
 from itwin_profile.backends.base import Device, GPUBackend
 from itwin_profile.common.log import Warn, suppress_and_log
 from itwin_profile.common.redaction import redact
-from itwin_profile.loggers.entries import Entry, Params, Tags, log_event
+from itwin_profile.loggers.entries import SIMULATED_TAG, Entry, Params, Tags, log_event
 from itwin_profile.recording.events import Event, Start
 from itwin_profile.recording.writer import StreamWriter
 from itwin_profile.settings import DEMO_BACKEND
 
-SIMULATED_TAG = "itwin_profile.simulated"
 _MAX_INCIDENTS_OF_A_KIND = 100
 _MAX_NEIGHBOURS = 200
 _MINOR_SENSORS = {"temperature", "clock", "throttling"}  # Many GPUs lack them, so they earn no warning.

@@ -131,10 +131,10 @@ def _end(channel: Channel, recorder: "Recorder", exports: "ExportManager", last:
     if last and not last.hands_over:
         job_folder = recorder.end(ended_at, outcome)
         undelivered = exports.flush(outcome, ended_at + settings.flush_timeout - _TIME_TO_REPORT_S)
-        return channel.send(Done(job_folder, recorder.brief(), undelivered, recorder.devices.gpu_use))
+        return channel.send(Done(job_folder, recorder.brief(), undelivered))
     # No trainer will finalize the job. Slurm kills us with the trainer, which therefore waits a moment for the total.
     is_urgent = last is not None and "SLURM_JOB_ID" in os.environ
-    exports.fall_back(is_urgent)
+    exports.take_over(is_urgent)
     job_folder, deadline = recorder.end(ended_at, outcome), ended_at + settings.flush_timeout
     release_trainer = functools.cache(lambda: channel.send(Done(job_folder, recorder.brief(), [])))
     if not (is_urgent and exports.has_tracker):
@@ -142,4 +142,6 @@ def _end(channel: Channel, recorder: "Recorder", exports: "ExportManager", last:
     exports.flush(outcome, deadline)
     while last and not (is_urgent or channel.is_trainer_gone) and time.monotonic() < ended_at + _TRAINER_EXIT_S:
         time.sleep(0.05)  # It may still be closing its own log.
-    return exports.finalize(job_folder, deadline + settings.finish_timeout * (outcome != "killed"), release_trainer)
+    if outcome != "killed":
+        deadline += settings.finish_timeout
+    return exports.finalize(job_folder, deadline, release_trainer)

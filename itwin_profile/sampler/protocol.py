@@ -1,6 +1,5 @@
 """What the trainer and its sampler tell each other, and the stop flag. Instants are those of `time.monotonic()`."""
 
-import enum
 import os
 import sys
 import threading
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from itwin_profile.backends.selection import TorchDevice
 from itwin_profile.common.ranks import JobIdentity, Rank
-from itwin_profile.recording.profile import CodeLocation
+from itwin_profile.recording.events import CALL
+from itwin_profile.recording.lines import CodeLocation
 from itwin_profile.recording.steps import StepMark, StepRecord
 from itwin_profile.settings import Settings
 
@@ -48,10 +48,11 @@ class Progress:
     tallies: dict[PhasePath, tuple[int, float]] = field(default_factory=dict)  # count, seconds
     ended: list[Span] = field(default_factory=list)
     running: list[Span] = field(default_factory=list)
+    first_steps: list[StepMark] = field(default_factory=list)
     steady_end: StepMark | None = None  # its last step so far, dated by the GPU where CUDA events tell
     batches: int = 0
     is_automatic: bool = False  # whether the steps are those of the optimisers, as against the script's own
-    record: StepRecord = field(default_factory=StepRecord)  # as far as the trainer knows it
+    record: StepRecord = field(default_factory=StepRecord)
 
 
 class StackSample(NamedTuple):
@@ -72,14 +73,6 @@ class Begin(NamedTuple):
     unix_time: float
 
 
-class ProcessTree(NamedTuple):
-    """A process and all below it, which are measured from outside."""
-
-    pid: int
-    guesses: bool  # whether to measure the visible GPUs until the driver lists one of the processes
-    claims_folder: str | None = None  # that of the `run` which has started it
-
-
 class SamplerConfig(NamedTuple):
     """What one sampler measures, and where it records."""
 
@@ -92,12 +85,14 @@ class SamplerConfig(NamedTuple):
     resumes: Begin | None = None  # set for a sampler that replaces a dead one
     ended_at: float | None = None  # set for one that only closes the recording of a call that is over
     read_gpus: bool = True
-    tree: ProcessTree | None = None  # what is measured, if that is not the trainer
+    tree: int | None = None  # the process that is measured from outside, with all below it, in place of the trainer
+    subject: str = CALL
+    launch_key: str | None = None  # of the `run` above
     visibility: Mapping[str, str] | None = None  # at the call's start, so that a new sampler numbers the GPUs alike
 
     @property
     def measured_pid(self) -> int:
-        return self.tree.pid if self.tree else self.trainer_pid
+        return self.tree or self.trainer_pid
 
 
 class Attach(NamedTuple):
@@ -112,8 +107,6 @@ class Track(NamedTuple):
     """Deliver the call to this place in MLflow, in place of any earlier one; or with None, to none."""
 
     target: "MLflowTarget | None"
-    not_before: float = 0.0  # Until then the script may yet show that the run is only one of several.
-    fallback: "MLflowTarget | None" = None  # for a trainer that dies with no target
 
 
 class RunEdge(NamedTuple):
@@ -121,15 +114,15 @@ class RunEdge(NamedTuple):
 
     run_id: str
     tracking_uri: str
+    experiment_id: str | None
     at: float
     is_open: bool
     thread: int
 
 
 class Mark(NamedTuple):
-    """The start or the end of a monitor inside the measured one, and the progress until then."""
+    """An instant and the progress until then, such as the start or the end of a monitor inside the measured one."""
 
-    number: int
     at: float
     progress: Progress
 
@@ -149,6 +142,7 @@ class Update(NamedTuple):
     sources: Mapping[str, str] = {}  # the text of each line that is new
     worker_lines: Mapping[str, float] = {}  # the seconds that DataLoader workers have spent at each line
     visibility: Mapping[str, str] | None = None  # the variables that choose the visible GPUs, as the trainer has them
+    training_since: float | None = None  # for a process below `run`: when it first showed that it trains
     has_unmeasured_ranks: bool = False
     failure: Mapping[str, str] | None = None  # the `error` that ended the call, and its `location` and `source`
     hands_over: bool = False  # in the last update: the trainer does not wait, and the sampler finalizes the job
@@ -163,22 +157,12 @@ class Ready(NamedTuple):
     stop_flag_address: str
 
 
-class GPUUse(enum.IntEnum):
-    """The strongest sign so far that what is measured uses a GPU."""
-
-    NONE = 0
-    BUSY = 1  # A GPU that it may use has worked.
-    BY_DESCENDANT = 2
-    BY_ITSELF = 3
-
-
 class Heartbeat(NamedTuple):
     """The answer to an `Update`."""
 
     driver_silent_s: float
     has_last_update: bool = False
     wants_dense_samples: bool = False  # of the stack
-    gpu_use: GPUUse = GPUUse.NONE
 
 
 class Notice(NamedTuple):
@@ -207,7 +191,6 @@ class Done(NamedTuple):
     job_folder: Path
     brief: str
     undelivered: list[str]
-    gpu_use: GPUUse = GPUUse.NONE
 
 
 # The stop flag. Its Manager is served by a thread of the sampler, so it needs no process.
@@ -220,7 +203,7 @@ class StopFlag(Protocol):
 
 
 class _FlagManager(BaseManager):
-    """Has a registry of its own."""
+    """A subclass, so that `register` does not change `BaseManager` for the user."""
 
 
 def serve_stop_flag() -> tuple[StopFlag, str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from itwin_profile.common.files import publishing
 from itwin_profile.common.redaction import describe
 from itwin_profile.errors import ConfigError
 
@@ -13,10 +14,8 @@ BEST = "best.pt"
 
 
 def write(state: dict[str, Any], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".partial")
-    torch.save(state, draft)
-    draft.replace(path)
+    with publishing(path) as draft:
+        torch.save(state, draft)
 
 
 def read(location: str | Path) -> dict[str, Any]:

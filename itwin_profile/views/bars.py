@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from itwin_profile.analysis.comparison import Compared
 from itwin_profile.analysis.results import Summary, format_cause_time
-from itwin_profile.analysis.traces import grouped
+from itwin_profile.common.arithmetic import grouped
 from itwin_profile.common.units import format_duration, format_energy, format_number, format_percent
 from itwin_profile.views.tables import format_step_time
 
@@ -46,11 +46,11 @@ def run_bars(summary: Summary) -> list[Bar]:
     waiting_s, unmeasured_s = summary.waiting_s or 0.0, summary.unmeasured_s or 0.0
 
     def bar(name: str, seconds: float, is_idle: bool, detail: str = "", time: str = "") -> Bar:
-        share = min(max(seconds, 0.0) / summary.rank_duration_s, 1.0)
-        return Bar(name, detail, f"{time or format_duration(seconds)}, {share:.0%}", share, share * is_idle)
+        share = summary.share_of_run(seconds)
+        return Bar(name, detail, f"{time or format_duration(seconds)}, {share:.0%}", share, share if is_idle else 0.0)
 
     bars = [
-        bar("working", summary.measured_s - idle_s - waiting_s, False),
+        bar("working", summary.work_s, False),
         bar("waiting at idle power", waiting_s, True),
         *(bar(f"idle: {each.cause}", each.seconds, True, each.location, format_cause_time(each)) for each in causes),
         bar("idle: other causes", idle_s - sum(cause.seconds for cause in causes), True),

@@ -44,16 +44,14 @@ class JobView:
                     self._drawn[name] = (version, make().to_json())
                 return self._drawn[name][1]
 
-            drawn = {"timeline": draw("timeline", cells, lambda: figures.timeline([s.even_call() for s in streams]))}
+            drawn = {"timeline": draw("timeline", cells, lambda: figures.timeline(self._job.even_calls()))}
             if gpus:
                 version = rows if only_recent else cells
                 drawn["lines"] = draw(
                     f"lines {only_recent}", version, lambda: live_figures.gpu_lines(streams, only_recent)
                 )
             if gpus > live_figures.MAX_LINES:
-                drawn["heatmap"] = draw(
-                    "heatmap", cells, lambda: figures.rank_heatmap([s.even_call() for s in streams])
-                )
+                drawn["heatmap"] = draw("heatmap", cells, lambda: figures.rank_heatmap(self._job.even_calls()))
             return {**_frame(status), "figures": {**_NO_FIGURES, **drawn}, "is_long": is_long}
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from itwin_profile.analysis.traces import recorded_devices
 from itwin_profile.errors import ConfigError, RecordingError, import_extra
 from itwin_profile.recording.metrics import METRICS
 from itwin_profile.recording.reader import Recording, Stream
 from itwin_profile.recording.samples import NO_DEVICE, Flag
+from itwin_profile.timeline.traces import recorded_devices
 
 FORMATS = ("csv", "parquet")
 _TEXT_COLUMNS = ("job_id", "host", "gpu_uuid", "gpu_name", "phase")

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from itwin_profile.analysis.charts import Charts
 from itwin_profile.analysis.comparison import Compared
-from itwin_profile.analysis.timeline import Timeline
-from itwin_profile.analysis.traces import Call, grouped
+from itwin_profile.common.arithmetic import grouped
 from itwin_profile.errors import import_extra
+from itwin_profile.timeline.calls import Call
 
 go = import_extra("plotly.graph_objects", "report")
 make_subplots = import_extra("plotly.subplots", "report").make_subplots
@@ -57,7 +58,7 @@ def _title_at(text: str, y: float, yref: str) -> dict[str, Any]:
 
 def timeline(calls: list[Call]) -> Any:
     """The job's curves, above a strip for its start-up, its waiting and each phase."""
-    line = Timeline(calls)
+    line = Charts(calls)
     (edges, strips), curves = line.strips(), line.curves()
     strips_px = _STRIP_PX * len(strips)
     height_px = strips_px + len(curves) * (_CURVE_PX + _GAP_PX) - _GAP_PX
@@ -88,7 +89,7 @@ def timeline(calls: list[Call]) -> Any:
 
 def rank_heatmap(calls: list[Call]) -> Any:
     """Each rank's GPU over time. An odd one out shows as a stripe."""
-    edges, ranks, panels = (line := Timeline(calls)).ranks()
+    edges, ranks, panels = (line := Charts(calls)).ranks()
     panel_px = min(80 + 14 * len(ranks), 400)
     figure = make_subplots(len(panels), shared_xaxes=True, vertical_spacing=_GAP_PX / panel_px / len(panels))
     for row, (title, percents) in enumerate(panels.items(), 1):

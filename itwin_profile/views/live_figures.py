@@ -7,7 +7,8 @@ import numpy as np
 
 from itwin_profile.analysis.followed import FollowedStream
 from itwin_profile.analysis.live import gpu_label, longest_pause_s, reading_times, readings_of
-from itwin_profile.analysis.traces import Array, grouped, recorded_devices
+from itwin_profile.common.arithmetic import grouped
+from itwin_profile.timeline.traces import Array, recorded_devices
 from itwin_profile.views.figures import go, line_style, short_label, styled
 
 MAX_LINES = 16

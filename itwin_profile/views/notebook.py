@@ -4,10 +4,10 @@ import io
 from html import escape
 
 from itwin_profile.analysis.advice import format_gain
+from itwin_profile.analysis.charts import Charts
 from itwin_profile.analysis.results import Summary
-from itwin_profile.analysis.timeline import Timeline
-from itwin_profile.analysis.traces import Call
 from itwin_profile.errors import import_extra
+from itwin_profile.timeline.calls import Call
 from itwin_profile.views import answer, tables
 
 _MAX_ROWS, _MAX_LABEL_LENGTH = 8, 30
@@ -19,9 +19,7 @@ def summary_html(summary: Summary) -> str:
     parts = [_quoted(each.title, each.text) for each in answer.banners(summary)]
     parts.append(f"<p><b>{escape(summary.verdict)}</b></p>")
     for each in answer.top_findings(summary)[0]:
-        parts.append(
-            _quoted(f"{answer.finding_title(each)}.", each.evidence, f"Try: {each.advice} {format_gain(each)}")
-        )
+        parts.append(_quoted(f"{each.title}.", each.evidence, f"Try: {each.advice} {format_gain(each)}"))
     if not summary.findings and summary.knows_idle_time:
         parts.append(f"<p>{escape(answer.without_findings(summary))}</p>")
     totals = tables.Table("", ["Figure", "Value"], [list(each) for each in tables.totals(summary)])
@@ -45,7 +43,7 @@ def _table(table: tables.Table, max_rows: int) -> str:
 
 def timeline_png(calls: list[Call]) -> bytes:
     """Without pyplot, whose figures and backend are the user's."""
-    line = Timeline(calls)
+    line = Charts(calls)
     (edges, strips), curves = line.strips(), line.curves()
     heights = [1.3, 1.3, *[0.2 * len(strips)] * bool(strips)]
     figure = import_extra("matplotlib.figure", "notebook").Figure((8, sum(heights) + 0.8), layout="constrained")

@@ -6,7 +6,7 @@ from typing import Any
 
 from itwin_profile.analysis.comparison import Compared
 from itwin_profile.analysis.results import Summary
-from itwin_profile.analysis.traces import Call
+from itwin_profile.timeline.calls import Call
 from itwin_profile.views import answer, bars, figures, pages, tables
 
 _PLOT_OPTIONS = {"displayModeBar": False, "responsive": True}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from itwin_profile.analysis.comparison import Compared, SweepTotal
-from itwin_profile.analysis.results import Cause, Summary, ratio
-from itwin_profile.analysis.traces import grouped
+from itwin_profile.analysis.results import Cause, EpochSummary, Summary
+from itwin_profile.common.arithmetic import grouped, ratio
 from itwin_profile.common.units import (
     JOULES_PER_KWH,
     UNKNOWN,
@@ -149,7 +149,7 @@ def cause_table(summary: Summary) -> Table:
             cause.cause,
             cause.location + (f" > {cause.inside}" if cause.inside else ""),
             "~" * cause.estimated + format_duration(cause.seconds),
-            format_percent(ratio(cause.seconds, summary.rank_duration_s, 100)),
+            format_percent(100 * summary.share_of_run(cause.seconds)),
             *[_range(cause)] * has_estimates,
         ]
         for cause in causes
@@ -185,7 +185,7 @@ def epoch_table(summary: Summary) -> Table:
         [
             str(epoch.epoch),
             format_duration(epoch.duration_s),
-            format_energy(epoch.gpu_energy_J),
+            _epoch_energy(epoch),
             format_percent(epoch.gpu_utilization_percent),
             format_number(epoch.samples_per_s),
             format_number(epoch.energy_per_sample_J),
@@ -193,6 +193,12 @@ def epoch_table(summary: Summary) -> Table:
         for epoch in summary.epochs
     ]
     return Table("Epochs", ["Epoch", "Time", "Energy", "Busy", "Samples/s", "J/sample"], rows)
+
+
+def _epoch_energy(epoch: EpochSummary) -> str:
+    if epoch.gpu_energy_J is None and epoch.max_energy_J is not None:
+        return f"{format_energy(epoch.min_energy_J)} to {format_energy(epoch.max_energy_J)}"
+    return format_energy(epoch.gpu_energy_J)
 
 
 def job_table(summaries: list[Summary], total: SweepTotal) -> Table:

@@ -49,7 +49,7 @@ def _summary_parts(summary: Summary) -> Iterator[RenderableType]:
     yield from (plain(str(each), "bold red" if each.is_severe else "bold yellow") for each in answer.banners(summary))
     yield from map(plain, (summary.verdict, answer.total_sentence(summary)))
     for number, finding in enumerate(summary.findings, 1):
-        yield plain(f"\n{number}. {answer.finding_title(finding)} ({finding.kind})", "bold yellow")
+        yield plain(f"\n{number}. {finding.title} ({finding.kind})", "bold yellow")
         lines = [finding.evidence, *(finding.stack or [])[-8:], f"Try: {finding.advice}", format_gain(finding)]
         yield from (Padding(plain(line), (0, 0, 0, 3), expand=False) for line in lines if line)
     if not summary.findings and summary.knows_idle_time:

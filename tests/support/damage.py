@@ -5,13 +5,14 @@ import random
 import struct
 
 from itwin_profile.analysis.comparison import compare, failed_gates
-from itwin_profile.analysis.curves import job_curves, launches
 from itwin_profile.analysis.live import LiveJob
-from itwin_profile.analysis.summary import load_calls, summarize_calls
+from itwin_profile.analysis.summary import summarize_calls
 from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.finalize import recorded_target
 from itwin_profile.delivery.series import offset_on_disk
 from itwin_profile.recording.reader import open_recording
+from itwin_profile.timeline.calls import load_calls
+from itwin_profile.timeline.curves import job_curves, launches
 from itwin_profile.views import tables
 
 _VALUES = [

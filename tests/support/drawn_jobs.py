@@ -3,7 +3,7 @@
 import math
 import random
 
-from itwin_profile.recording.profile import START_UP, WAITING_FOR_RANKS, CodeLocation
+from itwin_profile.recording.lines import START_UP, WAITING_FOR_RANKS, CodeLocation
 from itwin_profile.settings import Settings
 from tests.support.fake_clock import AUGMENT, BACKWARD, FORWARD, HOST, LOADING, SAVING, START, Job, Run
 from tests.support.rules import JobTruth

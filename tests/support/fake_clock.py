@@ -19,7 +19,7 @@ from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.monitor import steps as steps_module
 from itwin_profile.monitor.stack_sampler import sample_period_s
 from itwin_profile.monitor.steps import StepCounter
-from itwin_profile.recording.profile import CodeLocation
+from itwin_profile.recording.lines import CodeLocation
 from itwin_profile.recording.reader import open_recording
 from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes, StepRecord
 from itwin_profile.sampler import recorder as recorder_module
@@ -158,7 +158,7 @@ def _mean(cumulative, end, window_s):
 class _Devices:
     """Stands in for the threads that open the driver and poll it."""
 
-    is_simulated, driver_silent_s, gpu_use = False, 0.0, 0
+    is_simulated, driver_silent_s = False, 0.0
 
     def __init__(self, run, event_log):
         self._run = run
@@ -195,7 +195,7 @@ class _Devices:
     def begin(self, at):
         self.schedule.mark(at)
 
-    def follow_trainer(self, torch_devices, visibility):
+    def follow_trainer(self, update):
         pass
 
     def end(self, at):
@@ -289,7 +289,8 @@ class Run:
                 counter.add(*counts)
         progress = Progress(counter.steps, counter.samples, counter.tokens, counter.last_step_at, tallies)
         progress.ended, progress.running = ended, running
-        progress.record = StepRecord(counter.first[:], step_bins=dict(counter.bins), loader=self._loader)
+        progress.first_steps = counter.first[:]
+        progress.record = StepRecord(step_bins=dict(counter.bins), loader=self._loader)
         if counter.steps > FIRST_STEPS:
             progress.steady_end = counter.last
             if self._has_events:

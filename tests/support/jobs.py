@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from itwin_profile.analysis.summary import load_calls
+from itwin_profile.timeline.calls import load_calls
 from tests.support.lab import PROGRAMS, nvidia_uuid
 
 CLI = (sys.executable, "-m", "itwin_profile")
@@ -37,9 +37,7 @@ def _check_all_training_is_measured(lab, ranks):
         rank, times = int(path.name.split("-")[1]), [float(line) for line in path.read_text().split()]
         trained.add(rank)
         spans = [
-            (call.host.start, call.host.start + call.duration_s, call.is_complete)
-            for call in calls
-            if call.rank == rank
+            (call.start, call.end, call.stream.outcome in ("returned", "raised")) for call in calls if call.rank == rank
         ]
         assert any(start <= times[0] and (times[-1] <= end or not is_complete) for start, end, is_complete in spans), (
             f"rank {rank} trained from {times[0]} to {times[-1]}, and was measured in {spans}"

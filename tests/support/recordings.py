@@ -7,7 +7,7 @@ import numpy as np
 
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.recording import events, samples
-from itwin_profile.recording.layout import StreamFiles, rank_folder
+from itwin_profile.recording.layout import FORMAT_VERSION, StreamFiles, rank_folder
 from itwin_profile.settings import Settings
 
 EPOCH_START = 1_790_000_000.0
@@ -18,13 +18,24 @@ def write_call(
     strategy="torch-ddp", profile=None, outcome="returned", extra_events=(), simulated=False, columns=None,
     age_s=0, **settings,
 ):  # fmt: skip
-    """One rank's call, at one sample a second. `power_W` and `utilization` are numbers or arrays."""
+    """One rank's call, at one sample a second. `power_W` and `utilization` are numbers or arrays.
+
+    With the totals of a `profile`, it is of format 1.
+    """
     files = StreamFiles(rank_folder(job, rank), f"call-{start:.0f}")
     files.folder.mkdir(parents=True, exist_ok=True)
     checked = Settings.resolve({"warmup_time": 0, **settings})
     place = Rank(rank, rank % 8, world_size)
     head = events.Start(
-        "measurement", JobIdentity(job.name), place, start, f"node-{rank // 8}", 1000 + rank, strategy, checked
+        "measurement",
+        JobIdentity(job.name),
+        place,
+        start,
+        f"node-{rank // 8}",
+        1000 + rank,
+        strategy,
+        checked,
+        format=1 if profile else FORMAT_VERSION,
     )
     device = {
         "uuid": f"GPU-{rank if gpu is None else gpu:08x}",

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from itwin_profile.analysis.summary import load_calls, summarize
-from itwin_profile.analysis.timeline import WAITING, Timeline
+from itwin_profile.analysis.charts import WAITING, Charts
+from itwin_profile.analysis.summary import summarize
 from itwin_profile.recording.reader import open_recording
 from itwin_profile.sampler.protocol import Span
+from itwin_profile.timeline.calls import load_calls
 from itwin_profile.views import answer
 from tests.support.fake_clock import FORWARD, LOADING, START, Job, Run
 from tests.support.recordings import write_call
@@ -53,7 +54,7 @@ def test_a_summary_prints_as_a_few_lines(tmp_path):
 
 
 def strips_of(run):
-    edges, strips = Timeline(load_calls(run.recording)).strips()
+    edges, strips = Charts(load_calls(run.recording)).strips()
     return {name: np.interp([1.5, 7, 17], edges[1:], shares).tolist() for name, shares in strips.items()}
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from itwin_profile.analysis.curves import thin
+from itwin_profile.timeline.curves import thin
 
 
 def test_thinning_keeps_the_peaks_and_the_gaps():

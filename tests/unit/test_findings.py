@@ -10,7 +10,7 @@ from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.base import Throttle
 from itwin_profile.monitor import auto_steps
 from itwin_profile.monitor.locations import Frame, classify
-from itwin_profile.recording.profile import CodeLocation
+from itwin_profile.recording.lines import CodeLocation
 from itwin_profile.recording.reader import open_recording
 from itwin_profile.recording.steps import GPUTimes
 from tests.support.fake_clock import AUGMENT, BACKWARD, FORWARD, LOADING, OPTIMIZER, SAVING, Job, Run, draw_steps

@@ -10,8 +10,6 @@ import pytest
 from typer.testing import CliRunner
 
 from itwin_profile import phase
-from itwin_profile.analysis.curves import job_curves
-from itwin_profile.analysis.summary import load_calls
 from itwin_profile.backends import Device
 from itwin_profile.backends.selection import TorchDevice, select_devices
 from itwin_profile.cli import app
@@ -24,6 +22,8 @@ from itwin_profile.loggers import MLFlowLogger
 from itwin_profile.loggers.mlflow.target import other_loggers, resolve_target
 from itwin_profile.monitor import phases
 from itwin_profile.settings import Settings
+from itwin_profile.timeline.calls import load_calls
+from itwin_profile.timeline.curves import job_curves
 from itwin_profile.trainer.config import TrainingConfig
 from itwin_profile.views.tables import totals
 from tests.support.fake_clock import Job, Run

@@ -55,7 +55,7 @@ def test_files_cut_at_any_byte_open_and_give_a_prefix(tmp_path_factory, shares, 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     files = write_call(tmp_path / "job")
-    files.events.write_text(files.events.read_text().replace('"format":1', '"format":99'))
+    files.events.write_text(files.events.read_text().replace('"format":2', '"format":99'))
     with pytest.raises(RecordingError, match="upgrade itwin-profile"):
         open_recording(tmp_path / "job")
 

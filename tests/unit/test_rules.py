@@ -2,8 +2,8 @@
 
 import pytest
 
-from itwin_profile.recording.profile import CodeLocation
-from itwin_profile.views.answer import headline, is_healthy
+from itwin_profile.recording.lines import CodeLocation
+from itwin_profile.views.answer import is_healthy
 from itwin_profile.views.bars import run_bars
 from itwin_profile.views.tables import cause_table
 from tests.support.drawn_jobs import COLLECTIVE, run_drawn_job
@@ -33,13 +33,13 @@ def test_a_collective_that_never_returns_is_no_part_of_the_steady_state(tmp_path
     job = Job("h100").add(2).repeat(20, (0.2, 1, FORWARD), counts=STEP).add(30, 1, COLLECTIVE, 150)
     summary = Run(tmp_path, job).summary
     assert summary.steady.working_percent > 97
-    assert headline(summary)[0].startswith("GPU busy")
+    assert summary.headline.startswith("GPU busy")
 
 
 def test_a_job_that_is_87_percent_busy_is_busy_in_every_view(tmp_path):
     summary = Run(tmp_path, Job("h100").repeat(20, (0.2, 0.87, FORWARD), counts=STEP)).summary
     assert summary.verdict.startswith("GPU busy 87%")
-    assert (headline(summary)[0], is_healthy(summary)) == ("GPU busy 87% of the steady state", True)
+    assert (summary.headline, is_healthy(summary)) == ("GPU busy 87% of the steady state", True)
 
 
 def test_with_ranks_of_different_lengths_a_cause_has_one_share_in_every_view(tmp_path):
@@ -49,7 +49,7 @@ def test_with_ranks_of_different_lengths_a_cause_has_one_share_in_every_view(tmp
     assert bar.share == pytest.approx(0.5, abs=0.03)
     assert bar.figure.endswith(cause_table(summary).rows[0][3])
     assert f"idle {summary.idle_percent:.0f}% of the run" in summary.verdict
-    assert f"idle {summary.idle_percent:.0f}% of the time" in headline(summary)[1]
+    assert f"idle {summary.idle_percent:.0f}% of the time" in summary.headline_detail
 
 
 def test_a_first_checkpoint_is_named_after_any_number_of_other_lines(tmp_path):

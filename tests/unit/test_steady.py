@@ -10,7 +10,7 @@ from itwin_profile.analysis.peaks import peak_tflops
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.errors import ConfigError
 from itwin_profile.monitor.locations import Frame
-from itwin_profile.recording.profile import START_UP, CodeLocation
+from itwin_profile.recording.lines import START_UP, CodeLocation
 from itwin_profile.recording.steps import LoaderFacts
 from itwin_profile.settings import Settings
 from itwin_profile.views.tables import comparison_sentences

@@ -64,7 +64,7 @@ class Replayed:
     incidents: list[str]
 
     def energy_J(self, start_s: float, end_s: float) -> float:
-        return self.history.cut(_ORIGIN + end_s).usage.energy_J - self.history.cut(_ORIGIN + start_s).usage.energy_J
+        return self.history.cut(_ORIGIN + end_s).energy_J - self.history.cut(_ORIGIN + start_s).energy_J
 
     def busy_share(self, start_s: float, end_s: float) -> float | None:
         return self.history.utilization.busy_share(_ORIGIN + start_s, _ORIGIN + end_s)

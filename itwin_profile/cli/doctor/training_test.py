@@ -10,7 +10,7 @@ from itwin_profile.cli.doctor.checks import Check
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.units import format_duration
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.recording.profile import DATA_LOADING
+from itwin_profile.recording.lines import DATA_LOADING
 from itwin_profile.recording.steps import FIRST_STEPS
 from itwin_profile.settings import Settings
 

@@ -111,9 +111,10 @@ def keep_recordings(job_folder: Path, recordings: Mapping[int, RankRecording]) -
 def summarize_recordings(recordings: Mapping[int, RankRecording]) -> "Summary | None":
     """This launch alone, though the job's folder may hold earlier ones. A fault here must not cost the results."""
     from itwin_profile.analysis.summary import summarize
+    from itwin_profile.views.shown import shown
 
     with suppress_and_warn("cannot summarise the job"), tempfile.TemporaryDirectory(prefix="itwin-profile-") as name:
         keep_recordings(Path(name), recordings)
         if streams := read_streams(Path(name)):
-            return summarize(Recording(Path(name), streams))
+            return shown(summarize(Recording(Path(name), streams)))
     return None

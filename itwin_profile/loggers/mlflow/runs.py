@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from itwin_profile.common.retry import NotYetError, RefusedError
+from itwin_profile.loggers.entries import SIMULATED_TAG
 from itwin_profile.loggers.mlflow.client import Client, MissingError, Run
 from itwin_profile.loggers.mlflow.target import PARENT_TAG, MLflowTarget
 from itwin_profile.recording.events import Start
@@ -16,6 +17,7 @@ MADE_TAG = "itwin_profile.made_run"
 DESCRIPTION_TAG = "mlflow.note.content"
 _CLAIM_TAG = "itwin_profile.claim"  # when a run was asked for: of two that were made at once, the first stays
 _CLUSTER_TAG = "itwin_profile.cluster"
+_TAGS_OF_THE_JOB = (SIMULATED_TAG, "gpu_shared")  # which the ranks write on the job run as they go
 _MAX_EXPERIMENTS_PER_SEARCH = 100  # Databricks's limit
 _START_SKEW_MS = 60_000
 _STATUSES = {"returned": "FINISHED", "raised": "FAILED"}
@@ -26,10 +28,16 @@ class RunNotThereYetError(NotYetError):
 
 
 class RunTree:
-    """One rank's two runs. With `takes_over`, it makes what another rank or the trainer's log should have made."""
+    """One rank's two runs. With `takes_over`, it makes what another rank or the trainer's log should have made.
 
-    def __init__(self, client: Client, target: MLflowTarget, start: Start, takes_over: bool = False) -> None:
+    `number` is the rank's in the job, where that is not the one that its process gave.
+    """
+
+    def __init__(
+        self, client: Client, target: MLflowTarget, start: Start, takes_over: bool = False, number: int | None = None
+    ) -> None:
         self.client, self._target, self._start = client, target, start
+        self._number = start.rank.global_rank if number is None else number
         self._may_make_worker = target.owns_runs or takes_over
         self._leads = start.rank.global_rank == target.first_rank
         self._may_make_job = takes_over or (target.owns_runs and self._leads)
@@ -40,14 +48,24 @@ class RunTree:
             )
             self.job = client.get_run(parent_id) if parent_id else self.worker
             return
+
         self.job = _undeleted(client.get_run(target.parent_run_id)) if target.parent_run_id else self._job_run()
+        former = self._former_job_run()
+        if former and former.experiment_id != self.job.experiment_id:  # MLflow cannot move a run to another.
+            self.job, former = former, None
         if self._leads and self.job.tags.get(JOB_TAG) != start.job.job_id:
             client.log_batch(self.job.run_id, [], {}, {JOB_TAG: start.job.job_id})
+        if former:
+            self._take_workers_from(former)
         self.worker = self._worker_run()
 
     @property
     def is_alone(self) -> bool:
         return self._start.rank.world_size == 1
+
+    @property
+    def has_own_span(self) -> bool:
+        return self._target.has_own_span
 
     def workers(self) -> list[Run]:
         """The worker runs of all ranks, as they are now."""
@@ -75,7 +93,7 @@ class RunTree:
                 self.client.set_status(run.run_id, status, round(unix_time * 1e3))
 
     def end_job(self, outcome: str, unix_time: float) -> None:
-        """For a job that has failed or was killed, whatever the first rank did."""
+        """Give the job run the job's outcome, whatever the first rank did."""
         if MADE_TAG in self.job.tags and self.job.tags.get(JOB_TAG) == self._start.job.job_id:
             self.client.set_status(self.job.run_id, _STATUSES.get(outcome, "KILLED"), round(unix_time * 1e3))
 
@@ -107,6 +125,35 @@ class RunTree:
             lambda: self._runs_of_this_job([experiment], experiment),
         )
 
+    def _former_job_run(self) -> Run | None:
+        """The run that was the job's before the script opened its first run, or its second."""
+        target, job_id = self._target, self._start.job.job_id
+        if target.former_run_id:
+            with suppress(MissingError):
+                first = self.client.get_run(target.former_run_id)
+                return first if first.tags.get(JOB_TAG) == job_id else None
+        if not (target.is_default and target.parent_run_id):
+            return None
+        found = _search_all(self.client, self.client.experiment_ids(), _has_tag(JOB_TAG, job_id))
+        # One of our own that has totals in the same experiment is an earlier launch's result, and stays.
+        ours = [run for run in found if MADE_TAG in run.tags and self._is_this_job(run, run.experiment_id)]
+        return next((run for run in ours if not run.latest or run.experiment_id != self.job.experiment_id), None)
+
+    def _take_workers_from(self, former: Run) -> None:
+        """Nesting is a tag, so it can be corrected. Each rank moves its own worker, and the first rank moves all."""
+        query = _has_tag(PARENT_TAG, former.run_id) if self._leads else _worker_query(former, self._number)
+        for worker in self.client.search_runs([former.experiment_id], query):
+            if RANK_TAG in worker.tags:
+                self.client.log_batch(worker.run_id, [], {}, {PARENT_TAG: self.job.run_id})
+        if not self._leads:
+            return
+        if kept := {key: value for key, value in former.tags.items() if key in _TAGS_OF_THE_JOB}:
+            self.client.log_batch(self.job.run_id, [], {}, kept)
+        if MADE_TAG in former.tags:
+            self.client.delete_run(former.run_id)
+        else:
+            self.client.log_batch(former.run_id, [], {}, {JOB_TAG: "none"})
+
     def _runs_of_this_job(self, experiments: list[str], own_experiment: str | None) -> list[Run]:
         found = _search_all(self.client, experiments, _has_tag(JOB_TAG, self._start.job.job_id))
         return sorted((run for run in found if self._is_this_job(run, own_experiment)), key=_claim)
@@ -130,7 +177,7 @@ class RunTree:
         return max(times_ms, default=0) >= launched_ms
 
     def _worker_run(self) -> Run:
-        rank, job = self._start.rank.global_rank, self.job
+        rank, job = self._number, self.job
 
         def find() -> list[Run]:
             return sorted(self.client.search_runs([job.experiment_id], _worker_query(job, rank)), key=_claim)

@@ -4,13 +4,13 @@ import json
 import logging
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.files import publishing
 from itwin_profile.common.machine import machine_lock
 from itwin_profile.loggers.mlflow.client import Experiment, Point, Run, tracker_error
 from itwin_profile.loggers.mlflow.target import SQLITE
@@ -114,13 +114,11 @@ def _create_sqlite_store(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with machine_lock(str(path)):  # Only saves work: the other ranks of this machine wait for one.
         if not path.exists():
-            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".new-") as folder:
-                draft = Path(folder, path.name)
+            with publishing(path, replaces=False) as draft:  # The user may just have made a store there.
                 engine = sqlalchemy.create_engine(f"{SQLITE}{draft}")
                 with _quiet("mlflow.store.db.utils", "alembic"):
                     _initialize_tables(engine)
                 engine.dispose()
-                _publish(draft, path)
 
 
 @contextmanager
@@ -133,11 +131,3 @@ def _quiet(*logger_names: str) -> Iterator[None]:
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
-
-
-def _publish(draft: Path, path: Path) -> None:
-    try:
-        os.link(draft, path)  # Unlike a rename, this cannot replace a store that the user has just made.
-    except OSError:
-        if not path.exists():
-            draft.rename(path)

@@ -44,6 +44,9 @@ class MLflowTarget:
     source: str = field(default_factory=lambda: _script())  # the user's script
     source_tags: Mapping[str, str] = field(default_factory=dict)  # MLflow's usual ones, for the runs that we make
     needs_new_run: bool = False  # for a job whose script has several runs of its own, none of which is the whole
+    is_default: bool = False  # for a script that has chosen no run, and may yet open one
+    former_run_id: str | None = None  # the script's first run, which was the job run until a second came
+    has_own_span: bool = False  # True where `run_id` gets the points of its own span, and so none of the call's
 
     @classmethod
     def of_job_run(cls, tracking_uri: str, run_id: str, rank: Rank) -> "MLflowTarget":
@@ -73,9 +76,14 @@ class MLflowTarget:
         """The job run, where the target names one that exists."""
         return self.parent_run_id or self.run_id
 
-    def with_new_run(self) -> "MLflowTarget":
-        """A job run of our own, in the same tracker and experiment."""
-        return replace(self, run_id=None, parent_run_id=None, owns_runs=True, is_known_to_all=True, needs_new_run=True)
+    @property
+    def given_run_id(self) -> str | None:
+        """The run that gets the whole call because the user named it, or had it open as the call began."""
+        return None if self.is_default else self.named_run_id
+
+    def as_default(self) -> "MLflowTarget":
+        """The same tracker and experiment, with no run chosen."""
+        return replace(self, run_id=None, parent_run_id=None, owns_runs=True, is_known_to_all=True, is_default=True)
 
     def job_run_id(self, rank: Rank) -> str | None:
         """The job run's id, if every rank is sure to know it."""
@@ -121,6 +129,10 @@ class MLflowTarget:
         if rank.multi_node and self.is_on_disk:
             return "only recorded, since several nodes cannot safely share a store on disk"
         return None
+
+    def early_reason_to_only_record(self, settings: Settings, rank: Rank) -> str | None:
+        """For the process that was told this target. Its default may yet give way to the tracker of rank 0."""
+        return None if self.is_default and not settings.offline else self.reason_to_only_record(settings, rank)
 
     def ui_command(self) -> str:
         return own_command("ui", "--tracking-uri", self.tracking_uri)

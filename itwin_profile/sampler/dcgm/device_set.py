@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from itwin_profile.sampler.dcgm.history import DCGMHistories
 from itwin_profile.sampler.devices.energy import EnergyTotals
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.event_log import EventLog
-from itwin_profile.sampler.protocol import GPUUse, SamplerConfig
+from itwin_profile.sampler.protocol import SamplerConfig, Update
 
 _MIN_POLL_S, _MAX_POLL_S = 0.25, 5.0
 _POLLS_PER_UPDATE = 6
@@ -29,7 +28,7 @@ _LAST_ANSWER_WAIT_S = 1.0
 class DCGMDeviceSet:
     """A `DeviceSet` on Prometheus. A single rank measures all the selected GPUs, and one of several its own."""
 
-    is_simulated, gpu_use = False, GPUUse.NONE
+    is_simulated = has_own_work = False
     driver_silent_s = 0.0  # A new sampler would not cure a silent server.
 
     def __init__(self, config: SamplerConfig, event_log: EventLog, resume: dict[int, EnergyTotals]) -> None:
@@ -59,8 +58,8 @@ class DCGMDeviceSet:
         with self._lock:
             return self._histories.histories
 
-    def follow_trainer(self, torch_devices: list[TorchDevice], variables: Mapping[str, str] | None) -> None:
-        self._torch_devices = torch_devices
+    def follow_trainer(self, update: Update) -> None:
+        self._torch_devices = update.torch_devices
 
     def begin(self, at: float) -> None:
         """Prometheus keeps the history, so the start of the call needs no reading of its own."""

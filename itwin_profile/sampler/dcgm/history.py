@@ -12,11 +12,11 @@ from itwin_profile.backends.base import EXPORTER_PERIOD_S, Reading, Status
 from itwin_profile.backends.dcgm.reader import ExporterUpdate
 from itwin_profile.common.units import format_duration
 from itwin_profile.loggers.entries import Tags
+from itwin_profile.recording.cuts import Cut
 from itwin_profile.recording.metrics import status_columns
-from itwin_profile.recording.profile import Usage
 from itwin_profile.recording.samples import Flag, Row, or_absent, or_none
 from itwin_profile.sampler.devices.energy import EnergyMeter, EnergyTotals
-from itwin_profile.sampler.devices.history import Cut, DeviceHistory
+from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.event_log import EventLog
 
 _USUAL_PAUSES = 3  # A silence of this many periods is a gap.
@@ -68,7 +68,7 @@ class DCGMHistory(DeviceHistory):
         self._times: deque[float] = deque(maxlen=21)
         self._waiting: deque[UpdateInterval] = deque()
         self._first_seen_at = math.inf
-        self._timely = Usage()
+        self._timely = Cut()
 
     @property
     def knows_period(self) -> bool:
@@ -93,11 +93,15 @@ class DCGMHistory(DeviceHistory):
             self.energy.add(at, reading.energy_J, reading.power_W)
             after = self.energy.totals_at(at) or before
             self.energy.forget_before(at)
-            added = Usage(after.energy_J - before.energy_J, after.covered_s - before.covered_s)
+            added_J, covered_s = after.energy_J - before.energy_J, after.covered_s - before.covered_s
             integrated_s = after.integrated_s - before.integrated_s
-            self._waiting.append(UpdateInterval(since, at, *added[:2], integrated_s, reading, status))
+            self._waiting.append(UpdateInterval(since, at, added_J, covered_s, integrated_s, reading, status))
             if not is_gap and now - at <= self.longest_pause_s:
-                self._timely = self._timely.plus(added)
+                self._timely = Cut(
+                    energy_J=self._timely.energy_J + added_J,
+                    energy_covered_s=self._timely.energy_covered_s + covered_s,
+                    integrated_s=self._timely.integrated_s + integrated_s,
+                )
             self._times.append(at)
             self.period_s = usual_period_s(self._times)
             self.resolution_s = _UPDATES_PER_PHASE_STEP * self.period_s
@@ -153,7 +157,8 @@ class DCGMHistory(DeviceHistory):
 
     def cut(self, at: float) -> Cut:
         """For phases: energy alone, and none that came too late to tell which phase it belongs to."""
-        return Cut(at, self._timely if at >= self._first_seen_at else Usage(), 0.0)
+        cut = self._timely if at >= self._first_seen_at else Cut()
+        return cut._replace(shortest_energy_s=self.shortest_span_s)
 
 
 class DCGMHistories:

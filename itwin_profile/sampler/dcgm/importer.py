@@ -21,7 +21,6 @@ from itwin_profile.recording.writer import StreamWriter
 from itwin_profile.sampler.dcgm.history import DCGMHistories, usual_period_s
 from itwin_profile.sampler.devices.rows import RowMaker
 from itwin_profile.sampler.event_log import EventLog
-from itwin_profile.sampler.totals.call import CallTotals
 from itwin_profile.settings import Settings
 
 _NO_HOST = HostReading(None, None, None)
@@ -104,7 +103,6 @@ class _OwnerStream:
         self.event_log.backend(backend)
         self.event_log.log(Tags({"host": host}))
         self._histories, self._rows = DCGMHistories(self.event_log), RowMaker(self._origin, [])
-        self._totals = CallTotals()
 
     def add(self, samples: list[ExporterUpdate]) -> None:
         for at, together in groupby(samples, lambda sample: sample.unix_time):
@@ -118,7 +116,6 @@ class _OwnerStream:
         span = f"{_utc(self._origin)} to {_utc(self._written_until)} UTC"
         self.event_log.incident("span", f"fetched from Prometheus; the figures cover the updates from {span}")
         self._write_row(self._written_until + 1e-3, Flag.FINAL)
-        self.event_log.log(Tags({"gpu_energy_method": self._totals.energy_method}))
         self._writer.end("returned", self._written_until - self._origin)
         return self._writer.close() == self._writer.files and self._writer.samples.is_written
 
@@ -126,7 +123,6 @@ class _OwnerStream:
         start_s, end_s = self._written_until - self._origin, end - self._origin
         rows = self._rows.make(self._histories.histories, _NO_HOST, start_s, end_s, NO_PHASE, flags)
         self._writer.interval(rows)
-        self._totals.add(rows)
         self._written_until = end
 
 

@@ -7,24 +7,24 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, Protocol
-from zlib import crc32
 
 from itwin_profile.backends.base import Device, GPUBackend, Sensor, listed_processes, read_or_none
 from itwin_profile.backends.registry import open_backend
 from itwin_profile.backends.selection import TorchDevice, foreign_pids, select_devices, select_for_tree
 from itwin_profile.backends.visibility import VISIBILITY_VARIABLES, visibility
 from itwin_profile.common.log import log_error, suppress_and_log
-from itwin_profile.common.machine import announce_on_machine, announced
+from itwin_profile.common.machine import announce_on_machine, announced, digest
 from itwin_profile.common.processes import update_environment
 from itwin_profile.common.redaction import describe
 from itwin_profile.errors import NoGPUError
+from itwin_profile.recording.events import CALL
 from itwin_profile.recording.profile import DeviceProfile
 from itwin_profile.sampler.devices.energy import EnergyTotals
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.poller import DevicePoller
 from itwin_profile.sampler.devices.spare_gpus import LOOK_PERIOD_S, SpareGPUs
 from itwin_profile.sampler.event_log import EventLog
-from itwin_profile.sampler.protocol import GPUUse, ProcessTree, SamplerConfig
+from itwin_profile.sampler.protocol import SamplerConfig, Update
 
 _RETRY_S = 2.0
 _MIN_SURVEY_PERIOD_S = 0.25  # The period grows with the call's age, since a job takes its GPUs early.
@@ -45,8 +45,10 @@ class DeviceSet(Protocol):
     @property
     def driver_silent_s(self) -> float: ...
     @property
-    def gpu_use(self) -> GPUUse: ...
-    def follow_trainer(self, torch_devices: list[TorchDevice], variables: Mapping[str, str] | None) -> None: ...
+    def has_own_work(self) -> bool:
+        """Whether a GPU has worked, and that was not for ranks below that measure themselves."""
+
+    def follow_trainer(self, update: Update) -> None: ...
     def begin(self, at: float) -> None: ...
     def end(self, at: float) -> None: ...
 
@@ -82,7 +84,8 @@ class DriverDeviceSet:
         self._variables: Mapping[str, str] | None = None  # that choose the visible GPUs, as the trainer has them now
         self._spare = SpareGPUs(event_log)
         self._taken: set[Device] = set()  # by processes that are not of the measured tree
-        self._is_listed_itself = False
+        self._trains = config.subject == CALL
+        self._is_launcher = False  # whether processes below measure themselves, while this one uses no GPU
         self._announcements: dict[int, socket.socket] = {}
         self._started_at = time.monotonic()
         self._stopping = threading.Event()
@@ -104,16 +107,15 @@ class DriverDeviceSet:
             return max((poller.silent_s for poller in self._pollers.values()), default=0.0)
 
     @property
-    def gpu_use(self) -> GPUUse:
-        if self._confirmed:
-            return GPUUse.BY_ITSELF if self._torch_devices or self._is_listed_itself else GPUUse.BY_DESCENDANT
-        is_busy = any(history.cut(time.monotonic()).usage.busy_s > _MIN_BUSY_S for history in self.histories)
-        return GPUUse.BUSY if is_busy else GPUUse.NONE
+    def has_own_work(self) -> bool:
+        if self._confirmed or self._is_launcher:
+            return bool(self._confirmed)
+        return any(history.cut(time.monotonic()).busy_s > _MIN_BUSY_S for history in self.histories)
 
-    def follow_trainer(self, torch_devices: list[TorchDevice], variables: Mapping[str, str] | None) -> None:
+    def follow_trainer(self, update: Update) -> None:
         with self._lock:
-            self._torch_devices = torch_devices
-            self._variables = variables
+            self._torch_devices, self._variables = update.torch_devices, update.visibility
+            self._trains = self._config.subject == CALL or update.training_since is not None
             self._select()
 
     def begin(self, at: float) -> None:
@@ -229,10 +231,10 @@ class DriverDeviceSet:
         elif not self._torch_devices:  # torch knows better: a rank often leaves an idle context on GPU 0.
             for device in (each for each in (self._devices if backend.order_doubt() else self._visible) if each.uuid):
                 listed = listed_processes(backend, device)
-                self._is_listed_itself |= self._config.trainer_pid in listed
                 self._note_contexts(device, [MiB for pid, MiB in listed.items() if pid in own_pids])
         with self._lock:
             self._select()
+        self._note_launcher()
         for number, device in enumerate(self._devices):
             if number in self._pollers:
                 pids = listed_processes(backend, device)
@@ -245,14 +247,25 @@ class DriverDeviceSet:
                 self._look_for_other_jobs(number, device)
         self._spare.survey(backend, self._unmeasured())
 
-    def _find_tree(self, backend: GPUBackend, tree: ProcessTree) -> set[int]:
+    def _note_launcher(self) -> None:
+        """A launcher's readings count only while its ranks have none, and some cards suffer from being read twice."""
+        self._is_launcher = False
+        if not (self._trains or self._confirmed):
+            from itwin_profile.sampler.devices.tree import has_measured_descendants
+
+            self._is_launcher = has_measured_descendants(self._config.measured_pid, self._config.launch_key)
+        with self._lock:
+            for poller in self._pollers.values():
+                poller.is_sparse = self._is_launcher
+
+    def _find_tree(self, backend: GPUBackend, root_pid: int) -> set[int]:
         """Note the GPUs on which the driver lists processes of the tree, and return those processes."""
         from itwin_profile.sampler.devices.tree import is_in_tree
 
         found: set[int] = set()
         for device in (each for each in self._devices if each.uuid):
             listed = listed_processes(backend, device)
-            found |= (own := {pid for pid in listed if is_in_tree(pid, tree)})
+            found |= (own := {pid for pid in listed if is_in_tree(pid, root_pid, self._config.launch_key)})
             self._note_contexts(device, [listed[pid] for pid in own])
             if not own and any(map(_is_visible, listed)):
                 self._taken.add(device)
@@ -267,10 +280,10 @@ class DriverDeviceSet:
         """Trials of one savedir that count the same GPU. The driver may list no process, or one for several trials."""
         if self._config.tree or self.is_simulated or self._stopping.is_set():
             return
-        topic, job = f"{self._config.settings.savedir} {device.uuid}", f"{crc32(self._config.job.job_id.encode()):x}"
+        topic, job = f"{self._config.settings.savedir} {device.uuid}", digest(self._config.job.job_id)
         if number not in self._announcements:
             self._announcements[number] = announce_on_machine(topic, f"{job}-{self._config.trainer_pid}")
-        if self.gpu_use:
+        if self.has_own_work:
             others = (word.split("-") for word in announced(topic))
             self._event_log.neighbours(number, [int(pid) for name, pid in others if name != job], is_other_job=True)
 
@@ -283,7 +296,7 @@ class DriverDeviceSet:
         else:
             chosen = select_devices(self._config.rank, self._visible, hidden, self._torch_devices, self._contexts_MiB)
         numbers = {self._devices.index(device) for device in chosen.devices}
-        is_new_guess = (guesses_anew or bool(tree and tree.guesses)) and numbers != set(self._pollers)
+        is_new_guess = (guesses_anew or bool(tree)) and numbers != set(self._pollers)
         if not (numbers != self._confirmed if chosen.is_confirmed else is_new_guess):
             return
         self._confirmed = numbers if chosen.is_confirmed else set()

@@ -4,11 +4,12 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from itwin_profile.backends.base import Status
+from itwin_profile.recording.cuts import Cut, Cuts
 from itwin_profile.recording.metrics import status_columns
-from itwin_profile.recording.profile import DeviceProfile, SensorTraits, Usage
+from itwin_profile.recording.profile import DeviceProfile, SensorTraits
 from itwin_profile.recording.samples import Row, or_absent, or_none
 from itwin_profile.sampler.devices.energy import EnergyMeter, EnergyTotals
 from itwin_profile.sampler.devices.power import PowerTrack
@@ -20,18 +21,8 @@ _MAX_ROW_ERROR, _MIN_UNDATED_ROW_COVERAGE = 0.1, 0.9
 _MIN_ROW_COVERAGE = 0.5  # A reading of less than this share of an interval does not stand for it.
 _MAX_DELAY_S = 4.5  # for a counter that is read seldom
 _SILENT_AFTER_S = 1.3
-_MAX_CUT_ERROR = 0.05  # of a span's energy
+_MIN_UPDATES_PER_SPAN = 2.5  # A shorter span has no update of the energy to itself.
 _MIN_WINDOWS_PER_SPAN = 1.25  # of the utilisation sensor
-_MAX_UNCOVERED = 0.02  # of a span's time
-
-
-class Cut(NamedTuple):
-    """A GPU's cumulative usage at the start or end of a span, and how much energy may be on the wrong side."""
-
-    at: float
-    usage: Usage
-    error_J: float
-    date_error_s: float = 0.0
 
 
 class DeviceHistory:
@@ -95,23 +86,26 @@ class DeviceHistory:
         """Whether `cut` can still be asked for `at`."""
         return at > self._trimmed_at - _MEMORY_S
 
+    @property
+    def shortest_span_s(self) -> float:
+        """The shortest span whose energy can be told."""
+        return _MIN_UPDATES_PER_SPAN * self.resolution_s
+
     def cut(self, at: float) -> Cut:
         with self.lock:
             totals = self.energy.totals_at(at) or EnergyTotals(at)
-            usage = Usage(totals.energy_J, totals.covered_s, *self.utilization.totals_at(at))
-            return Cut(at, usage, self.energy.cut_error_J(at), totals.date_error_s)
-
-    def usage_between(self, start: Cut, end: Cut) -> Usage:
-        """A span's usage. A figure is left out where the readings cannot tell the span's own from its neighbours'."""
-        usage = end.usage.plus(start.usage, -1)
-        if end.at - start.at < _MIN_WINDOWS_PER_SPAN * self.utilization.window_s:
-            usage = usage._replace(busy_s=0.0, busy_covered_s=0.0)
-        is_whole = usage.energy_covered_s >= (1 - _MAX_UNCOVERED) * (end.at - start.at) - self.resolution_s
-        # The two ends are dated independently, and errors in the same direction cancel.
-        date_error = math.hypot(start.date_error_s, end.date_error_s) / max(end.at - start.at, 1e-6)
-        if is_whole and start.error_J + end.error_J <= (_MAX_CUT_ERROR - date_error) * usage.energy_J:
-            return usage
-        return usage._replace(energy_J=0.0, energy_covered_s=0.0)
+            busy_s, busy_covered_s = self.utilization.totals_at(at)
+            return Cut(
+                totals.energy_J,
+                totals.covered_s,
+                busy_s,
+                busy_covered_s,
+                totals.integrated_s,
+                self.energy.cut_error_J(at) if self.energy.settled_until else 0.0,  # Some GPUs give no energy at all.
+                totals.date_error_s,
+                self.shortest_span_s,
+                _MIN_WINDOWS_PER_SPAN * self.utilization.window_s,
+            )
 
     def is_awaited(self, end: float) -> bool:
         """Whether a reading is still to come that a row ending at `end` would lack. A driver's never is."""
@@ -154,3 +148,7 @@ class DeviceHistory:
                 self._trimmed_at = now
                 for track in (self.energy, self.utilization, self.power):
                     track.forget_before(now - needed_s - _MEMORY_S)
+
+
+def cut_all(histories: list[DeviceHistory], at: float) -> Cuts:
+    return {history.number: history.cut(at) for history in histories}

@@ -13,6 +13,7 @@ from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
 
 OnPass = Callable[[list[RawReading]], None]
+_SPARSE_PERIOD_S = 0.8  # under the pause that counts as a gap
 
 
 class DevicePoller:
@@ -28,6 +29,7 @@ class DevicePoller:
         on_pass: OnPass | None = None,
     ) -> None:
         self.device, self.history, self.reads_power = device, history, reads_power
+        self.is_sparse = False  # True while other samplers read the GPU
         self.has_read = threading.Event()
         self._backend, self._on_problems, self._on_pass = backend, on_problems, on_pass
         history.default_power_limit_W = device.default_power_limit_W
@@ -49,6 +51,7 @@ class DevicePoller:
         """Note the start or the end of the call."""
         with self.history.lock:
             self._schedule.mark(at)
+        self.is_sparse = False
         self._wake.set()
 
     def end(self, at: float, deadline: float) -> None:
@@ -67,7 +70,7 @@ class DevicePoller:
         while not self._is_stopped:
             with self.history.lock:
                 sensors = self._schedule.due(now := time.monotonic())
-                later = self._schedule.routine_passes(now)
+                later = [] if self.is_sparse else self._schedule.routine_passes(now)
             passes = self._unobserved = [self._read_all(sensors)]
             for at in later:
                 if self._wake.wait_until(at) or any(each.value is None for each in passes[-1][1]):
@@ -82,7 +85,7 @@ class DevicePoller:
                 self._on_pass(readings)  # type: ignore[misc]
             self._read_status_if_due()
             self.has_read.set()
-            self._wake.wait_until(due)
+            self._wake.wait_until(max(due, now + _SPARSE_PERIOD_S) if self.is_sparse else due)
 
     def _observe(self) -> None:
         passes, self._unobserved = self._unobserved[:], []

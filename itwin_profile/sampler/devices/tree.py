@@ -1,16 +1,24 @@
-"""Tells whether a process that the driver lists belongs to a tree that is measured from outside."""
+"""The processes below a measured one, some of which may measure themselves."""
 
 from contextlib import suppress
 
 import psutil
 
-from itwin_profile.recording.claims import measured_pids
-from itwin_profile.sampler.protocol import ProcessTree
+from itwin_profile.common.launch import measured_pids
 
 
-def is_in_tree(pid: int, tree: ProcessTree) -> bool:
+def is_in_tree(pid: int, root_pid: int, launch_key: str | None) -> bool:
     """Under `run`, a process that measures itself is left out, with its children."""
+    line = _ancestry(pid)
+    return root_pid in line and not (launch_key and measured_pids(launch_key).intersection(line))
+
+
+def has_measured_descendants(root_pid: int, launch_key: str | None) -> bool:
+    others = measured_pids(launch_key) - {root_pid} if launch_key else ()
+    return any(root_pid in _ancestry(pid) for pid in others)
+
+
+def _ancestry(pid: int) -> list[int]:
     with suppress(psutil.Error):  # In a container, the driver lists the host's ids.
-        line = [pid, *(parent.pid for parent in psutil.Process(pid).parents())]
-        return tree.pid in line and not (tree.claims_folder and measured_pids(tree.claims_folder).intersection(line))
-    return False
+        return [pid, *(parent.pid for parent in psutil.Process(pid).parents())]
+    return []

@@ -11,7 +11,7 @@ from tiny_gpt import Texts, trainer
 from transformers import TrainerCallback
 
 from itwin_profile.integrations.transformers import GPUMonitorCallback
-from itwin_profile.monitor import running_monitor
+from itwin_profile.monitor import running_call
 
 runpy.run_path(sys.argv[1])
 
@@ -26,7 +26,7 @@ whole = trainer([measures, Copies()], gradient_accumulation_steps=3, eval_strate
 whole.train()
 whole.evaluate()
 whole.predict(Texts())
-tell(hooks=len(whole.model._forward_pre_hooks), running=running_monitor() is not None)
+tell(hooks=len(whole.model._forward_pre_hooks), running=running_call() is not None)
 
 
 class Breaks(TrainerCallback):
@@ -40,7 +40,7 @@ options = {"save_steps": 4, "include_num_input_tokens_seen": "non_padding"}
 try:
     trainer([Breaks(), callback], **options).train()
 except ValueError:
-    while running_monitor() is not None:
+    while running_call() is not None:
         time.sleep(0.05)
 trainer([callback], **options).train(resume_from_checkpoint="out/checkpoint-4")
 

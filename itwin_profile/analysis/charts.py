@@ -6,17 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from itwin_profile.analysis.curves import job_curves, launches, resample, thin
-from itwin_profile.analysis.ranks import RankData
-from itwin_profile.analysis.stages import Stages
-from itwin_profile.analysis.traces import Array, Call, Trace, grouped
-from itwin_profile.recording.profile import START_UP
+from itwin_profile.common.arithmetic import grouped
+from itwin_profile.recording.lines import START_UP
+from itwin_profile.recording.tallies import PHASE
+from itwin_profile.timeline.calls import Call
+from itwin_profile.timeline.curves import job_curves, launches, resample, thin
+from itwin_profile.timeline.stages import Stages, startup_spans
+from itwin_profile.timeline.traces import Array, Trace
 
 WAITING, _WAITING_COLUMN = "waiting at idle power", "waiting_percent"
-_MAX_POINTS, _MAX_STRIP_CELLS, _MAX_HEATMAP_CELLS = 3000, 600, 150_000
-_MAX_PHASE_STRIPS, _MAX_PROFILES = 16, 40
+# These keep a report under a few megabytes.
+_MAX_POINTS = 3000
+_MAX_STRIP_CELLS = 600
+_MAX_HEATMAP_CELLS = 150_000
+_MAX_PHASE_STRIPS = 16
 _MIN_WAITING_SHARE = 0.01
-_SHORT_PHASE = 2.0  # intervals. A row names one phase, so shorter ones would beat with the rows.
 
 
 class Curve(NamedTuple):
@@ -27,13 +31,13 @@ class Curve(NamedTuple):
     values: Array
 
 
-class Timeline:
+class Charts:
     """Its times are in `unit`, and leave out the wait between a job and its resumption."""
 
     def __init__(self, calls: list[Call]) -> None:
         self._calls, self._launches = calls, launches(calls)
-        self._starts = [min(call.host.start for call in launch) for launch in self._launches]
-        self._ends = [max(call.host.start + call.duration_s for call in launch) for launch in self._launches]
+        self._starts = [min(call.start for call in launch) for launch in self._launches]
+        self._ends = [max(call.end for call in launch) for launch in self._launches]
         self._offsets_s = np.cumsum([0.0, *np.subtract(self._ends, self._starts)])
         self.duration_s = duration_s = float(self._offsets_s[-1])
         self.unit, self._unit_s = (
@@ -64,19 +68,20 @@ class Timeline:
         sizes = np.cumsum([0, *(len(each) - 1 for each in grids)])
         marks: dict[str, Array] = defaultdict(lambda: np.zeros(sizes[-1]))
         phases: dict[str, Array] = defaultdict(lambda: np.zeros(sizes[-1]))
-        first_rank = min(call.rank for call in self._calls)
-        first_startups_s = RankData([call for call in self._calls if call.rank == first_rank]).startup_s_by_call
+        first_rank = min((call.rank for call in self._calls if call.rank is not None), default=None)
         for number, (launch, edges) in enumerate(zip(self._launches, grids, strict=True)):
-            cells, first = slice(sizes[number], sizes[number + 1]), min(launch, key=lambda call: call.rank)
-            if startup_s := first_startups_s.get(first) or Stages(first).startup_s:
-                marks[START_UP][cells] = _shares([0, startup_s], [0, startup_s], edges - first.host.start)
-            if any(_waits(trace) for call in launch for trace in call.gpus):
-                shares = [
-                    resample([_with_waiting(each)], _WAITING_COLUMN, edges) for call in launch for each in call.gpus
-                ]
-                marks[WAITING][cells] = np.nan_to_num(shares).max(axis=0) / 100
-            for path, shares_of_phase in _phase_shares(first, edges).items():
-                phases[path][cells] = shares_of_phase
+            cells = slice(sizes[number], sizes[number + 1])
+            own = [call for call in launch if call.rank == first_rank]
+            if startup_s := self._startup_s(launch, own):
+                marks[START_UP][cells] = _shares(np.clip(edges - edges[0], 0, startup_s), edges)
+            if traces := [_with_waiting(trace) for call in launch for trace in call.gpus if _waits(trace)]:
+                percents = [resample([trace], _WAITING_COLUMN, edges) for trace in traces]
+                marks[WAITING][cells] = np.nan_to_num(percents).max(axis=0) / 100
+            for call in own:
+                for name in call.tallies.names(PHASE):
+                    seconds = call.tallies.totals_at(name, edges - call.start)[:, 1]
+                    if seconds[-1] > 0:
+                        phases["/".join(name[1:])][cells] += _shares(seconds, edges)
         kept = sorted(phases, key=lambda path: -phases[path].sum())[:_MAX_PHASE_STRIPS]
         marks.update({f"phase {path}": phases[path] for path in phases if path in kept})
         if others := [phases[path] for path in phases if path not in kept]:
@@ -85,18 +90,26 @@ class Timeline:
 
     def ranks(self) -> tuple[Array, list[int], dict[str, Array]]:
         """The edges of the cells, the ranks, and for how much of each cell each rank's GPU was busy, and waiting."""
-        ranks = sorted({call.rank for call in self._calls})
-        grids = self._grids(min(_MAX_HEATMAP_CELLS / len(ranks), _MAX_STRIP_CELLS))
+        ranks = sorted({call.rank for call in self._calls if call.rank is not None})
+        grids = self._grids(min(_MAX_HEATMAP_CELLS / max(len(ranks), 1), _MAX_STRIP_CELLS))
         columns = {"GPU busy": "utilization_percent"}
         if any(_waits(trace) for call in self._calls for trace in call.gpus):
             columns[f"GPU {WAITING}"] = _WAITING_COLUMN
         blocks: dict[str, list[list[Array]]] = {title: [] for title in columns}
         for launch, edges in zip(self._launches, grids, strict=True):
-            traces = (_with_waiting(trace) for call in launch for trace in call.gpus)
-            by_rank = grouped(traces, lambda trace: trace.stream.global_rank)
+            by_rank = grouped(launch, lambda call: call.rank)
+            traces = [[_with_waiting(trace) for call in by_rank.get(rank, []) for trace in call.gpus] for rank in ranks]
             for title, column in columns.items():
-                blocks[title].append([resample(by_rank.get(rank, []), column, edges) for rank in ranks])
+                blocks[title].append([resample(own, column, edges) for own in traces])
         return self._joined(grids), ranks, {title: np.hstack(each) for title, each in blocks.items()}
+
+    def _startup_s(self, launch: list[Call], own: list[Call]) -> float | None:
+        """From the launch's start. Calls that end before the rank's first step are start-up throughout."""
+        if spans := startup_spans([Stages(call) for call in own]):
+            return spans[-1].call.start + spans[-1].end_s - min(call.start for call in launch)
+        rank = own[0].rank if own else None
+        until_first_step = startup_spans([Stages(call) for call in self._calls if call.rank == rank])
+        return np.inf if any(span.call in own for span in until_first_step) else None
 
     def _place(self, launch: int, unix_times: Array) -> Array:
         return np.asarray((unix_times - self._starts[launch] + self._offsets_s[launch]) / self._unit_s)
@@ -112,9 +125,9 @@ class Timeline:
         return np.concatenate([[0.0], *(self._place(number, edges[1:]) for number, edges in enumerate(grids))])
 
 
-def _shares(times_s: "Array | list[float]", totals_s: "Array | list[float]", edges_s: Array) -> Array:
-    """From a running total of seconds."""
-    return np.asarray(np.clip(np.diff(np.interp(edges_s, times_s, totals_s)) / np.diff(edges_s), 0, 1))
+def _shares(totals_s: Array, edges: Array) -> Array:
+    """Of each cell, from a running total of seconds at its edges."""
+    return np.asarray(np.clip(np.diff(totals_s) / np.diff(edges), 0, 1))
 
 
 def _waits(trace: Trace) -> bool:
@@ -124,27 +137,3 @@ def _waits(trace: Trace) -> bool:
 def _with_waiting(trace: Trace) -> Trace:
     shares = trace.waiting_shares if _waits(trace) else np.broadcast_to(0.0, trace["duration_s"].shape)
     return replace(trace, columns={**trace.columns, _WAITING_COLUMN: 100 * shares})
-
-
-def _phase_shares(call: Call, edges: Array) -> dict[str, Array]:
-    """Long phases come from the rows, and short ones from how their totals grew."""
-    stream, edges_s = call.stream, edges - call.host.start
-    names = {event["number"]: event["path"] for event in stream.events("phase")}
-    totals = {"/".join(each["path"]): each for each in stream.profile.get("phases", [])}
-    short_s = _SHORT_PHASE * stream.start.settings.probing_interval
-    short = [path for path, each in totals.items() if each["count"] > 1 and each["seconds"] < short_s * each["count"]]
-    profiles = [*stream.earlier_profiles(_MAX_PROFILES), stream.profile] if short else []
-    history = {
-        profile.get("elapsed_s", call.duration_s): {"/".join(each["path"]): each["seconds"] for each in phases}
-        for profile in profiles
-        if (phases := profile.get("phases")) is not None
-    }
-    shares = {}
-    for path in dict.fromkeys([*totals, *names.values()]):
-        if path in short:
-            times_s = sorted({0.0, *history})
-            shares[path] = _shares(times_s, [history.get(at, {}).get(path, 0.0) for at in times_s], edges_s)
-        elif inside := [number for number, name in names.items() if f"{name}/".startswith(f"{path}/")]:
-            seconds = np.cumsum(np.isin(call.host["phase"], inside) * call.host["duration_s"], dtype=float)
-            shares[path] = _shares(np.r_[0, call.host["elapsed_s"]], np.r_[0, seconds], edges_s)
-    return shares

@@ -1,14 +1,17 @@
 """The job's total power and mean utilisation over time, with each physical GPU counted once."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from itwin_profile.analysis.traces import Array, Call, Trace, grouped
+from itwin_profile.common.arithmetic import grouped
 from itwin_profile.recording.warmup import skipped_s
+from itwin_profile.timeline.calls import Call
+from itwin_profile.timeline.gpus import Piece, gpu_pieces, once_per_gpu, once_per_sensor, whole
+from itwin_profile.timeline.traces import Array, Trace
 
+_MIN_CELL_COVERAGE = 0.1  # A cell with fewer readings is left empty.
 _MAX_CELLS = 10**6
 
 
@@ -25,25 +28,25 @@ def launches(calls: list[Call]) -> list[list[Call]]:
     """Calls that overlap in time belong together. A resumed job has several such groups."""
     groups: list[list[Call]] = []
     running_until = -math.inf
-    for call in sorted(calls, key=lambda call: call.host.start):
-        if call.host.start > running_until:
+    for call in sorted(calls, key=lambda call: call.start):
+        if call.start > running_until:
             groups.append([])
         groups[-1].append(call)
-        running_until = max(running_until, call.host.start + call.duration_s)
+        running_until = max(running_until, call.end)
     return groups
 
 
 def job_curves(launch: list[Call], interval_s: float, warmup_s: float = 0.0) -> Curves:
     """A cell for each `interval_s` after the warm-up, or longer cells where that would be over a million."""
-    start = min(call.host.start for call in launch)
-    end = max(call.host.start + call.duration_s for call in launch)
+    start = min(call.start for call in launch)
+    end = max(call.end for call in launch)
     start += skipped_s(warmup_s, end - start, launch[0].stream.start.min_after_warmup_s)
     interval_s = max(interval_s, (end - start) / _MAX_CELLS)
     edges = start + interval_s * np.arange(max(round((end - start) / interval_s), 1) + 1)
     edges[-1] = min(edges[-1], end)
-    traces = [trace for call in launch for trace in call.gpus]
-    power_sum, sensors = _sum_over(traces, "power_W", lambda trace: trace.sensor_uuid, edges)
-    busy_sum, gpus = _sum_over(traces, "utilization_percent", lambda trace: str(trace.device["uuid"]), edges)
+    pieces = gpu_pieces(whole(launch))
+    power_sum, sensors = _sum_over(once_per_sensor(pieces), "power_W", edges)
+    busy_sum, gpus = _sum_over(once_per_gpu(pieces), "utilization_percent", edges)
     with np.errstate(invalid="ignore", divide="ignore"):
         return Curves(edges, np.where(sensors > 0, power_sum, np.nan), busy_sum / gpus)
 
@@ -54,10 +57,7 @@ def resample(traces: list[Trace], column: str, edges: Array) -> Array:
     for trace in traces:
         is_known = ~np.isnan(trace[column])
         ends, values = trace["elapsed_s"][is_known], trace[column][is_known]
-        lengths = trace["duration_s"]
-        if "longest_pause_s" in trace.device:  # A slow source's reading stands for all the time since its last.
-            lengths = np.maximum(lengths, trace["covered_s"])
-        lengths = np.minimum(lengths[is_known].astype(float), np.diff(ends, prepend=0.0))
+        lengths = np.minimum(trace.reading_s[is_known].astype(float), np.diff(ends, prepend=0.0))
         if len(ends):
             times = np.column_stack([ends - lengths, ends]).ravel()
             for into, amounts in ((sums, values * lengths), (seconds, lengths)):
@@ -65,19 +65,20 @@ def resample(traces: list[Trace], column: str, edges: Array) -> Array:
                 knots = np.column_stack([cumulative - amounts, cumulative]).ravel()
                 into += np.diff(np.interp(edges - trace.start, times, knots))
     with np.errstate(invalid="ignore", divide="ignore"):
-        return np.where(seconds > 0.1 * np.diff(edges), sums / seconds, np.nan)
+        return np.where(seconds > _MIN_CELL_COVERAGE * np.diff(edges), sums / seconds, np.nan)
 
 
-def _sum_over(traces: list[Trace], column: str, identity: Callable[[Trace], str], edges: Array) -> tuple[Array, Array]:
-    """The sum over the distinct things that ever give `column`, and how many were running in each cell."""
+def _sum_over(pieces: list[Piece], column: str, edges: Array) -> tuple[Array, Array]:
+    """The sum over the pieces of traces that ever give `column`, and how many there are in each cell."""
     total, count = np.zeros(len(edges) - 1), np.zeros(len(edges) - 1)
     middles = (edges[:-1] + edges[1:]) / 2
-    for same in grouped((trace for trace in traces if not np.isnan(trace[column]).all()), identity).values():
-        is_running = np.any(
-            [(trace.start <= middles) & (middles <= trace.start + trace.duration_s) for trace in same], axis=0
-        )
-        total += np.where(is_running, resample(same, column, edges), 0.0)
-        count += is_running
+    for trace, own in grouped(pieces, lambda piece: piece.trace).items():
+        if np.isnan(trace[column]).all():
+            continue
+        for piece in own:
+            first, last = np.searchsorted(middles, [trace.start + piece.start_s, trace.start + piece.end_s], "right")
+            total[first:last] += resample([trace], column, edges[first : last + 1])
+            count[first:last] += 1
     return total, count
 
 

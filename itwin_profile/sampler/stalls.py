@@ -1,9 +1,11 @@
 """Notices when steps stop while the GPU spins, as it does in a collective that waits for a dead rank."""
 
-from itwin_profile.recording.profile import CodeLocation, Usage
-from itwin_profile.sampler.devices.history import DeviceHistory
+from itwin_profile.recording.cuts import Cuts
+from itwin_profile.recording.lines import CodeLocation
+from itwin_profile.sampler.devices.history import DeviceHistory, cut_all
 from itwin_profile.sampler.event_log import EventLog
 from itwin_profile.sampler.protocol import Update
+from itwin_profile.timeline.usage import Usage, add_up, between
 
 _USUAL_PAUSES = 3  # A stall is this many times longer than any pause so far.
 _BUSY_SHARE = 0.9
@@ -18,7 +20,7 @@ class StallDetector:
         self._marks: tuple[int, int] = (0, 0)  # steps, and batches and ended phases: signs of life
         self._site: CodeLocation | None = None
         self._still_since = origin
-        self._usage_then: dict[int, Usage] = {}
+        self._cuts_then: Cuts = {}
         self._stack: list[str] | None = None  # set while stalled
 
     def observe(self, update: Update, histories: list[DeviceHistory]) -> None:
@@ -37,7 +39,7 @@ class StallDetector:
             self._site = update.stack_samples[-1].site if update.stack_samples else None
             self._still_since = update.at
             self._waiting_then_s = _waiting_s(histories) if progress.is_automatic else 0.0
-            self._usage_then = {history.number: history.cut(update.at).usage for history in histories}
+            self._cuts_then = cut_all(histories, update.at) if progress.steps else {}
         elif self._stack is None and not update.outcome and self._is_stalled(update, histories):
             self._stack = update.stack
             seconds = self._record(update.at, histories, has_ended=False)
@@ -63,11 +65,10 @@ class StallDetector:
         return usage.busy_covered_s > still_s / 2 and usage.busy_s >= _BUSY_SHARE * usage.busy_covered_s
 
     def _usage_since(self, now: float, histories: list[DeviceHistory]) -> Usage:
-        usage = Usage()
-        for history in histories:
-            if then := self._usage_then.get(history.number):
-                usage = usage.plus(history.cut(now).usage).plus(then, -1)
-        return usage
+        cuts, seconds = cut_all(histories, now), now - self._still_since
+        return add_up(
+            between(then, cuts[number], seconds) for number, then in self._cuts_then.items() if number in cuts
+        )
 
     def _record(self, now: float, histories: list[DeviceHistory], has_ended: bool) -> float:
         seconds, usage = now - self._still_since, self._usage_since(now, histories)

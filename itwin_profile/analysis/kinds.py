@@ -1,0 +1,36 @@
+"""The one table of findings. To add one, give it a row here, and yield it in `diagnosis.py` or `findings.py`."""
+
+from typing import NamedTuple
+
+from itwin_profile.analysis.thresholds import MIN_FINDING_S, MIN_FINDING_SHARE
+
+
+class Kind(NamedTuple):
+    """What every view calls a finding, and the share of the judged span that it must cost."""
+
+    title: str
+    min_share: float = MIN_FINDING_SHARE
+
+
+KINDS = {
+    "input_bound": Kind("The GPU waits for data"),
+    "checkpoint_bound": Kind("The GPU waits for checkpoints"),
+    # Any job does some work on the host and leaves some gaps between kernels, so these need more.
+    "host_bound": Kind("The GPU waits for your Python code", 0.15),
+    "sync_bound": Kind("The host and the GPU take turns", 0.15),
+    "launch_bound": Kind("The kernels are too small to keep the GPU busy", 0.25),
+    "unexplained_idle": Kind("The GPU is idle, and the cause is not proved", 0.25),
+    "gc_pauses": Kind("The GPU waits for garbage collection"),
+    "recompiling": Kind("The model is compiled again and again"),
+    "slow_startup": Kind("The job is slow to start"),
+    "waiting": Kind("The GPU spins and does no work"),
+    "straggler": Kind("One rank holds up the others"),
+    "throttled": Kind("The GPU is throttled"),
+    "memory_growth": Kind("Memory keeps growing"),
+    "unused_gpu": Kind("A GPU is not used"),
+    "stalled": Kind("Training stalled"),
+}
+
+
+def matters(kind: str, seconds: float, judged_s: float) -> bool:
+    return judged_s > 0 and seconds >= max(KINDS[kind].min_share * judged_s, MIN_FINDING_S)

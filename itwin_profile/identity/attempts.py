@@ -1,0 +1,71 @@
+"""A job's attempts, its missing ranks and its outcome."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from itwin_profile.common.arithmetic import grouped
+from itwin_profile.identity.facts import Facts
+
+_DEATH_NOTICED_S = (
+    1.5  # A killed process's stream ends when its sampler notices, which may be after its successor began.
+)
+
+
+def split_into_attempts(numbers: Mapping[Facts, int]) -> list[list[Facts]]:
+    """A new attempt begins when, after a failure, a new process takes a rank's place or the job changes its size."""
+    attempts: list[list[Facts]] = []
+    latest: dict[int, Facts] = {}  # of the attempt in hand, by rank
+    unreturned: list[Facts] = []
+    for facts in sorted(numbers, key=lambda facts: facts.started_at):
+        earlier = latest.get(numbers[facts])
+        is_replacement = earlier is not None and earlier.process != facts.process
+        is_newcomer = earlier is None and any(other.rank.world_size != facts.rank.world_size for other in unreturned)
+        follows_failure = any(_has_failed_before(other, facts, earlier) for other in unreturned)
+        if not attempts or ((is_replacement or is_newcomer) and follows_failure):
+            attempts.append([])
+            latest, unreturned = {}, []
+        attempts[-1].append(facts)
+        latest[numbers[facts]] = facts
+        if facts.outcome != "returned":
+            unreturned.append(facts)
+    return attempts
+
+
+def _has_failed_before(other: Facts, facts: Facts, predecessor: Facts | None) -> bool:
+    """A process on another machine may count as live for a while after its death, until another takes its place."""
+    if other.is_live and other is not predecessor:
+        return False
+    return other.ended_at < facts.started_at + _DEATH_NOTICED_S
+
+
+def find_missing_ranks(attempt: Sequence[Facts]) -> list[int]:
+    """The ranks that lack a call which another rank has, and says that they were part of."""
+    by_rank = grouped(attempt, lambda facts: facts.rank.global_rank)
+    world_sizes = set()  # for each rank, that of each of its calls
+    made = Counter(dict.fromkeys(by_rank, 0))
+    for rank, own in by_rank.items():
+        # A call that failed and was made again may not have reached every rank.
+        calls = [facts for facts in own[:-1] if facts.trains and facts.outcome == "returned"] + own[-1:]
+        world_sizes.add(tuple(facts.rank.world_size for facts in calls))
+        made[rank] = len(calls)
+
+    def expected(rank: int) -> int:
+        return max(sum(size > rank for size in sizes) for sizes in world_sizes)
+
+    largest = max((max(sizes) for sizes in world_sizes), default=0)
+    return [rank for rank in range(largest) if made[rank] < expected(rank)]
+
+
+def judge_outcome(ranks: Sequence[Facts], commands: Sequence[Facts]) -> str:
+    """From the last call of each rank in the last attempt, and from the commands around them.
+
+    One failure makes a launcher kill the other ranks, and a killed command makes its ranks fail.
+    """
+    of_commands = {facts.command_outcome or facts.outcome for facts in commands}
+    for outcome in ("raised", "killed"):
+        if outcome in of_commands:
+            return outcome
+    if "returned" in of_commands:  # A pool ends its workers by a signal.
+        ranks = [facts for facts in ranks if facts.outcome != "killed" or facts.rank.world_size > 1]
+    of_ranks = {facts.outcome for facts in ranks}
+    return next((outcome for outcome in ("raised", "killed") if outcome in of_ranks), "returned")

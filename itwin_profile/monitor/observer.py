@@ -1,0 +1,131 @@
+"""Gathers what only the trainer can know of itself: its steps and phases, its stack, its GPUs and its MLflow runs."""
+
+import math
+import sys
+import time
+from collections import deque
+from dataclasses import replace
+
+from itwin_profile.common.log import Warn, suppress_and_log
+from itwin_profile.common.ranks import Rank, process_group
+from itwin_profile.common.threads import can_read_stacks
+from itwin_profile.monitor import auto_steps, cuda_graphs
+from itwin_profile.monitor.garbage_collection import CollectionTimer
+from itwin_profile.monitor.gpu_timer import GPUTimer
+from itwin_profile.monitor.loader_workers import WorkerSamples
+from itwin_profile.monitor.locations import describe_failure
+from itwin_profile.monitor.phases import PhaseTracker
+from itwin_profile.monitor.stack_sampler import StackSampler
+from itwin_profile.monitor.torch_devices import TorchDevices
+from itwin_profile.monitor.training_stack import TrainingStack
+from itwin_profile.recording.events import CALL
+from itwin_profile.sampler.protocol import EPOCH, Mark, RunEdge, Span, Update
+from itwin_profile.settings import Settings
+
+_MAX_UNSENT = 10_000  # marks or edges in one second
+_MAX_RECENT_EPOCHS = 2000
+
+
+class TrainerObserver:
+    """The training thread starts and stops it. The supervisor's thread takes its samples and its updates."""
+
+    def __init__(self, settings: Settings, rank: Rank, subject: str, training_thread: int) -> None:
+        self._settings, self._rank, self._subject = settings, rank, subject
+        self._training_thread = training_thread
+        self.training_since: float | None = None
+        self.torch_devices = TorchDevices()
+        self._phases = PhaseTracker(settings.auto_steps)
+        self._stack = TrainingStack(training_thread)
+        self._collections = CollectionTimer()
+        self._workers = WorkerSamples()
+        self._marks: deque[Mark] = deque(maxlen=_MAX_UNSENT)
+        self._run_edges: deque[RunEdge] = deque(maxlen=_MAX_UNSENT)
+        self._recent_epochs: deque[Span] = deque(maxlen=_MAX_RECENT_EPOCHS)
+        self._steps_told = -1
+        self._failure: dict[str, str] | None = None
+
+    # On the training thread
+
+    def install(self, warn: Warn) -> None:
+        """Before the sampler starts."""
+        if self._settings.cuda_events:
+            cuda_graphs.install()
+            self._phases.timer = GPUTimer(self._training_thread)
+        if self._settings.idle_causes and not can_read_stacks():
+            warn("this Python has no interpreter lock, so stacks cannot be sampled and idle time gets no cause")
+        self._phases.open()
+        if self._settings.idle_causes:
+            self._phases.worker_address = self._workers.address
+        if self._settings.auto_steps:
+            auto_steps.install()
+
+    def begin(self, at: float) -> None:
+        self.stacks = StackSampler(self._stack, at, self._collections)
+        if self._settings.idle_causes:
+            self._collections.start()
+
+    def mark(self) -> float:
+        """Have the sampler cut the sensors and close its tallies now. Returns that instant."""
+        now = time.monotonic()
+        self._marks.append(Mark(now, self._phases.totals(now)))
+        return now
+
+    def add_run_edge(self, edge: RunEdge) -> None:
+        self._run_edges.append(edge)
+
+    def end(self, outcome: str) -> float:
+        """Returns the instant at which the call ended."""
+        if self._phases.timer is not None:
+            self._phases.timer.close()
+        ended_at = time.monotonic()
+        if outcome == "raised":
+            self._failure = describe_failure(sys.exc_info()[1] or getattr(sys, "last_value", None))
+        self._phases.close()
+        self._collections.stop()
+        return ended_at
+
+    # On the supervisor's thread
+
+    @property
+    def sample_due(self) -> float:
+        return self.stacks.due if self._settings.idle_causes else math.inf
+
+    def update(self, now: float) -> Update:
+        update = self.bare_update(now)
+        steps, steps_before, self._steps_told = update.progress.steps, self._steps_told, update.progress.steps
+        marks = []
+        while self._marks and self._marks[0].at <= now:
+            marks.append(self._marks.popleft())
+        return update._replace(
+            stack_samples=[sample for sample in self.stacks.take() if sample.at <= now],
+            stack=self._stack.describe() if steps and steps == steps_before else [],
+            torch_devices=self.torch_devices.look(),
+            visibility=self.torch_devices.visibility,
+            marks=marks,
+            run_edges=[self._run_edges.popleft() for _ in range(len(self._run_edges))],
+            sources={**self._stack.take_sources(), **self._workers.receive()},
+            worker_lines=dict(self._workers.seconds),
+            has_unmeasured_ranks=self._has_unmeasured_ranks(),
+        )
+
+    def bare_update(self, now: float) -> Update:
+        """The steps and phases alone, which is all that is asked for after a failure of our own."""
+        progress = self._phases.collect(now)
+        self._recent_epochs.extend(span for span in progress.ended if span.path[-1] == EPOCH)
+        return Update(now, progress, [], [], [], training_since=self.training_since, failure=self._failure)
+
+    def with_recent_epochs(self, update: Update) -> Update:
+        """For a new sampler. The one that died may not have recorded the last epochs."""
+        others = [span for span in update.progress.ended if span.path[-1] != EPOCH]
+        ended = sorted([*self._recent_epochs, *others], key=lambda span: span.end)
+        return update._replace(progress=replace(update.progress, ended=ended))
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _has_unmeasured_ranks(self) -> bool:
+        """Below `run`, every rank measures itself."""
+        if self._subject == CALL:
+            with suppress_and_log("torch does not tell its process group"):
+                return self._stack.has_seen_spawn or (process_group() or (0, 0))[1] > self._rank.world_size
+        return False

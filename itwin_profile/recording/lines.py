@@ -1,0 +1,59 @@
+"""The lines of the user's code, as a recording names them."""
+
+from typing import NamedTuple
+
+DATA_LOADING = "data loading"
+CHECKPOINTING = "checkpointing"
+WAITING_FOR_RANKS = "waiting for other ranks"
+BACKWARD = "backward pass"
+GRADIENT_HOOK = "a gradient hook"
+TOP_LEVEL = "top-level code"
+START_UP = "start-up"
+COMPILATION = "compilation"
+GARBAGE_COLLECTION = "garbage collection"
+DENSE_SAMPLE_PERIOD_S = 0.02
+MAX_DENSE_SAMPLE_GAP_S = 0.09
+
+
+class CodeLocation(NamedTuple):
+    """What the training thread was doing, and on which of the user's lines."""
+
+    activity: str  # host, compute, gpu_wait or collective
+    cause: str
+    location: str
+    inside: str = ""  # the user's innermost line, where a library called back into their code
+
+    @property
+    def has_known_cause(self) -> bool:
+        """Whether `cause` names a kind of work, and not one of the user's functions."""
+        return self.cause in (START_UP, "logging", CHECKPOINTING, COMPILATION) or (
+            " " in self.cause and self.cause != TOP_LEVEL
+        )
+
+
+class LocationTotals(NamedTuple):
+    """The training thread's time at one place in the code."""
+
+    seconds: float = 0.0
+    idle_s: float = 0.0  # in sensor windows that were idle throughout
+    mixed_s: float = 0.0  # in windows that were partly idle,
+    mixed_idle_s: float = 0.0  # and the same weighted by how idle they were
+
+    def plus(self, other: "LocationTotals") -> "LocationTotals":
+        return LocationTotals(*(own + theirs for own, theirs in zip(self, other, strict=True)))
+
+
+Sites = dict[CodeLocation, LocationTotals]
+
+
+def add_sites(*parts: Sites) -> Sites:
+    sites: Sites = {}
+    for part in parts:
+        for site, totals in part.items():
+            sites[site] = sites.get(site, LocationTotals()).plus(totals)
+    return sites
+
+
+def total_idle_s(sites: Sites) -> float:
+    """All the idle time that the sensor saw at these lines."""
+    return sum(totals.idle_s + totals.mixed_idle_s for totals in sites.values())

@@ -1,0 +1,124 @@
+"""The usage of a job's GPUs in any span, with each GPU and each power sensor counted once.
+
+Several streams may have read one GPU at one time: ranks that share it, or a launcher and its ranks.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from itwin_profile.common.arithmetic import grouped
+from itwin_profile.timeline.calls import Call
+from itwin_profile.timeline.traces import Trace
+from itwin_profile.timeline.usage import Usage, add_up
+
+_SAME_INSTANT_S = 1e-6  # A Unix time is no finer as a float.
+
+
+class Span(NamedTuple):
+    """A part of one call. Its times count from the start of that call."""
+
+    call: Call
+    start_s: float
+    end_s: float
+
+    @classmethod
+    def of_call(cls, call: Call) -> "Span":
+        return cls(call, 0.0, call.duration_s)
+
+    @property
+    def seconds(self) -> float:
+        return self.end_s - self.start_s
+
+
+class Piece(NamedTuple):
+    """A part of one trace."""
+
+    trace: Trace
+    start_s: float
+    end_s: float
+    is_helper: bool
+
+    def usage(self) -> Usage:
+        return self.trace.usage(self.start_s, self.end_s)
+
+
+def usage(spans: Iterable[Span], measure: Callable[[Piece], Usage] = Piece.usage) -> Usage:
+    """What the GPUs did in these spans together. `measure` is for a caller that has a piece's usage in tallies."""
+    pieces = gpu_pieces(spans)
+    by_gpu, by_sensor = once_per_gpu(pieces), once_per_sensor(pieces)
+    measured = {piece: measure(piece) for piece in {*by_gpu, *by_sensor}}
+    busy = [measured[piece].without_energy() for piece in by_gpu]
+    energy = [measured[piece].energy_alone() for piece in by_sensor]
+    return add_up([*busy, *energy])
+
+
+def whole(calls: Iterable[Call]) -> list[Span]:
+    return [Span.of_call(call) for call in calls]
+
+
+def after_warmup(calls: Iterable[Call]) -> list[Span]:
+    """What the mean utilisation is of."""
+    return [Span(call, call.host.skipped_s, call.duration_s) for call in calls]
+
+
+def duration_s(calls: Iterable[Call]) -> float:
+    """The time during which at least one of the calls ran."""
+    return sum(piece.end_s - piece.start_s for piece in _once(_host_pieces(calls), lambda trace: None))
+
+
+def cpu_energy_J(calls: Iterable[Call]) -> list[float | None]:
+    """The parts of the CPUs' energy. Every process on a machine reads the same counters."""
+    pieces = _once(_host_pieces(calls), lambda trace: trace.stream.start.host)
+    return [piece.trace.gain("cpu_energy_J", piece.start_s, piece.end_s) for piece in pieces]
+
+
+def gpu_pieces(spans: Iterable[Span]) -> list[Piece]:
+    return [
+        Piece(trace, span.start_s, span.end_s, span.call.rank is None) for span in spans for trace in span.call.gpus
+    ]
+
+
+def once_per_gpu(pieces: Iterable[Piece]) -> list[Piece]:
+    return _once(pieces, lambda trace: trace.uuid)
+
+
+def once_per_sensor(pieces: Iterable[Piece]) -> list[Piece]:
+    return _once(pieces, lambda trace: trace.sensor_uuid, lacks_readings=lambda trace: not trace.has_energy)
+
+
+def _host_pieces(calls: Iterable[Call]) -> list[Piece]:
+    return [Piece(call.host, 0.0, call.duration_s, call.rank is None) for call in calls]
+
+
+def _once(
+    pieces: Iterable[Piece],
+    subject: Callable[[Trace], Hashable],
+    lacks_readings: Callable[[Trace], bool] = lambda trace: False,
+) -> list[Piece]:
+    """Trim the pieces, so that no two show one subject at one time. Ranks go before helpers, and else the earlier."""
+
+    def precedence(piece: Piece) -> tuple[bool, bool, float]:
+        return lacks_readings(piece.trace), piece.is_helper, piece.trace.start + piece.start_s
+
+    kept = []
+    for same in grouped(pieces, lambda piece: subject(piece.trace)).values():
+        taken: list[tuple[float, float]] = []  # in Unix time, in order
+        for piece in sorted(same, key=precedence):
+            for part in list(_untaken_parts(piece, taken)):
+                insort(taken, (part.trace.start + part.start_s, part.trace.start + part.end_s))
+                kept.append(part)
+    return kept
+
+
+def _untaken_parts(piece: Piece, taken: list[tuple[float, float]]) -> Iterator[Piece]:
+    """An end that is not trimmed keeps its exact value, by which its cut is found."""
+    origin, start_s = piece.trace.start, piece.start_s
+    first = bisect_left(taken, origin + start_s + _SAME_INSTANT_S, key=lambda span: span[1])
+    last = bisect_left(taken, origin + piece.end_s - _SAME_INSTANT_S, key=lambda span: span[0])
+    for taken_from, taken_until in taken[first:last]:
+        if taken_from - origin > start_s + _SAME_INSTANT_S:
+            yield piece._replace(start_s=start_s, end_s=taken_from - origin)
+        start_s = taken_until - origin
+    if piece.end_s > start_s + _SAME_INSTANT_S:
+        yield piece._replace(start_s=start_s)
