@@ -39,6 +39,7 @@ class Compared:
     mended: Sequence[Finding] = ()  # the first job's findings that this one no longer has
     remaining: Sequence[Finding] = ()  # and those that it still has
     warnings: Sequence[str] = ()
+    work_differences: Sequence[str] = ()  # those of the warnings that matter only to a comparison of totals
 
     def is_noise(self, change_percent: float) -> bool:
         """It gives the same answer whichever job comes first."""
@@ -92,14 +93,15 @@ def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
         ours and (ours.gpu_utilization_percent or 0) >= BUSY_ENOUGH_PERCENT
     )
     mended = [each for each in baseline.summary.findings if each.kind not in kinds]
-    warnings = [] if per else _work_differences(row, baseline)
+    work_differences = _work_differences(row, baseline)
+    warnings = [*work_differences]
     if mended and not (row.summary.knows_idle_time and is_clear):
         mended = []
         warnings.append(
             f"too little of {row.label} was measured to tell whether the findings of {baseline.label} are gone"
         )
     remaining = [each for each in baseline.summary.findings if each.kind in kinds]
-    row = replace(row, mended=mended, remaining=remaining, warnings=warnings)
+    row = replace(row, mended=mended, remaining=remaining, warnings=warnings, work_differences=work_differences)
     rates = {
         unit: [getattr(each, f"{unit}s_per_s", None) for each in (ours, theirs)] for unit in ([per] if per else UNITS)
     }

@@ -164,8 +164,10 @@ def compare(
 
         with writing(output):
             warn(f"wrote {write_comparison(rows, output)}")
-    for warning in warnings:
-        warn(f"warning: {warning}")
+    for row in rows:
+        for warning in row.warnings:
+            if per is None or warning not in row.work_differences:
+                warn(f"warning: {warning}")
     for failure in failures:
         warn(f"FAILED: {failure}")
     raise typer.Exit(1 if failures else 0)

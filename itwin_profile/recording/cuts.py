@@ -28,11 +28,7 @@ Cuts = dict[int, Cut]  # of one instant, by the GPU's number
 
 def cut_event(elapsed_s: float, sampler: int | str, cuts: Mapping[int, Cut]) -> Event:
     """JSON has no infinity, so a cut that has no readings is left out."""
-    gpus = {
-        str(number): [round(value, _DECIMALS) for value in cut]
-        for number, cut in cuts.items()
-        if math.isfinite(cut.error_J)
-    }
+    gpus = {str(number): list(cut) for number, cut in cuts.items() if math.isfinite(cut.error_J)}
     return {"event": "cut", "elapsed_s": elapsed_s, "sampler": sampler, "gpus": gpus}
 
 

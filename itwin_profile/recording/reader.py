@@ -24,6 +24,7 @@ from itwin_profile.recording.layout import (
     MAX_FILE_BYTES,
     StreamFiles,
     find_streams,
+    parts_of,
     stream_ids,
 )
 from itwin_profile.recording.samples import ROW_FORMAT, ROW_MARK, Flag, Row, RowFormat, is_sound, read_last_interval
@@ -94,7 +95,8 @@ class Stream:
         """In Unix time. For a writer that was killed, when it last wrote."""
         if end := self.last("end"):
             return float(self.start.unix_time + end["elapsed_s"])
-        return max(path.stat().st_mtime for path in self.files.existing())
+        paths = (self.files.events, parts_of(self.files.samples)[-1])
+        return max(path.stat().st_mtime for path in paths if path.exists())
 
     @cached_property
     def last_row_s(self) -> float:

@@ -2,9 +2,11 @@
 
 import os
 
-from itwin_profile.recording.cuts import Cuts, cut_event
+from itwin_profile.recording.cuts import Cut, Cuts, cut_event
 from itwin_profile.recording.events import Event
 from itwin_profile.sampler.devices.history import DeviceHistory, cut_all
+
+_DECIMALS = 4  # far finer than any sensor
 
 
 class Edge:
@@ -22,4 +24,5 @@ class Edge:
         return self.cuts
 
     def to_event(self, origin: float) -> Event:
-        return cut_event(self.at - origin, os.getpid(), self.cuts)
+        rounded = {number: Cut(*(round(value, _DECIMALS) for value in cut)) for number, cut in self.cuts.items()}
+        return cut_event(self.at - origin, os.getpid(), rounded)

@@ -151,14 +151,15 @@ class Trace:
         spread_s = np.maximum(covered_s, self["duration_s"][rows])
         shares = _shares_inside(ends_s, spread_s, start_s, end_s)
         before_J = self["energy_J"][rows.start - 1] if rows.start else 0.0
-        added_J = np.diff(np.fmax.accumulate(np.r_[np.nan_to_num(before_J), self["energy_J"][rows]]))
+        totals_J = np.fmax.accumulate(np.r_[np.nan_to_num(before_J), self["energy_J"][rows]])
+        added_J = np.diff(totals_J)
         divided = np.flatnonzero((shares > 0) & (shares < 1) & (covered_s > 0))
         usage = Usage(
             gpu_s=end_s - start_s,
             busy_s=float((np.nan_to_num(percents) * seen_s).sum()) / 100,
             busy_covered_s=float(seen_s.sum()),
             sensor_s=end_s - start_s,
-            energy_J=float((added_J * shares).sum()),
+            energy_J=max(float(totals_J[-1] - totals_J[0] - added_J @ (1 - shares)), 0.0),
             energy_covered_s=float((covered_s * shares).sum()),
             integrated_s=float((self["integrated_s"][rows] * shares).sum()),
             error_J=sum(self._division_error_J(added_J[row], spread_s[row], shares[row]) for row in divided),

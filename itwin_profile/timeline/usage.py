@@ -8,7 +8,7 @@ from itwin_profile.common.arithmetic import ratio
 from itwin_profile.recording.cuts import Cut
 
 MIN_COVERAGE = 0.9  # A figure that covers less of its span does not stand for the span.
-MAX_ERROR = 0.1  # of a span's energy. The bound adds up the worst cases, and true errors are under half of it.
+MAX_ERROR = 0.05  # of a span's energy, which is also about how far a card's own gain may be off
 
 
 class Usage(NamedTuple):
@@ -60,9 +60,7 @@ class Usage(NamedTuple):
     @property
     def span_energy_J(self) -> float | None:
         """The energy, if it stands for the whole span."""
-        missing_J = (1 - self.energy_coverage) * self.energy_J
-        is_whole = self.energy_covered_s > 0 and self.error_J + missing_J <= MAX_ERROR * self.energy_J
-        return self.energy_J if is_whole else None
+        return self.energy_J if self.is_energy_certain and self.energy_coverage >= 1 - MAX_ERROR else None
 
     @property
     def span_busy_percent(self) -> float | None:

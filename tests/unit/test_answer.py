@@ -9,6 +9,7 @@ from itwin_profile.recording.reader import open_recording
 from itwin_profile.sampler.protocol import Span
 from itwin_profile.timeline.calls import load_calls
 from itwin_profile.views import answer
+from itwin_profile.views.shown import shown
 from tests.support.fake_clock import FORWARD, LOADING, START, Job, Run
 from tests.support.recordings import write_call
 
@@ -46,8 +47,8 @@ def test_having_no_finding_is_not_enough_to_be_healthy(tmp_path, percent, is_hea
 def test_a_summary_prints_as_a_few_lines(tmp_path):
     job = Job("h100").add(3).repeat(20, (0.3, 0, LOADING), (0.2, 1, FORWARD), counts=(8, 0, 0))
     summary = Run(tmp_path, job).summary
-    verdict, total, finding, advice = str(summary).splitlines()
-    assert (verdict, answer.headline(summary)[0]) == (summary.verdict, "GPU idle 60% of the steady state")
+    verdict, total, finding, advice = str(shown(summary)).splitlines()
+    assert (verdict, summary.headline) == (summary.verdict, "GPU idle 60% of the steady state")
     assert "on 1 GPU (coverage 100%), at 1.99 steps/s" in total
     assert finding.startswith("Finding (input_bound)")
     assert "times the speed" in advice

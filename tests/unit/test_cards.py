@@ -14,6 +14,7 @@ from itwin_profile.cli.doctor.self_test import judge_sensors
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import SensorSchedule
 from itwin_profile.sampler.protocol import Span
+from itwin_profile.timeline.usage import between
 from itwin_profile.views.tables import totals
 from tests.support.fake_clock import START, Job, Run, Sensors, card_like, draw_card
 from tests.support.traces import read_trace
@@ -121,8 +122,8 @@ def test_the_first_epochs_of_a_sampler_that_starts_late_have_their_own_energy_or
         while now < job.end:
             schedule.observe(now, [sensors.read(sensor, now) for sensor in schedule.due(now)])
             now = schedule.next_read_at() + 1e-4
-        usages = [history.usage_between(history.cut(span.start), history.cut(span.end)) for span in job.spans[1:3]]
-        known_J += [usage.energy_J for usage in usages if usage.energy_covered_s]
+        usages = [between(history.cut(span.start), history.cut(span.end), 1.0) for span in job.spans[1:3]]
+        known_J += [usage.span_energy_J for usage in usages if usage.span_energy_J]
     assert len(known_J) >= 60
     assert known_J == pytest.approx([600] * len(known_J), rel=0.05)
 
@@ -216,6 +217,7 @@ def test_a_starved_sampler_leaves_out_the_energy_of_epochs_before_it_can_date_it
             job.spans.append(Span(("epoch",), number, job.end, job.add(1.0, 1.0, watts=600).end, 0, 0, 0))
         run = Run(tmp_path / str(seed), job, seed, late_s=0.3, frozen=(1000.05, 1000.6))
         assert [epoch.gpu_energy_J for epoch in run.summary.epochs] == [None] * 3
+        assert all(epoch.min_energy_J <= 600 <= epoch.max_energy_J for epoch in run.summary.epochs)
         assert run.gpu.min_energy_J <= job.true_J <= run.gpu.max_energy_J
 
 

@@ -100,7 +100,7 @@ def test_unknown_keys_kinds_and_columns_are_ignored(tmp_path):
     assert (summary.complete, passes_gate, summary.gpu_energy_J, summary.time_spent[0].seconds) == (True, True, 6000, 5)
 
 
-@pytest.mark.parametrize("change", [('"format":1', '"format":99'), ('"pid":', '"pod":'), ('{"event"', "junk")])
+@pytest.mark.parametrize("change", [('"format":2', '"format":99'), ('"pid":', '"pod":'), ('{"event"', "junk")])
 def test_a_bad_job_in_a_savedir_is_named_and_skipped(tmp_path, capsys, change):
     write_call(tmp_path / "good")
     edit(write_call(tmp_path / "bad", start=EPOCH_START + 100).events, *change)

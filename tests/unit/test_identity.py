@@ -92,7 +92,7 @@ def test_a_restart_that_only_another_node_counts_stays_in_its_job(launch, monkey
     job_ids = []
     for agent, session in [("a", 11), ("a", 12), ("a", 12), ("b", 13)]:
         monkeypatch.setattr(job_id.os, "getsid", lambda pid, session=session: session)
-        monkeypatch.setattr(job_id, "group_of", lambda rank, env: "group")
+        monkeypatch.setattr(job_id, "_group_of", lambda rank, env: "group")
         job_ids += launch({**env, "TORCHELASTIC_ERROR_FILE": f"/tmp/{agent}/attempt_0/0/error.json"})
     assert job_ids == ["slurm-7.0", "slurm-7.0", "slurm-7.0-2", "slurm-7.0-3"]
 

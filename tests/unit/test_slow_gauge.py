@@ -24,5 +24,5 @@ def test_a_row_never_sums_only_some_of_the_gpus_that_are_well():
 
 
 def test_phases_get_only_energy_that_came_in_time():
-    assert slow_gauge(0, [0, 30, 60, 400, 430]).cut(440).usage == (280 * 90, 90, 0, 0)
-    assert slow_gauge(0, [0, 30, 60], delay_s=200).cut(300).usage.energy_covered_s == 0
+    assert slow_gauge(0, [0, 30, 60, 400, 430]).cut(440)[:4] == (280 * 90, 90, 0, 0)
+    assert slow_gauge(0, [0, 30, 60], delay_s=200).cut(300).energy_covered_s == 0
