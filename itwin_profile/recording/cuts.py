@@ -18,7 +18,7 @@ class Cut(NamedTuple):
     busy_covered_s: float = 0.0
     integrated_s: float = 0.0  # the part of `energy_covered_s` that came from power, and not from the counter
     error_J: float = 0.0  # how much energy may be on the wrong side; infinite where there are no readings
-    date_error_s: float = 0.0  # how far off the time of the nearest reading may be
+    date_error_J: float = 0.0  # and how much more, if the nearest reading was made at another time than we think
     shortest_energy_s: float = 0.0  # A shorter span has no update of the energy to itself,
     shortest_busy_s: float = 0.0  # or no window of the utilisation.
 

@@ -70,8 +70,8 @@ class Usage(NamedTuple):
     def energy_range_J(self, max_power_W: float) -> tuple[float, float]:
         """The least and the most that the readings allow, if no sensor drew more than `max_power_W`."""
         uncovered_s = max(self.sensor_s - self.energy_covered_s, 0.0)
-        most_J = min(self.energy_J + self.error_J + uncovered_s * max_power_W, self.sensor_s * max_power_W)
-        return max(self.energy_J - self.error_J, 0.0), max(most_J, self.energy_J)
+        error_J = self.error_J + MAX_ERROR * self.energy_J  # Even a sharp cut divides one update of the sensor.
+        return max(self.energy_J - error_J, 0.0), self.energy_J + error_J + uncovered_s * max_power_W
 
     def without_energy(self) -> "Usage":
         return Usage(self.gpu_s, self.busy_s, self.busy_covered_s, self.waiting_s)
@@ -87,8 +87,6 @@ def add_up(usages: Iterable[Usage]) -> Usage:
 def between(start: Cut, end: Cut, seconds: float) -> Usage:
     """One GPU's usage between two cuts that are `seconds` apart."""
     energy_J = max(end.energy_J - start.energy_J, 0.0)
-    # The two ends are dated independently, and errors in the same direction cancel.
-    misdated_share = math.hypot(start.date_error_s, end.date_error_s) / max(seconds, 1e-6)
     usage = Usage(
         gpu_s=seconds,
         busy_s=max(end.busy_s - start.busy_s, 0.0),
@@ -97,7 +95,8 @@ def between(start: Cut, end: Cut, seconds: float) -> Usage:
         energy_J=energy_J,
         energy_covered_s=max(end.energy_covered_s - start.energy_covered_s, 0.0),
         integrated_s=max(end.integrated_s - start.integrated_s, 0.0),
-        error_J=start.error_J + end.error_J + misdated_share * energy_J,
+        # The two ends are dated independently, and errors in the same direction cancel.
+        error_J=start.error_J + end.error_J + math.hypot(start.date_error_J, end.date_error_J),
     )
     return within_resolution(usage, end.shortest_energy_s, end.shortest_busy_s)
 

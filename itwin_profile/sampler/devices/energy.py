@@ -140,6 +140,11 @@ class EnergyMeter:
             return math.inf
         return max(distance_s * (max(powers_W) - min(powers_W)), self._hidden_pause_J(index, at))
 
+    def power_near_W(self, at: float) -> float:
+        """The higher of the power at `at` and just before it. A reading that is misdated moves energy at this rate."""
+        index = min(max(self._index(at), 1), len(self._knots) - 1)
+        return max(self._mean_power_W(index) or 0.0, self._mean_power_W(index - 1) or 0.0)
+
     def forget_before(self, at: float) -> None:
         del self._knots[: max(self._index(at) - 1, 0)]
 

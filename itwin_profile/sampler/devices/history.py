@@ -102,7 +102,7 @@ class DeviceHistory:
                 busy_covered_s,
                 totals.integrated_s,
                 self.energy.cut_error_J(at) if self.energy.settled_until else 0.0,  # Some GPUs give no energy at all.
-                totals.date_error_s,
+                totals.date_error_s * self.energy.power_near_W(at),
                 self.shortest_span_s,
                 _MIN_WINDOWS_PER_SPAN * self.utilization.window_s,
             )

@@ -3,9 +3,9 @@
 import time
 
 from itwin_profile import GPUMonitor
-from itwin_profile.monitor.supervisor import Supervisor
+from itwin_profile.monitor.observer import TrainerObserver
 
 with GPUMonitor(probing_interval=0.25):
     time.sleep(4)
-    Supervisor._update = None
+    TrainerObserver.update = None
     time.sleep(4)
