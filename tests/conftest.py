@@ -38,6 +38,7 @@ def lab(tmp_path, tmp_path_factory):
     lab = Lab(tmp_path, tmp_path_factory.getbasetemp())
     yield lab
     lab.close()
+    lab.check_jobs()
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import numpy as np
 from itwin_profile.analysis.advice import complete, finding, judged_span, speedup_without, whose
 from itwin_profile.analysis.diagnosis import diagnose, has_slow_tail
 from itwin_profile.analysis.idle import LocationTime, group_key
-from itwin_profile.analysis.kinds import matters
+from itwin_profile.analysis.kinds import KINDS, matters
 from itwin_profile.analysis.ranks import RankData, span_budget
 from itwin_profile.analysis.results import Finding
 from itwin_profile.analysis.thresholds import MIN_CLOCK_LOSS, MIN_JUDGED_S
@@ -37,15 +37,18 @@ def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | No
     straggler = next(_straggler(ranks), None)
     # What keeps one rank after the last step is what the others wait for there, unless the job never ended.
     is_tail_explained = any(map(has_slow_tail, ranks)) and all(rank.summary.outcome == "returned" for rank in ranks)
+    own = {
+        rank: _own_findings(rank, straggler is not None and straggler.rank != rank.rank, is_tail_explained)
+        for rank in ranks
+    }
     each_rank = []
-    for rank in ranks:
-        own = [*diagnose(rank, waits_for_others=straggler is not None and straggler.rank != rank.rank)]
-        own += [*_throttling(rank), *_memory_growth(rank), *_stalls(rank, is_tail_explained), *_idle_own_gpu(rank, own)]
+    for rank, found in own.items():
         if straggler is None:  # A straggler is what the others wait for.
-            own += _waiting(rank, ranks, is_tail_explained)
+            found = [*found, *_waiting(rank, ranks, is_tail_explained)]
+            found = _without_others_seconds(rank, found, own)
         elif straggler.rank == rank.rank:
-            straggler, own = _without_overlap(straggler, own)
-        each_rank += own
+            straggler, found = _without_overlap(straggler, found)
+        each_rank += found
     findings = [_merge(same) for same in grouped(each_rank, lambda each: (each.kind, each.advice)).values()]
     findings += [*filter(None, [straggler]), *(_unused_gpus(ranks) if sees_whole_job else ())]
     duration_s = max((rank.duration_s for rank in ranks), default=0.0)
@@ -60,6 +63,32 @@ def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | No
 
     findings.sort(key=lambda each: (each.kind != "stalled", not is_off_gpu(each), -gain(each)))
     return [complete(each, ranks, gpu_hour_price) for each in findings]
+
+
+def _own_findings(rank: RankData, waits_for_others: bool, is_tail_explained: bool) -> list[Finding]:
+    found = list(diagnose(rank, waits_for_others))
+    found += list(_idle_own_gpu(rank, found))
+    return [*found, *_throttling(rank), *_memory_growth(rank), *_stalls(rank, is_tail_explained)]
+
+
+def _without_others_seconds(rank: RankData, found: list[Finding], own: dict[RankData, list[Finding]]) -> list[Finding]:
+    """Ranks in step lose the same seconds. Where another rank has a cause for them, this one only waited."""
+    if rank.among_peers is None:
+        return found
+
+    def explained_s(findings: list[Finding]) -> float:
+        return sum(finding.seconds or 0 for finding in findings if KINDS[finding.kind].names_cause)
+
+    others_s = max(map(explained_s, own.values())) - explained_s(found)
+    kept = []
+    for each in found:
+        if each.kind in ("waiting", "unexplained_idle") and each.seconds and others_s > 0:
+            left_s, others_s = each.seconds - others_s, others_s - each.seconds
+            if not matters(each.kind, left_s, rank.judged_s):
+                continue
+            each = replace(each, seconds=left_s, energy_J=times(each.energy_J, left_s / each.seconds))
+        kept.append(each)
+    return kept
 
 
 def _merge(same: list[Finding]) -> Finding:

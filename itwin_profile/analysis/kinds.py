@@ -10,6 +10,7 @@ class Kind(NamedTuple):
 
     title: str
     min_share: float = MIN_FINDING_SHARE
+    names_cause: bool = True  # whether it says why a GPU was idle
 
 
 KINDS = {
@@ -19,16 +20,16 @@ KINDS = {
     "host_bound": Kind("The GPU waits for your Python code", 0.15),
     "sync_bound": Kind("The host and the GPU take turns", 0.15),
     "launch_bound": Kind("The kernels are too small to keep the GPU busy", 0.25),
-    "unexplained_idle": Kind("The GPU is idle, and the cause is not proved", 0.25),
+    "unexplained_idle": Kind("The GPU is idle, and the cause is not proved", 0.25, names_cause=False),
     "gc_pauses": Kind("The GPU waits for garbage collection"),
     "recompiling": Kind("The model is compiled again and again"),
     "slow_startup": Kind("The job is slow to start"),
-    "waiting": Kind("The GPU spins and does no work"),
+    "waiting": Kind("The GPU spins and does no work", names_cause=False),
     "straggler": Kind("One rank holds up the others"),
-    "throttled": Kind("The GPU is throttled"),
-    "memory_growth": Kind("Memory keeps growing"),
+    "throttled": Kind("The GPU is throttled", names_cause=False),
+    "memory_growth": Kind("Memory keeps growing", names_cause=False),
     "unused_gpu": Kind("A GPU is not used"),
-    "stalled": Kind("Training stalled"),
+    "stalled": Kind("Training stalled", names_cause=False),
 }
 
 

@@ -91,9 +91,11 @@ def _export_tracker(tracking_uri: str | None, experiment_name: str | None) -> No
 
 def _become_script(words: list[str], plan: LaunchConfig) -> NoReturn:
     """A fresh interpreter in this same process: the script gets its signals and streams, and none of our state."""
+    from itwin_profile.backends.registry import check_backend
     from itwin_profile.launch.program import check_program
 
     check_program(words[0], plan.is_module)
+    check_backend(Settings.resolve({}))
     os.execve(sys.executable, [sys.executable, "-m", WORKER_MODULE, *words], {**os.environ, **plan.as_environment()})
 
 

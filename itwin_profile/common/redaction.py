@@ -84,3 +84,10 @@ def describe(error: BaseException, limit: int = 300) -> str:
     if isinstance(error, ProfileError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The error that the others wrap, which says what went wrong in the fewest words."""
+    while error.__context__ is not None:
+        error = error.__context__
+    return error

@@ -23,6 +23,7 @@ from itwin_profile.timeline.usage import Usage, add_up
 
 _HELD_BACK_S = 4.0  # The news that a run has opened may follow its first samples by this much.
 _WHOLE_INTERVAL = 0.9  # A point belongs to a run that was open for this share of its interval.
+_TIMESTAMP_S = 0.001  # MLflow's times are no finer.
 _DONE_KEY = "job_gpu_hours"
 _EARLIER_ENERGY_TAG = "itwin_profile.earlier_energy"
 
@@ -162,7 +163,8 @@ class SpanExporter:
         first_s = span.start_s + _WHOLE_INTERVAL * self._start.settings.logged_interval_s
         points = []
         for point in self._points:
-            at_s, is_sample = self._elapsed_s(point), point.axis == "time"
+            is_sample = point.axis == "time"
+            at_s = self._elapsed_s(point) - (0.0 if is_sample else _TIMESTAMP_S)  # An epoch may end as its run does.
             if not progress.sent_until_s < at_s <= until_s or (is_sample and at_s < first_s):
                 continue
             values = {key: value for key, value in point.values.items() if not is_cumulative(key)}
@@ -181,7 +183,7 @@ class SpanExporter:
         if not has_points:
             means = totals_point(usage, seconds, ended_ms).values
             last.update({key.removeprefix("job_mean_"): means[key] for key in means if key.startswith("job_mean_")})
-        points = [point for point in points if point.timestamp_ms < ended_ms]
+        points = [point for point in points if point.axis != "time" or point.timestamp_ms < ended_ms]
         totals = totals_point(whole, sum(seconds for _, seconds in spans), ended_ms) if has_totals else None
         self._writer.write(span, [*points, Metrics(last, int(seconds), ended_ms, "time")], totals)
 

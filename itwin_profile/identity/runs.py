@@ -87,13 +87,14 @@ def is_alone(job: Job, process: Facts) -> bool:
 def destination(job: Job, process: Facts, own_uri: str | None = None) -> MLflowTarget | None:
     """Where a rank's samples go, as far as the facts tell now. `own_uri` may have the tracker's credentials."""
     target = _recorded_target([process], own_uri)
-    if target and not target.is_default:
+    if target is None or not target.is_default:
         return target
-    leads = [facts for facts in job.processes if facts.rank.global_rank == 0]
-    if process.rank.global_rank > 0 and (leads_target := _recorded_target(leads, own_uri)):
-        target = leads_target.for_all_ranks()
+    if process.rank.global_rank > 0:
+        leads = [facts for facts in job.processes if facts.rank.global_rank == 0]
+        leads_target = _recorded_target(list(filter(process.overlaps, leads)) or leads, own_uri)
+        target = leads_target.for_all_ranks() if leads_target else target
     spans = outermost_spans(job)
-    if target is None or not target.is_default or not spans:
+    if not target.is_default or not spans:
         return target
 
     first = spans[0].opened

@@ -15,7 +15,7 @@ from itwin_profile.common.launch import Launch
 from itwin_profile.common.log import log, suppress_and_warn, warn, warn_once
 from itwin_profile.common.ranks import Rank, launcher_rank
 from itwin_profile.launch.config import LaunchConfig, entry_environment, settings_as_environment
-from itwin_profile.launch.job import DefaultTarget, begin_launch, finalize_command
+from itwin_profile.launch.job import DefaultTarget, begin_launch, command_target, finalize_command
 from itwin_profile.launch.mailbox import Mailbox
 from itwin_profile.launch.signals import Child
 from itwin_profile.monitor.measured_call import MeasuredCall
@@ -26,10 +26,13 @@ _KILLING = {signal.SIGTERM, signal.SIGHUP, signal.SIGKILL, signal.SIGXCPU, signa
 
 
 def run_command(command: Sequence[str], settings: Settings, plan: LaunchConfig) -> int:
-    """Returns the command's exit code, which is negative for a signal.
+    """Returns the command's exit code, which is negative for a signal."""
+    with tempfile.TemporaryDirectory(prefix="itwin-profile-", ignore_cleanup_errors=True) as folder:
+        return _run(command, settings, replace(plan, mailbox=folder), Mailbox(folder))
 
-    One call measures the whole command from outside. It counts for the times and the GPUs that no rank covers.
-    """
+
+def _run(command: Sequence[str], settings: Settings, plan: LaunchConfig, mailbox: Mailbox) -> int:
+    """One call measures the whole command from outside. It counts for the times and the GPUs that no rank covers."""
     child, launched_at = Child(), time.time()
     launch, rank = begin_launch(settings, plan.name), launcher_rank()
     call = MeasuredCall(
@@ -39,25 +42,24 @@ def run_command(command: Sequence[str], settings: Settings, plan: LaunchConfig) 
         subject=COMMAND,
         tree=os.getpid(),
         launch=launch,
-        find_default_target=partial(DefaultTarget(), rank),
+        find_default_target=partial(command_target, DefaultTarget(), rank, launch.job, mailbox),
         say=log.debug if settings.backend == DEMO_BACKEND else warn_once,  # That GPU follows a Python process alone.
     )
     with suppress_and_warn("only the command's Python processes are measured"):
         call.start()
 
-    with tempfile.TemporaryDirectory(prefix="itwin-profile-", ignore_cleanup_errors=True) as folder:
-        exit_code = 127  # as a shell has it
-        try:
-            exit_code = child.run(command, _environment(settings, replace(plan, mailbox=folder), launch, rank))
-        except OSError as error:
-            warn(f"error: cannot run {command[0]} ({error.strerror})")
-        child.accept_interrupts()
-        with suppress(KeyboardInterrupt), suppress_and_warn("the job's last steps failed"):
-            outcome, mailbox = _outcome(exit_code, child.received), Mailbox(folder)
-            call.stop(outcome, is_quiet=bool(mailbox.ranks_below), finalizes=False)
-            finalize_command(call, outcome, mailbox, launched_at)
-            if mailbox.result is not None:
-                warn(str(mailbox.result))
+    exit_code = 127  # as a shell has it
+    try:
+        exit_code = child.run(command, _environment(settings, plan, launch, rank))
+    except OSError as error:
+        warn(f"error: cannot run {command[0]} ({error.strerror})")
+    child.accept_interrupts()
+    with suppress(KeyboardInterrupt), suppress_and_warn("the job's last steps failed"):
+        outcome = _outcome(exit_code, child.received)
+        call.stop(outcome, is_quiet=bool(mailbox.ranks_below), finalizes=False)
+        finalize_command(call, outcome, mailbox, launched_at)
+        if mailbox.result is not None:
+            warn(str(mailbox.result))
     return exit_code
 
 

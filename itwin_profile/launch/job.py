@@ -58,6 +58,13 @@ class DefaultTarget:
         return [configured_tracking_uri(), *map(os.environ.get, _CHOOSING_VARIABLES)]
 
 
+def command_target(default: DefaultTarget, rank: Rank, job: JobIdentity, mailbox: Mailbox) -> MLflowTarget | None:
+    """None once the command's ranks have joined the job of another node's `run`, which then has their GPUs."""
+    if any(folder.name != job.job_id for folder in mailbox.ranks_below):
+        return None
+    return default(rank)
+
+
 def finalize_command(call: MeasuredCall, outcome: str, mailbox: Mailbox, launched_at: float) -> None:
     """After a command's own call has stopped: total the job once, with all the ranks below it on this node."""
     own_folder, by_folder = call.job_folder, mailbox.ranks_below

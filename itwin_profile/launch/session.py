@@ -13,11 +13,11 @@ from pathlib import Path
 
 from itwin_profile.common.launch import Launch
 from itwin_profile.common.log import suppress_and_log, suppress_and_warn, warn
-from itwin_profile.common.ranks import Rank, discover_rank, launcher_rank
+from itwin_profile.common.ranks import JobIdentity, Rank, discover_rank, launcher_rank
 from itwin_profile.common.threads import RLock, call_within, thread_id
 from itwin_profile.launch.config import LaunchConfig, settings_as_environment
 from itwin_profile.launch.exits import Exit
-from itwin_profile.launch.job import DefaultTarget, begin_launch, drop_if_untrained, finalize_command
+from itwin_profile.launch.job import DefaultTarget, begin_launch, command_target, drop_if_untrained, finalize_command
 from itwin_profile.launch.mailbox import Failure, Mailbox, NodeResult
 from itwin_profile.loggers.entries import Tags
 from itwin_profile.loggers.mlflow.target import MLflowTarget, resolve_target
@@ -113,7 +113,7 @@ class ScriptSession:
             subject=COMMAND if self._is_command else SCRIPT,
             launch=self._launch,
             training_thread=self._thread,
-            find_default_target=partial(self._default_target, rank),
+            find_default_target=partial(self._find_default_target, rank, job),
         )
         if is_training:
             self._call.note_training()
@@ -121,6 +121,11 @@ class ScriptSession:
         for target in self._open_runs.values():
             self._call.runs.open(target)
         self._export()
+
+    def _find_default_target(self, rank: Rank, job: JobIdentity) -> MLflowTarget | None:
+        if self._is_command:
+            return command_target(self._default_target, rank, job, self._mailbox)
+        return self._default_target(rank)
 
     def _export(self) -> None:
         """Tell the processes that the script starts where they are."""

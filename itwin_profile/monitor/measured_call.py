@@ -67,7 +67,7 @@ class MeasuredCall:
         tree: int | None = None,
         launch: Launch | None = None,
         training_thread: int | None = None,
-        find_default_target: Callable[[], MLflowTarget] | None = None,
+        find_default_target: Callable[[], MLflowTarget | None] | None = None,
         say: Warn = warn,
     ) -> None:
         if tree is not None:

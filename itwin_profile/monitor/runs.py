@@ -14,17 +14,17 @@ from itwin_profile.sampler.protocol import RunEdge
 class ScriptRuns:
     """The target that the call was given, or else its default; and each run that the script opens or closes.
 
-    `find_default` gives the tracker that a script has set by now.
+    `find_default` gives the tracker that a script has set by now, or None if the sampler is to deliver no more.
     """
 
     def __init__(
         self,
         training_thread: int,
         tell: Callable[[RunEdge], None],
-        find_default: Callable[[], MLflowTarget] | None = None,
+        find_default: Callable[[], MLflowTarget | None] | None = None,
     ) -> None:
         self.target: MLflowTarget | None = None
-        self.has_opened_any = False
+        self.has_opened_any = self.is_withdrawn = False
         self._training_thread, self._tell, self._find_default = training_thread, tell, find_default
         self._lock = RLock()
         self._depths: Counter[str] = Counter()  # A callback and `start_run` may both tell of one run.
@@ -38,15 +38,19 @@ class ScriptRuns:
 
     def refresh_default(self) -> None:
         with self._lock, suppress_and_log("cannot ask for the tracker"):  # mlflow may be half imported.
-            if self._find_default is not None:
-                self.target = self._find_default()
-                if not self.target.is_default:
-                    self._find_default = None
+            if self._find_default is None:
+                return
+            if (found := self._find_default()) is None:
+                self.withdraw()
+                return
+            self.target = found
+            if not found.is_default:
+                self._find_default = None
 
     def withdraw(self) -> None:
         """Deliver no more from the sampler. The finalizer still finds the target in the recording."""
         with self._lock:
-            self.target = self._find_default = None
+            self.is_withdrawn, self._find_default = True, None
 
     def open(self, target: MLflowTarget) -> None:
         """The script has opened a run, or has started a monitor with a target, inside the call."""

@@ -257,7 +257,8 @@ class Supervisor:
         sampler.send(update._replace(credentials=changed))
 
     def _send_attachments(self, sampler: SamplerHandle) -> None:
-        if (track := Track(self._runs.target)) != sampler.track:
+        track = Track(None if self._runs.is_withdrawn else self._runs.target)
+        if track != sampler.track:
             sampler.send(track)
             sampler.track = track
         for name in [name for name in list(self._attached) if name not in sampler.attached]:

@@ -43,7 +43,8 @@ def test_a_shell_script_around_helpers_and_torchrun(lab, tracker):
     script.chmod(0o755)
     lab.cli("run", "--name", "first try", "./train.sh")
     summary = check_one_job(lab, tracker, [0, 1])
-    assert (summary.complete, len(lab.recording().calls), summary.knows_all_ranks) == (True, 2, True)
+    assert (summary.complete, len(summary.ranks), summary.knows_all_ranks) == (True, 2, True)
+    assert summary.launch_s > 2  # The two preparations are in the total.
     assert all(any(each.location.startswith("ranks.py:") for each in rank.idle) for rank in summary.ranks)
     assert (tracker.job().info.run_name, summary.job_id[:10]) == ("first try", "first_try-")
     for name in (summary.job_id, "first try"):
@@ -141,13 +142,15 @@ def test_a_program_beside_the_python_rank_becomes_one_more(lab, server):
     assert server.job().data.metrics["job_gpu_energy_J"] == pytest.approx(summary.gpu_energy_J)
 
 
-def test_scripts_side_by_side_are_two_jobs_on_a_shared_gpu(lab, tracker):
+def test_scripts_side_by_side_are_one_job_whose_gpu_counts_once(lab, tracker):
     process = lab.spawn(
         *CLI, "run", "--", "bash", "-c", f"python {RANKS} alone & python {RANKS} alone; wait", SECONDS_OF_TRAINING=8
     )
-    assert "2 jobs" in process.finish().stderr
-    assert [lab.summary(folder).gpus[0].shared for folder in lab.savedir.iterdir()] == [True, True]
-    assert ["gpu_shared" in run.data.tags for run in tracker.runs()] == [True] * 4
+    process.finish()
+    summary = lab.summary()
+    assert [(gpu.ranks, gpu.shared) for gpu in summary.gpus] == [([0, 1], True)]
+    assert tracker.job().data.metrics["job_gpu_energy_J"] == pytest.approx(150 * summary.duration_s, rel=0.02)
+    assert len(tracker.workers()) == 2
 
 
 @pytest.mark.parametrize("is_for_the_group", [False, True])

@@ -9,6 +9,8 @@ import random
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import asdict
+from functools import cached_property
+from itertools import takewhile
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,6 +21,7 @@ from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.monitor import steps as steps_module
 from itwin_profile.monitor.stack_sampler import sample_period_s
 from itwin_profile.monitor.steps import StepCounter
+from itwin_profile.recording.events import CALL
 from itwin_profile.recording.lines import CodeLocation
 from itwin_profile.recording.reader import open_recording
 from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes, StepRecord
@@ -28,8 +31,10 @@ from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
 from itwin_profile.sampler.protocol import Begin, Progress, SamplerConfig, StackSample, Update
 from itwin_profile.settings import Settings
 from tests.simgpu.simgpu import CARDS, Card
+from tests.support.rules import JobTruth, check_rules
 
-START = 1000.0
+START, UNIX_START = 1000.0, 1.79e9
+_EDGE_S = 0.7  # of power that a slow sensor may put on the wrong side of a call's ends
 HOST = CodeLocation("host", "top-level code", "train.py:1")
 LOADING, SAVING = (
     CodeLocation("host", "data loading", "train.py:2"),
@@ -165,7 +170,7 @@ class _Devices:
         history = DeviceHistory(0, lambda kind, message: event_log.incident(kind, message, 0))
         history.default_power_limit_W = run.job.card.default_limit_watts
         self.histories, self.schedule = [history], SensorSchedule(history)
-        device = Device(f"GPU-{run.rank}", "Modelled GPU", 0, default_power_limit_W=history.default_power_limit_W)
+        device = Device(f"GPU-{run.gpu_number}", "Modelled GPU", 0, default_power_limit_W=history.default_power_limit_W)
         event_log.device(
             0, {name: value for name, value in asdict(device).items() if name != "handle"}, run.holds_memory
         )
@@ -209,7 +214,11 @@ class _Devices:
 
 
 class Run:
-    """Measures `job` into `savedir`. Nothing of the sampler runs between the instants of `frozen`."""
+    """Measures `job` into `savedir`. Nothing of the sampler runs between the instants of `frozen`.
+
+    Nor does the trainer, if `is_suspended`. At `killed_at`, it dies with the trainer. `begins_s` is when it begins
+    among others of the job, and `subject` what it is of. Every job that is made is held against the rules.
+    """
 
     def __init__(
         self,
@@ -227,21 +236,51 @@ class Run:
         sources={},  # noqa: B006
         has_events=False,
         holds_memory=True,
+        gpu_number=None,
+        begins_s=0.0,
+        killed_at=math.inf,
+        outcome="returned",
+        subject=CALL,
+        pid=None,
+        checks=True,
+        is_suspended=True,
         **faults,
     ):
         self.job, self.sensors, self.rank = job, Sensors(job, seed, **faults), rank
         self._random, self._late_s, self._frozen = random.Random(seed), late_s, frozen
+        self._is_suspended = is_suspended
         self.now, self.wakeups = START - 0.02, 0
         self._has_events, self.holds_memory = has_events, holds_memory
         self._counter, self._loader, self._sources = StepCounter(True), loader, sources
         settings = Settings.resolve({"savedir": savedir, "warmup_time": warmup_time, "log_interval": log_interval})
         place = Rank(rank, rank, world_size)
-        config = SamplerConfig(settings, place, JobIdentity(job_id), "call", os.getpid(), "", read_gpus=False)
-        with mock.patch.object(recorder_module, "time", SimpleNamespace(monotonic=lambda: self.now)):
+        self.gpu_number = rank if gpu_number is None else gpu_number
+        self._begins_s, self._killed_at, self._outcome = begins_s, killed_at, outcome
+        call_id = f"call-{begins_s:010.3f}"
+        config = SamplerConfig(
+            settings, place, JobIdentity(job_id), call_id, pid or os.getpid(), "", read_gpus=False, subject=subject
+        )
+        host = SimpleNamespace(read=lambda: HostReading(None, None, None), is_trainer_stopped=False)
+        with (
+            mock.patch.object(recorder_module, "time", SimpleNamespace(monotonic=lambda: self.now)),
+            mock.patch("itwin_profile.backends.host.HostSource", return_value=host),
+        ):
             self._measure(recorder_module.Recorder(config, lambda text: None))
         self.recording = open_recording(f"{savedir}/{job_id}")
-        self.summary = summarize(self.recording)
-        self.gpu = self.summary.gpus[rank]
+        if checks:
+            is_whole_job = world_size == 1 and len(self.recording.calls) == 1 and killed_at > job.end
+            has_true_sensors = not faults.keys() - {"lost"}
+            edge_J = _EDGE_S * job.card.default_limit_watts
+            truth = JobTruth(job.true_J if has_true_sensors else None, outcome == "returned", edge_J=edge_J)
+            check_rules(self.summary, truth if is_whole_job else None)
+
+    @cached_property
+    def summary(self):
+        return summarize(self.recording)
+
+    @property
+    def gpu(self):
+        return next(gpu for gpu in self.summary.gpus if gpu.uuid == f"GPU-{self.gpu_number}")
 
     def lateness(self):
         return 1e-4 + self._late_s * self._random.random() ** 4
@@ -250,28 +289,31 @@ class Run:
         devices = recorder.devices = _Devices(self, recorder.event_log)
         devices.poll()
         self.now = START
-        recorder.begin(Begin(START, 1.79e9))
-        recorder._host = SimpleNamespace(read=lambda: HostReading(None, None, None), is_trainer_stopped=False)
+        recorder.begin(Begin(START, UNIX_START + self._begins_s))
         self._slot, self._sample_due, self._sampled_at, self._updated_at = START, START, START, START
         due, update_due, end = START, START + 1, self.job.end
         self.job.add(10.0), self.job.idle_s.subtract({HOST.cause: 10.0})
         self.job.end = end
         while (at := min(devices.due, due, update_due)) < end:
+            if at >= self._killed_at:
+                recorder.writer.close()
+                return
             self.now = max(self.now, self._frozen[1] if self._frozen[0] <= at < self._frozen[1] else at)
             if at == devices.due:
                 devices.poll()
             elif at == update_due:
-                recorder.observe(self._update(recorder.heartbeat(False).wants_dense_samples))
-                update_due = math.floor(self.now) + 1
+                sent_at = self.now if self._is_suspended else at
+                recorder.observe(self._update(recorder.heartbeat(False).wants_dense_samples, sent_at))
+                update_due = math.floor(sent_at) + 1
             else:
                 due = recorder.advance() + 1e-4
         self.now = max(self.now, end)
-        recorder.observe(self._update(False))
-        recorder.end(end, "returned")
+        recorder.observe(self._update(False, self.now))
+        recorder.end(end, self._outcome)
         self.closing_line = recorder.brief()
 
-    def _update(self, is_dense):
-        samples, now = [], min(self.now, self.job.end)
+    def _update(self, is_dense, sent_at):
+        samples, now = [], min(sent_at, self.job.end)
         while (at := self._sample_due) < now:
             samples.append(StackSample(at, at - self._sampled_at, self.job.site_at(at)))
             period_s = sample_period_s(at - START, is_dense)
@@ -284,8 +326,9 @@ class Run:
             count, seconds = tallies.get(span.path, (0, 0.0))
             tallies[span.path] = (count + 1, seconds + span.end - span.start)
         counter = self._counter
-        for at, counts in (each for each in self.job.steps[counter.steps :] if each[0] <= now):
-            with mock.patch.object(steps_module, "monotonic", lambda at=at: at):
+        steps = list(takewhile(lambda step: step[0] <= now, self.job.steps[counter.steps :]))
+        with mock.patch.object(steps_module, "monotonic", (at for at, _ in steps).__next__):
+            for _, counts in steps:
                 counter.add(*counts)
         progress = Progress(counter.steps, counter.samples, counter.tokens, counter.last_step_at, tallies)
         progress.ended, progress.running = ended, running

@@ -6,6 +6,7 @@ import pytest
 
 from itwin_profile.timeline.calls import load_calls
 from tests.support.lab import PROGRAMS, nvidia_uuid
+from tests.support.rules import JobTruth, check_rules
 
 CLI = (sys.executable, "-m", "itwin_profile")
 RANKS, PLAIN, ON_GPU = (PROGRAMS / "commands" / name for name in ("ranks.py", "plain.py", "on_gpu.py"))
@@ -20,7 +21,8 @@ def check_one_job(lab, tracker, gpus, status="FINISHED"):
     assert {rank: gpu.uuid for gpu in summary.gpus for rank in gpu.ranks} == dict(enumerate(map(nvidia_uuid, gpus)))
     _check_all_training_is_measured(lab, len(gpus))
     true_J = sum(WATTS[int(gpu.uuid[5])] * gpu.duration_s for gpu in summary.gpus)
-    assert summary.gpu_energy_J == pytest.approx(true_J, rel=0.02)
+    check_rules(summary, JobTruth(true_J, has_succeeded=status == "FINISHED"), energy_error=0.02)
+    assert summary.gpu_energy_coverage > 0.99
     assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(true_J, rel=0.02)
     assert [run.info.run_name for run in tracker.workers()] == [f"worker_{rank}" for rank in range(len(gpus))]
     assert (job.info.status, summary.missing_ranks) == (status, [])

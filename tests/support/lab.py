@@ -19,6 +19,7 @@ from itwin_profile.errors import RecordingError
 from itwin_profile.recording.reader import open_recording
 from tests.simgpu import simgpu
 from tests.support.programs import free_port, require_program
+from tests.support.rules import check_rules
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -203,6 +204,12 @@ class Lab:
                 if process.environ().get(_MARK) == str(self.folder) and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
+
+    def check_jobs(self):
+        """Every job that a test has made is held against the rules that need no truth."""
+        for folder in {path.parents[1] for path in self.folder.glob("*/*/rank-*/*.samples.bin")}:
+            with suppress(RecordingError):
+                check_rules(summarize(open_recording(folder)))
 
     def close(self):
         for process in self.processes():

@@ -68,6 +68,11 @@ def test_harm_from_cheap_reads_is_noticed_and_reading_slows_down(tmp_path, lost_
     assert run.gpu.energy_J == pytest.approx(run.job.true_J, rel=0.025)
 
 
+def test_the_search_for_a_lossy_counters_period_is_no_baseline_for_fast_reads(tmp_path):
+    run = Run(tmp_path, Job(card_like("h100", lost_per_read=0.017, noise=0)).add(3).bursts(60))
+    assert run.gpu.energy_J == pytest.approx(run.job.true_J, rel=0.03)
+
+
 def test_reading_begins_gently(tmp_path):
     run = Run(tmp_path, Job(card_like("h100", lost_per_read=0.013)).add(0.7, 1))
     assert run.sensors.reads[Sensor.COUNTER] <= 5

@@ -1,21 +1,19 @@
 """Reads stored samples from Prometheus's HTTP API."""
 
-import base64
 import json
 import os
 import re
 import ssl
-import urllib.request
 from collections.abc import Iterable, Mapping
-from http.client import HTTPException
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.error import HTTPError
-from urllib.parse import urlencode
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from itwin_profile.common.redaction import HIDDEN, redact
+from itwin_profile.common.redaction import HIDDEN, redact, root_cause
 from itwin_profile.errors import ConfigError, ProfileError
 from itwin_profile.settings import ENV_PREFIX, Settings
+
+if TYPE_CHECKING:
+    from requests import PreparedRequest
 
 TOKEN_VARIABLE = f"{ENV_PREFIX}PROMETHEUS_TOKEN"
 PASSWORD_VARIABLE = f"{ENV_PREFIX}PROMETHEUS_PASSWORD"
@@ -48,13 +46,6 @@ def matches_any(label: str, names: Iterable[str]) -> str:
     return f"{label}=~{json.dumps(pattern, ensure_ascii=False)}"
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect usually leads to a login page, and would take the credentials along."""
-
-    def redirect_request(self, *arguments: Any, **keywords: Any) -> None:
-        return None
-
-
 class Prometheus:
     """A client of the query API. Its constructor checks the settings and credentials, and contacts nobody."""
 
@@ -64,14 +55,12 @@ class Prometheus:
                 f"prometheus_url is not set, and has no default: give --prometheus-url, or {ENV_PREFIX}PROMETHEUS_URL"
             )
         self.url, self._settings = settings.prometheus_url, settings
-        self._authorization()
-        handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
+        self._read_credentials()
         if ca_file := settings.prometheus_ca_file:
             try:
-                handlers.append(urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca_file)))
+                ssl.create_default_context(cafile=ca_file)
             except OSError as error:
                 raise ConfigError(f"prometheus_ca_file: no certificate in {ca_file} ({error.strerror})") from None
-        self._opener = urllib.request.build_opener(*handlers)
 
     def stored_samples(self, matchers: Iterable[str], start: float, end: float) -> list[Series]:
         """The samples from `start` to `end`, both included, with the times at which they were scraped.
@@ -116,28 +105,42 @@ class Prometheus:
         return answer
 
     def _post(self, form: Mapping[str, str]) -> tuple[int, bytes]:
-        request = urllib.request.Request(f"{self.url}/api/v1/query", urlencode(form).encode())
+        import requests
+
+        timeout_s = self._settings.prometheus_timeout
         try:
-            if authorization := self._authorization():
-                request.add_header("Authorization", authorization)
-            try:
-                response = self._opener.open(request, timeout=self._settings.prometheus_timeout)
-            except HTTPError as refusal:
-                response = refusal
-            with response:
-                return response.status, response.read()
+            response = requests.post(
+                f"{self.url}/api/v1/query",
+                form,
+                auth=self._authorize,
+                verify=self._settings.prometheus_ca_file or True,
+                timeout=timeout_s,
+                allow_redirects=False,  # A redirect usually leads to a login page.
+            )
         except ConfigError as error:  # A token's file can vanish while it is rotated.
             raise self._error(f"cannot be asked: {error}") from None
-        except (OSError, HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            if isinstance(reason, TimeoutError):
-                raise self._error(f"did not answer in {self._settings.prometheus_timeout:g} s") from None
-            if isinstance(reason, ssl.SSLCertVerificationError):
-                raise self._error(f"is not trusted ({reason.verify_message}); set prometheus_ca_file") from None
-            raise self._error(f"cannot be reached ({self._quote(getattr(reason, 'strerror', 0) or reason)})") from None
+        except OSError as error:  # as all of requests' are
+            cause = root_cause(error)
+            if isinstance(cause, TimeoutError):
+                raise self._error(f"did not answer in {timeout_s:g} s") from None
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                raise self._error(f"is not trusted ({cause.verify_message}); set prometheus_ca_file") from None
+            raise self._error(f"cannot be reached ({self._quote(getattr(cause, 'strerror', 0) or cause)})") from None
+        return response.status_code, response.content
 
-    def _authorization(self) -> str | None:
-        """Read for each request, since Kubernetes rotates its tokens while a pod runs."""
+    def _authorize(self, request: "PreparedRequest") -> "PreparedRequest":
+        from requests.auth import HTTPBasicAuth
+
+        token, password = self._read_credentials()
+        if token:
+            request.headers["Authorization"] = f"Bearer {token}"
+        elif password:
+            HTTPBasicAuth(str(self._settings.prometheus_username).encode(), password.encode())(request)
+            self._secrets.append(str(request.headers["Authorization"]).removeprefix("Basic "))
+        return request
+
+    def _read_credentials(self) -> tuple[str | None, str | None]:
+        """The token and the password. They are read for each request, since Kubernetes rotates its tokens."""
         settings = self._settings
         token = _secret("prometheus_token_file", settings.prometheus_token_file, TOKEN_VARIABLE)
         password = _secret("prometheus_password_file", settings.prometheus_password_file, PASSWORD_VARIABLE)
@@ -148,10 +151,7 @@ class Prometheus:
             raise ConfigError(f"prometheus_username and {PASSWORD_VARIABLE} (or prometheus_password_file) go together")
         if token and not re.fullmatch(r"[!-~]+", token):
             raise ConfigError("the Prometheus token must be one word of printable ASCII")
-        if password:
-            self._secrets.append(base64.b64encode(f"{settings.prometheus_username}:{password}".encode()).decode())
-            return f"Basic {self._secrets[-1]}"
-        return f"Bearer {token}" if token else None
+        return token, password
 
     def _quote(self, text: object) -> str:
         """A server's words on one line. Some proxies echo the request's headers."""

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, Protocol
 from itwin_profile.common.retry import OutageError, RefusedError
 from itwin_profile.errors import ProfileError
 
-_PASSING_STATUSES = (401, 403, 408, 429)  # and all from 500 on. Credentials may be set late, or be renewed.
-
 _HTTP_PLUG_IN = re.compile(
     r"\[mlflow\.request_header_provider\]|\[mlflow\.tracking_store\][^\[]*^https?\s*=", re.MULTILINE
 )
 _CREDENTIAL_VARIABLE = re.compile(
     r"MLFLOW_(TRACKING_(?!URI)|WORKSPACE)|AWS_|AZURE_|DATABRICKS_|(REQUESTS|CURL)_CA_BUNDLE|NETRC|(?i:(https?|all|no)_proxy)"
 )
+# An overload or an outage, or credentials that may yet come.
+PASSING_STATUSES = frozenset([401, 403, 408, 429, *range(500, 600)])
 
 
 class MissingError(RefusedError):
@@ -142,7 +142,7 @@ def _has_http_plug_in() -> bool:
 def tracker_error(status: int, code: str | None, message: str) -> ProfileError:
     """The exception for an answer with this HTTP status and error code. A proxy's answer has no code."""
     is_database_down = "OperationalError" in message  # Older servers answer 400 for it.
-    if status >= 500 or status in _PASSING_STATUSES or (status in (404, 405) and not code) or is_database_down:
+    if status in PASSING_STATUSES or (status in (404, 405) and not code) or is_database_down:
         return OutageError(message)
     return (MissingError if code == "RESOURCE_DOES_NOT_EXIST" else RefusedError)(message)
 

@@ -5,7 +5,6 @@ import configparser
 import json
 import math
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -14,10 +13,12 @@ from typing import Any, BinaryIO
 from urllib.parse import quote, urlsplit
 
 import requests
+from requests.adapters import HTTPAdapter, Retry
 
-from itwin_profile.common.log import log_error
-from itwin_profile.common.retry import OutageError, backoff_s
+from itwin_profile.common.redaction import root_cause
+from itwin_profile.common.retry import OutageError
 from itwin_profile.loggers.mlflow.client import (
+    PASSING_STATUSES,
     Client,
     Experiment,
     MissingError,
@@ -30,15 +31,25 @@ from itwin_profile.loggers.mlflow.target import USER_TAG
 
 _PROXIED = "mlflow-artifacts:/"
 _DEFAULT_TIMEOUT_S = 15.0
-_MAX_PAUSE_S = 4.0
+_BACKOFF_S = 0.2  # which doubles with each attempt
 
 
 class RestClient:
     """Serves an http(s) tracker, and the artifacts that it serves itself. `client.Client` has the contract."""
 
     def __init__(self, tracking_uri: str, attempts: int = 1) -> None:
-        self.tracking_uri, self._attempts = tracking_uri, attempts
+        self.tracking_uri = tracking_uri
+        retry = Retry(
+            attempts - 1,
+            backoff_factor=_BACKOFF_S,
+            status_forcelist=PASSING_STATUSES,
+            allowed_methods=None,  # POST too: a point that comes twice is one point, and a second run gives way.
+            respect_retry_after_header=False,  # Our callers have time limits of their own.
+            raise_on_status=False,
+        )
         self._session = requests.Session()
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, HTTPAdapter(max_retries=retry))
 
     def find_experiment(self, name: str) -> Experiment | None:
         try:
@@ -121,27 +132,11 @@ class RestClient:
                 return
 
     def _request(self, method: str, path: str, body: BinaryIO | None = None, **content: Any) -> requests.Response:
-        for failures in range(1, self._attempts):
-            try:
-                return self._request_once(method, path, body, content)
-            except OutageError as error:
-                log_error(f"{path} failed, and is tried again", error)
-                time.sleep(backoff_s(failures, _MAX_PAUSE_S))
-        return self._request_once(method, path, body, content)
-
-    def _request_once(
-        self, method: str, path: str, body: BinaryIO | None, content: dict[str, Any]
-    ) -> requests.Response:
-        if body is not None:
-            body.seek(0)
         url = f"{self.tracking_uri.rstrip('/')}/api/2.0/{path}"
         try:
             response = self._session.request(method, url, data=body, **content, **_options())
         except OSError as error:  # as all of requests' are
-            cause: BaseException = error
-            while cause.__context__ is not None:
-                cause = cause.__context__
-            raise OutageError(f"{self.tracking_uri} does not answer ({cause})") from error
+            raise OutageError(f"{self.tracking_uri} does not answer ({root_cause(error)})") from error
         if response.ok:
             return response
         code, reason = None, response.reason

@@ -15,6 +15,7 @@ MEAN_WINDOW_S = 1.0  # A power reading is either the mean of this long, or insta
 _MIN_BLOCK_S, _MAX_BLOCK_S = 0.93, 5.0
 _MAX_BLOCKS = 60
 _FAST_READS_PER_S = 1.7
+_SEARCH_READS_PER_S = 5.0  # A block with more holds the search for the counter's period.
 _TOLERATED_LOSS = 0.015
 _MIN_NOISE = 0.02
 _MIN_USABLE_RATIO = 0.9
@@ -66,7 +67,12 @@ class CounterCheck:
 
     @property
     def allows_fast_reads(self) -> bool:
-        return self.has_compared and self.is_usable and not self._is_trial_failed
+        return self._has_baseline and self.is_usable and not self._is_trial_failed
+
+    @property
+    def _has_baseline(self) -> bool:
+        """Beside a block that dense reads have lowered, fast reads would seem to do no harm."""
+        return bool(self._slow) and self._slow[-1].reads / self._slow[-1].seconds <= _SEARCH_READS_PER_S
 
     @property
     def slow(self) -> Agreement | None:
@@ -130,6 +136,8 @@ class CounterCheck:
             self._fast.append(block)
             self._slow_since_trial = 0
         else:
+            if not self._has_baseline:
+                self._slow.clear()
             self._slow.append(block)
             self._slow_since_trial += 1
         self._learn_power_window()

@@ -313,8 +313,6 @@ class SensorSchedule:
         is_power_quiet = self._logs[Sensor.POWER].changed_at < self._logs[Sensor.COUNTER].at - _QUIET_POWER_S
         feeds_clock = reading.sensor is Sensor.POWER or (reading.sensor is Sensor.COUNTER and is_power_quiet)
         self._logs[reading.sensor].add(reading, self._power_clock if feeds_clock else None)
-        if reading.sensor is not Sensor.POWER:
-            self._check.count_read()
 
     def _add_energy(self, readings: _EnergyReadings) -> None:
         self._history.has_energy = any(self._logs[each].value is not None for each in (Sensor.POWER, Sensor.COUNTER))
@@ -345,6 +343,8 @@ class SensorSchedule:
 
     def _compare(self, readings: _EnergyReadings) -> None:
         at, values = self._date(readings.read_at), readings.values
+        for _ in values.keys() - {Sensor.POWER}:
+            self._check.count_read()
         if Sensor.POWER in values:
             self._check.add_power(at, values[Sensor.POWER])
         if Sensor.COUNTER in values:
