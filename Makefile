@@ -80,7 +80,7 @@ $(OLDEST)/.installed: setup.cfg tests/compat/oldest.txt
 $(RAY)/.installed: setup.cfg constraints.txt
 	test -x $(RAY)/bin/python || $(PYTHON) -m venv $(RAY)
 	$(RAY)/bin/python $(PIP) torch==2.13.0
-	$(RAY)/bin/python $(PIP) 'ray[train,tune]' hypothesis pytest pytest-rerunfailures pytest-timeout --editable '.[torch]'
+	$(RAY)/bin/python $(PIP) 'ray[train,tune]' hypothesis pytest pytest-timeout --editable '.[torch]'
 	touch $@
 
 # Zeus brings amdsmi, which without ROCm breaks the import of Ray, and so of itwinai.

@@ -37,8 +37,7 @@ def test_output_and_exit_code_are_as_without_us(lab, case):
         assert own_lines == bare.stderr.splitlines(), entry
         assert "training goes on" not in measured.stderr, entry
         summary = lab.summary(entry)
-        true_J = pytest.approx(200 * summary.duration_s, rel=0.05, abs=20)  # 20 J is one update of the counter.
-        assert summary.gpu_energy_J == true_J or summary.duration_s < 0.2, entry
+        assert summary.gpus[0].mean_power_W == pytest.approx(200, rel=0.05), entry
         assert not summary.failed or exit_code, entry
 
 

@@ -99,8 +99,12 @@ def catches_an_exit():
         print(request.code)
 
 
+def case():
+    time.sleep(2.5)  # The counter moves every 0.1 s, so it cannot give a shorter job's power to 5%.
+    globals()[CASE]()
+
+
 if __name__ == "__main__":
-    case = globals()[CASE]
     if CASE == "loses_its_folder":
         os.chdir(folder := tempfile.mkdtemp(dir="."))
         os.rmdir(os.path.join("..", os.path.basename(folder)))

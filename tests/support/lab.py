@@ -1,5 +1,6 @@
 """Runs scripts and commands as a user would, in a folder of their own, on simulated GPUs."""
 
+import io
 import json
 import os
 import shutil
@@ -7,13 +8,16 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
+from itwin_profile import cli
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.errors import RecordingError
 from itwin_profile.recording.reader import open_recording
@@ -24,6 +28,7 @@ from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests/programs"
+_READ_ONLY_COMMANDS = ("summary", "list", "compare", "export", "report")
 _MARK = "ITWIN_TEST_LAB"
 _GIVE_UP_S = 540  # On two slow and busy cores, a job whose processes each import Lightning takes four minutes.
 
@@ -183,7 +188,28 @@ class Lab:
         )
 
     def cli(self, *arguments, exit_code=0, **env):
+        is_local = not env and not any(str(word).startswith("runs:") for word in arguments)
+        if arguments[0] in _READ_ONLY_COMMANDS and is_local:
+            return self._cli_in_process(arguments, exit_code)
         return self.spawn(sys.executable, "-m", "itwin_profile", *arguments, **env).finish(exit_code)
+
+    def _cli_in_process(self, arguments, exit_code):
+        """Saves an interpreter's start. tests/integration/test_first_minutes.py runs these commands for real."""
+        stdout, stderr, working_folder = io.StringIO(), io.StringIO(), Path.cwd()
+        with (
+            mock.patch.dict(os.environ, self.env, clear=True),
+            mock.patch.object(sys, "argv", ["itwin-profile", *map(str, arguments)]),
+            redirect_stdout(stdout),
+            redirect_stderr(stderr),
+            pytest.raises(SystemExit) as request,
+        ):
+            try:
+                os.chdir(self.folder)
+                cli.main()
+            finally:
+                os.chdir(working_folder)
+        assert (request.value.code or 0) == exit_code, stderr.getvalue()
+        return SimpleNamespace(stdout=stdout.getvalue(), stderr=stderr.getvalue())
 
     def recording(self, job=None):
         return open_recording(self.folder / (job or self.savedir))

@@ -57,6 +57,10 @@ def _judge(lab, tracker, told, counts):
     for each in tracker.history(worker, "gpu_power_W"):
         if abs(each.value / 600 - 1) > 0.15:
             wrong.append(f"step {each.step} has {each.value:.0f} W for 600 W")
+    for epoch in summary.epochs:
+        counts["epochs with an energy" if epoch.gpu_energy_J else "epochs with only a range"] += 1
+        if not epoch.gpu_energy_J and not epoch.min_energy_J <= true_J[epoch.epoch] <= epoch.max_energy_J:
+            wrong.append(f"epoch {epoch.epoch} has a range that lacks its {true_J[epoch.epoch]:.0f} J")
     total_J, coverage = (tracker.job().data.metrics[f"job_gpu_energy_{name}"] for name in ("J", "coverage"))
     if abs(total_J / coverage / sum(true_J) - 1) > 0.02:
         wrong.append(f"the total is {total_J:.0f} J, covering {coverage:.1%}, for {sum(true_J):.0f} J")

@@ -136,9 +136,11 @@ class DeviceHistory:
                 columns.update(integrated_s=after.integrated_s - before.integrated_s)
                 # Energy from across a gap adds to the total, and says nothing of this interval's power.
                 read_s = covered_s - after.bridged_s + before.bridged_s
-                is_dated = before.date_error_s + after.date_error_s <= _MAX_ROW_ERROR * read_s
+                date_error_s = before.date_error_s + after.date_error_s
+                is_dated = date_error_s <= _MAX_ROW_ERROR * read_s
                 if read_s >= (_MIN_ROW_COVERAGE if is_dated else _MIN_UNDATED_ROW_COVERAGE) * row.duration_s:
-                    columns.update(power_W=max(added_J - after.bridged_J + before.bridged_J, 0.0) / read_s)
+                    read_J = max(added_J - after.bridged_J + before.bridged_J, 0.0)
+                    columns.update(power_W=_mean_power_W(read_J, read_s, date_error_s, columns.get("sensor_power_W")))
         return row._replace(**columns)
 
     def trim(self, now: float, needed_s: float) -> None:
@@ -148,6 +150,13 @@ class DeviceHistory:
                 self._trimmed_at = now
                 for track in (self.energy, self.utilization, self.power):
                     track.forget_before(now - needed_s - _MEMORY_S)
+
+
+def _mean_power_W(energy_J: float, seconds: float, date_error_s: float, sensor_W: float | None) -> float:
+    """Readings that may be misdated allow a range. The power sensor says where in it the truth is."""
+    if sensor_W is None or math.isnan(sensor_W) or date_error_s >= seconds:
+        return energy_J / seconds
+    return min(max(sensor_W, energy_J / (seconds + date_error_s)), energy_J / (seconds - date_error_s))
 
 
 def cut_all(histories: list[DeviceHistory], at: float) -> Cuts:
