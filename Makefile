@@ -14,7 +14,7 @@ export MLFLOW_DISABLE_TELEMETRY ?= true
 # Each sampler is a new interpreter. Without bytecode, which any installed package has, it compiles ours again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit lint test-oldest test-itwinai test-schedulers benchmark
+.PHONY: demo test test-unit test-jobs lint test-oldest test-itwinai test-schedulers benchmark
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $(ARGS)
@@ -26,6 +26,9 @@ test: $(VENV)/.dev $(CUDA)/.installed
 # No test here starts a process or a server, or sleeps.
 test-unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit $(ARGS)
+
+test-jobs: $(VENV)/.dev
+	DRAWN_JOBS=1000 $(BIN)/pytest --numprocesses auto tests/unit/test_rules.py -k drawn_job $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """The rules that hold for a job of any shape, and cases in which one span's seconds were given to another."""
 
+import os
+
 import pytest
 
 from itwin_profile.recording.lines import CodeLocation
@@ -13,7 +15,7 @@ from tests.support.rules import check_rules
 STEP = (32, 0, 0)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWN_JOBS", 12))))
 def test_a_drawn_job_keeps_the_rules(tmp_path, seed):
     check_rules(*run_drawn_job(tmp_path, seed))
 
