@@ -57,12 +57,12 @@ def _job_id(value: Any) -> str:
 def _prefix(value: Any) -> str:
     if not re.fullmatch(r"(\w[\w .-]*/)*(\w[\w .-]*)?", text := _text(value)) or len(text) > 100:
         raise ValueError(f"starts a key, so use up to 100 letters, digits, '.', '-', '_' and '/', not {value!r}")
-    return text + "/" * text[-1].isalnum()
+    return f"{text}/" if text[-1].isalnum() else text
 
 
 def _region(value: Any) -> str:
     if (region := find_region("NO" if value is False else _text(value))) is None:  # YAML reads Norway's code as false.
-        hint = did_you_mean(str(value).title(), (each.names[0] for each in REGIONS))
+        hint = did_you_mean(str(value).title(), (known.names[0] for known in REGIONS))
         raise ValueError(f"has no figure for {value!r}, so give carbon_intensity or another country. {hint}")
     return region.names[0]
 
@@ -74,7 +74,7 @@ def _path(value: Any) -> str:
 def _names(value: Any) -> tuple[str, ...]:
     """One name, a list of names, or names with commas between them."""
     given = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-    names = [name.strip() for each in given for name in _text(each).split(",")]
+    names = [name.strip() for key in given for name in _text(key).split(",")]
     if not all(names):
         raise ValueError(f"must be one or more names, not {value!r}")
     return tuple(dict.fromkeys(names))
@@ -155,7 +155,7 @@ class Settings:
     @classmethod
     def parse(cls, given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> dict[str, Any]:
         """Check the settings that are given, and return them in their own types. None counts as not given."""
-        known, values = {each.name: each for each in fields(cls)}, {}
+        known, values = {declared.name: declared for declared in fields(cls)}, {}
         for name, value in given.items():
             if name not in known:
                 raise ConfigError(f"unknown setting '{name}'. {did_you_mean(str(name), known)}")
@@ -186,7 +186,7 @@ class Settings:
         return self.samples_per_point * self.probing_interval
 
 
-SETTING_NAMES = tuple(each.name for each in fields(Settings))
+SETTING_NAMES = tuple(setting.name for setting in fields(Settings))
 
 
 def variable_of(setting: str) -> str:

@@ -14,7 +14,8 @@ from itwin_profile.timeline.curves import job_curves, launches, resample, thin
 from itwin_profile.timeline.stages import Stages, startup_spans
 from itwin_profile.timeline.traces import Array, Trace
 
-WAITING, _WAITING_COLUMN = "waiting at idle power", "waiting_percent"
+WAITING = "waiting at idle power"
+_WAITING_COLUMN = "waiting_percent"
 # These keep a report under a few megabytes.
 _MAX_POINTS = 3000
 _MAX_STRIP_CELLS = 600
@@ -65,7 +66,7 @@ class Charts:
     def strips(self) -> tuple[Array, dict[str, Array]]:
         """The edges of the cells, and the share of each cell that each strip takes. Phases are the first rank's."""
         grids = self._grids(_MAX_STRIP_CELLS, per_interval=4)
-        sizes = np.cumsum([0, *(len(each) - 1 for each in grids)])
+        sizes = np.cumsum([0, *(len(grid) - 1 for grid in grids)])
         marks: dict[str, Array] = defaultdict(lambda: np.zeros(sizes[-1]))
         phases: dict[str, Array] = defaultdict(lambda: np.zeros(sizes[-1]))
         first_rank = min((call.rank for call in self._calls if call.rank is not None), default=None)
@@ -101,7 +102,7 @@ class Charts:
             traces = [[_with_waiting(trace) for call in by_rank.get(rank, []) for trace in call.gpus] for rank in ranks]
             for title, column in columns.items():
                 blocks[title].append([resample(own, column, edges) for own in traces])
-        return self._joined(grids), ranks, {title: np.hstack(each) for title, each in blocks.items()}
+        return self._joined(grids), ranks, {title: np.hstack(block) for title, block in blocks.items()}
 
     def _startup_s(self, launch: list[Call], own: list[Call]) -> float | None:
         """From the launch's start. Calls that end before the rank's first step are start-up throughout."""

@@ -57,7 +57,7 @@ class SweepTotal(NamedTuple):
 def sweep_total(calls: list[Call]) -> SweepTotal:
     """Jobs that ran on one GPU at the same time count it once. Simulated ones stay out."""
     gpus = summarize_gpus(
-        [call for call in calls if not any(each["simulated"] for each in call.stream.events("backend"))]
+        [call for call in calls if not any(event["simulated"] for event in call.stream.events("backend"))]
     )
     percent = weighted_mean([(gpu.utilization_percent, gpu.duration_s) for gpu in gpus])
     return SweepTotal(sum(gpu.duration_s for gpu in gpus) / 3600, percent, total([gpu.energy_J for gpu in gpus]))
@@ -88,11 +88,11 @@ def compare(jobs: list[tuple[str, Summary]], per: str | None = None) -> list[Com
 def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
     """With no `per`, the unit is the finest that both jobs have counted."""
     ours, theirs = row.summary.steady, baseline.summary.steady
-    kinds = {each.kind for each in row.summary.findings}
+    kinds = {finding.kind for finding in row.summary.findings}
     is_clear = (ours or row.summary).duration_s >= _MIN_JUDGED_S or (
         ours and (ours.gpu_utilization_percent or 0) >= BUSY_ENOUGH_PERCENT
     )
-    mended = [each for each in baseline.summary.findings if each.kind not in kinds]
+    mended = [finding for finding in baseline.summary.findings if finding.kind not in kinds]
     work_differences = _work_differences(row, baseline)
     warnings = [*work_differences]
     if mended and not (row.summary.knows_idle_time and is_clear):
@@ -100,14 +100,14 @@ def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
         warnings.append(
             f"too little of {row.label} was measured to tell whether the findings of {baseline.label} are gone"
         )
-    remaining = [each for each in baseline.summary.findings if each.kind in kinds]
+    remaining = [finding for finding in baseline.summary.findings if finding.kind in kinds]
     row = replace(row, mended=mended, remaining=remaining, warnings=warnings, work_differences=work_differences)
     rates = {
-        unit: [getattr(each, f"{unit}s_per_s", None) for each in (ours, theirs)] for unit in ([per] if per else UNITS)
+        unit: [getattr(job, f"{unit}s_per_s", None) for job in (ours, theirs)] for unit in ([per] if per else UNITS)
     }
-    if ours is None or theirs is None or (unit := next((each for each in rates if all(rates[each])), None)) is None:
+    if ours is None or theirs is None or (unit := next((rate for rate in rates if all(rates[rate])), None)) is None:
         return replace(row, unit=per)
-    energies_J = [getattr(each, f"energy_per_{unit}_J") for each in (ours, theirs)]
+    energies_J = [getattr(job, f"energy_per_{unit}_J") for job in (ours, theirs)]
     noise_percent = max(_STANDARD_ERRORS * math.hypot(ours.noise_percent, theirs.noise_percent), _MIN_NOISE_PERCENT)
     return replace(
         row,
@@ -124,7 +124,7 @@ def _work_differences(row: Compared, baseline: Compared) -> list[str]:
         if ours and theirs:
             counts = f"{row.label} did {ours:,} {name}, and {baseline.label} {theirs:,}"
             warning = f"the jobs did different work: {counts}, so compare them with --per {name[:-1]} and not in total"
-            return [warning] * (abs(ours / theirs - 1) > _SAME_WORK)
+            return [warning] if abs(ours / theirs - 1) > _SAME_WORK else []
     return []
 
 
@@ -132,7 +132,7 @@ def _steady_failures(row: Compared, baseline: Compared, limit_percent: float, of
     """A small change that may be chance does not fail."""
     figure, unit = "energy" if of_energy else "speed", row.unit or "step"
     change = row.steady_energy_change_percent if of_energy else row.steady_speedup and 100 / row.steady_speedup - 100
-    doubts = [f"{each.label}: {doubt}" for each in (baseline, row) if (doubt := _doubt(each.summary, figure))]
+    doubts = [f"{job.label}: {doubt}" for job in (baseline, row) if (doubt := _doubt(job.summary, figure))]
     if of_energy and row.summary.simulated != baseline.summary.simulated:
         doubts.append("simulated readings cannot be compared with measured ones")
     if doubts or change is None:
@@ -141,8 +141,10 @@ def _steady_failures(row: Compared, baseline: Compared, limit_percent: float, of
     if change <= limit_percent:
         return []
     if change > 0 and row.is_noise(change):
+        if change <= limit_percent + _MAX_EXCUSED_PERCENT:
+            return []
         noise = f"the change of {change:+.1f}% is within the noise of {row.noise_percent:.1f}%; measure for longer"
-        return [f"cannot judge the {figure} of {row.label} ({noise})"] * (change > limit_percent + _MAX_EXCUSED_PERCENT)
+        return [f"cannot judge the {figure} of {row.label} ({noise})"]
     what = f"used {change:.1f}% more energy" if of_energy else f"took {change:.1f}% longer"
     return [f"{row.label} {what} per {unit} than {baseline.label}; the limit is {limit_percent:g}%"]
 
@@ -162,7 +164,7 @@ def failed_gates(
         if max_energy_increase is not None and per:
             failures += _steady_failures(row, baseline, max_energy_increase, of_energy=True)
         elif max_energy_increase is not None:
-            doubts = [f"{each.label}: {doubt}" for each in (baseline, row) if (doubt := _doubt(each.summary, "energy"))]
+            doubts = [f"{job.label}: {doubt}" for job in (baseline, row) if (doubt := _doubt(job.summary, "energy"))]
             if row.summary.simulated != baseline.summary.simulated:
                 doubts.append("simulated readings cannot be compared with measured ones")
             if doubts or row.energy_change_percent is None:

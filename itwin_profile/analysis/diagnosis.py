@@ -46,10 +46,10 @@ class _Idleness:
     """A rank's idle time at the lines that match."""
 
     def __init__(self, rank: RankData, matches: Callable[[CodeLocation], bool], least_s: float = 0.0) -> None:
-        self.rank, self.lines = rank, [each for each in rank.judged_lines if matches(each.site)]
+        self.rank, self.lines = rank, [line for line in rank.judged_lines if matches(line.site)]
         self.least_s = max(rank.least_idle_s(matches), least_s)
-        self.seconds = max(sum(each.idle_s for each in self.lines), least_s)
-        self.host_s = sum(each.seconds for each in self.lines)
+        self.seconds = max(sum(line.idle_s for line in self.lines), least_s)
+        self.host_s = sum(line.seconds for line in self.lines)
 
     def matters(self, kind: str) -> bool:
         """An estimate that rests on no reading is no ground for advice."""
@@ -58,11 +58,11 @@ class _Idleness:
 
     @property
     def worst(self) -> CodeLocation:
-        by_site = grouped(self.lines, lambda each: each.site)
-        return max(by_site, key=lambda site: sum(each.idle_s + 1e-6 * each.seconds for each in by_site[site]))
+        by_site = grouped(self.lines, lambda line: line.site)
+        return max(by_site, key=lambda site: sum(line.idle_s + 1e-6 * line.seconds for line in by_site[site]))
 
     def evidence(self, doing: str) -> str:
-        is_estimate = sum(each.estimated_idle_s for each in self.lines) > 0.3 * self.seconds
+        is_estimate = sum(line.estimated_idle_s for line in self.lines) > 0.3 * self.seconds
         share = f"{min(self.seconds / self.rank.judged_s, 1):.0%}"
         if is_estimate:
             share = f"an estimated {share}"
@@ -72,9 +72,9 @@ class _Idleness:
             if self.worst.inside
             else where
         )
-        by_line = grouped(self.lines, lambda each: each.site.location)
+        by_line = grouped(self.lines, lambda line: line.site.location)
         others = [
-            line for line, own in by_line.items() if sum(each.idle_s for each in own) >= _NOTED_SHARE * self.seconds
+            line for line, own in by_line.items() if sum(line.idle_s for line in own) >= _NOTED_SHARE * self.seconds
         ]
         where += "".join(f", and at {line}" for line in others if line != self.worst.location)
         return f"{whose(self.rank)} sat idle {doing} for {share} of {judged_span(self.rank)} ({where})."
@@ -134,7 +134,7 @@ def _slow_workers(idle: _Idleness, evidence: str, loader: LoaderFacts) -> Findin
     rank, lines = idle.rank, idle.rank.judged[-1].call.stream.profile.get("worker_lines", {})
     line, line_share = "", 0.0
     if sum(lines.values()) > 0:
-        line = max(lines, key=lambda each: lines[each])
+        line = max(lines, key=lambda line: lines[line])
         line_share = lines[line] / sum(lines.values())
         evidence += f" The DataLoader's workers spend {line_share:.0%} of their time at {_quote(rank, line)}."
     cheaper = f"Make {'that line' if line else 'the Dataset'} cheaper: do it once ahead of training, or on the GPU."
@@ -191,11 +191,13 @@ def _collections(rank: RankData) -> Iterator[Finding]:
 
 
 def _host(rank: RankData) -> Iterator[Finding]:
-    waits = [each for each in rank.judged_lines if _is_wait(rank, each)]
-    others = {each.site for each in rank.judged_lines if each.site.activity == "host"} - {each.site for each in waits}
+    waits = [spent for spent in rank.judged_lines if _is_wait(rank, spent)]
+    others = {spent.site for spent in rank.judged_lines if spent.site.activity == "host"} - {
+        spent.site for spent in waits
+    }
     if not (idle := _Idleness(rank, lambda site: site in others and site.cause not in _KNOWN)).matters("host_bound"):
         return
-    worst, waited_s = idle.worst, sum(each.seconds for each in waits)
+    worst, waited_s = idle.worst, sum(spent.seconds for spent in waits)
     evidence = idle.evidence("during logging" if worst.cause == "logging" else f"while the host ran {worst.cause}")
     if worst.cause == "logging":
         yield idle.finding("host_bound", evidence, "Log less often, or from a background thread.")
@@ -227,7 +229,7 @@ def _is_wait(rank: RankData, line: LocationTime) -> bool:
 
 def _explicit_wait(rank: RankData, waits: list[LocationTime]) -> str | None:
     """The longest wait, if its line shows what asks for it."""
-    location = max(waits, key=lambda each: each.seconds).site.location if waits else ""
+    location = max(waits, key=lambda line: line.seconds).site.location if waits else ""
     source = rank.sources.get(location, "")
     return location if _MAY_WAIT.search(source) or re.search(r"\.(item|cpu|tolist|synchronize)\(", source) else None
 
@@ -243,14 +245,14 @@ def _launches(rank: RankData) -> Iterator[Finding]:
 
 
 def _unexplained(rank: RankData, seconds: float, named: set[str | None]) -> Finding:
-    lines = (each for each in rank.judged_lines if each.site.activity != "gpu_wait" and each.site.location not in named)
+    lines = (line for line in rank.judged_lines if line.site.activity != "gpu_wait" and line.site.location not in named)
     suspects = rank_causes(lines, rank.judged_s, idle_only=False)[:3]
     evidence = (
         f"{whose(rank)} sat idle for {seconds / rank.judged_s:.0%} of {judged_span(rank)}, and no one cause is proved."
     )
     advice = "Measure the job from inside, with idle_causes on, to see where the training thread is meanwhile."
     if suspects:
-        listed = ", ".join(f"{each.cause} ({_quote(rank, each.location)})" for each in suspects)
+        listed = ", ".join(f"{line.cause} ({_quote(rank, line.location)})" for line in suspects)
         evidence += f" The training thread spent most time in {listed}."
         advice = "Try those lines one at a time, or trace some steps with torch.profiler."
     return finding("unexplained_idle", rank.rank, evidence, advice, seconds, times(rank.idle_power_W, seconds))

@@ -16,16 +16,20 @@ from itwin_profile.recording.lines import MAX_DENSE_SAMPLE_GAP_S, CodeLocation
 from itwin_profile.timeline.traces import Array
 
 _MIN_SPLIT_SAMPLES = 2.5
-_MIN_COLUMN_SHARE, _MAX_COLUMNS = 0.04, 10
-_MIN_READINGS, _MIN_READINGS_PER_COLUMN = 20, 6
+_MIN_COLUMN_SHARE = 0.04
+_MAX_COLUMNS = 10
+_MIN_READINGS = 20
+_MIN_READINGS_PER_COLUMN = 6
 _MIN_BUSY_SHARE = 0.02
 _MIN_EXPLAINED = 0.15  # of the readings' variance
 _MIN_SIGNIFICANCE = 6.0  # the F statistic
 _PRIOR_SD = 0.5
 # Where nearly every sample is at another line, a step is about as short as their spacing, and the fit can alias.
-_MAX_MOVES_PER_SAMPLE, _BLURRED_ERROR = 0.75, 2
+_MAX_MOVES_PER_SAMPLE = 0.75
+_BLURRED_ERROR = 2
 # What the regression cannot know: a line's idle time may lie at one end of it, and kernels differ in their power.
-_MIN_MODEL_ERROR, _MODEL_ERROR = 0.03, 0.13
+_MIN_MODEL_ERROR = 0.03
+_MODEL_ERROR = 0.13
 
 
 class Estimate(NamedTuple):
@@ -49,9 +53,9 @@ class _Timeline:
 
     def __init__(self, excerpts: list[Event]) -> None:
         places = [
-            CodeLocation(*place) if isinstance(place := each["places"][index], list) else place
-            for each in excerpts
-            for index in each["stack"]["values"]
+            CodeLocation(*place) if isinstance(place := excerpt["places"][index], list) else place
+            for excerpt in excerpts
+            for index in excerpt["stack"]["values"]
         ]
         self.times = _series(excerpts, "stack")[0]
         self.columns = _choose_columns(places)
@@ -79,7 +83,7 @@ class _Timeline:
         """For each span, the time in each column."""
         edges = self._edges
         return np.column_stack(
-            [np.interp(ends, edges, each) - np.interp(starts, edges, each) for each in self._seconds.T]
+            [np.interp(ends, edges, column) - np.interp(starts, edges, column) for column in self._seconds.T]
         )
 
     def sampling_noise(self, starts: Array, ends: Array) -> Array:
@@ -104,8 +108,8 @@ def excerpts_after(excerpts: list[Event], elapsed_s: float) -> list[Event]:
         return {"ms": series["ms"][first:], "values": series["values"][first:]}
 
     names = ("stack", "busy_share", "instant_power_W", "mean_power_W")
-    kept = ({**each, **{name: cut(each[name]) for name in names}} for each in excerpts)
-    return [each for each in kept if len(each["stack"]["ms"]) > 1]
+    kept = ({**excerpt, **{name: cut(excerpt[name]) for name in names}} for excerpt in excerpts)
+    return [excerpt for excerpt in kept if len(excerpt["stack"]["ms"]) > 1]
 
 
 def estimate_idle_shares(excerpts: list[Event], scale: PowerScale | None) -> list[Estimate]:
@@ -220,5 +224,5 @@ def _choose_columns(places: list[CodeLocation | str]) -> list[set[CodeLocation |
 
 
 def _series(excerpts: list[Event], name: str) -> tuple[Array, Array]:
-    times_s = np.concatenate([each[name]["ms"] for each in excerpts]) / 1e3
-    return times_s, np.concatenate([each[name]["values"] for each in excerpts]).astype(float)
+    times_s = np.concatenate([excerpt[name]["ms"] for excerpt in excerpts]) / 1e3
+    return times_s, np.concatenate([excerpt[name]["values"] for excerpt in excerpts]).astype(float)

@@ -49,7 +49,7 @@ def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | No
         elif straggler.rank == rank.rank:
             straggler, found = _without_overlap(straggler, found)
         each_rank += found
-    findings = [_merge(same) for same in grouped(each_rank, lambda each: (each.kind, each.advice)).values()]
+    findings = [_merge(same) for same in grouped(each_rank, lambda found: (found.kind, found.advice)).values()]
     findings += [*filter(None, [straggler]), *(_unused_gpus(ranks) if sees_whole_job else ())]
     duration_s = max((rank.duration_s for rank in ranks), default=0.0)
 
@@ -61,8 +61,8 @@ def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | No
         """No other change matters while a rank trains on its CPU."""
         return found.kind == "unused_gpu" and found.rank is not None
 
-    findings.sort(key=lambda each: (each.kind != "stalled", not is_off_gpu(each), -gain(each)))
-    return [complete(each, ranks, gpu_hour_price) for each in findings]
+    findings.sort(key=lambda found: (found.kind != "stalled", not is_off_gpu(found), -gain(found)))
+    return [complete(found, ranks, gpu_hour_price) for found in findings]
 
 
 def _own_findings(rank: RankData, waits_for_others: bool, is_tail_explained: bool) -> list[Finding]:
@@ -92,16 +92,16 @@ def _without_others_seconds(rank: RankData, found: list[Finding], own: dict[Rank
 
 
 def _merge(same: list[Finding]) -> Finding:
-    worst = max(same, key=lambda each: each.seconds or 0)
-    others = {each.rank for each in same if each.rank is not None} - {worst.rank}
+    worst = max(same, key=lambda found: found.seconds or 0)
+    others = {found.rank for found in same if found.rank is not None} - {worst.rank}
     evidence = worst.evidence + (f" The same holds for {format_ranks(others)}." if others else "")
-    return replace(worst, evidence=evidence, energy_J=total([each.energy_J for each in same]))
+    return replace(worst, evidence=evidence, energy_J=total([found.energy_J for found in same]))
 
 
 def _without_overlap(straggler: Finding, own: list[Finding]) -> tuple[Finding, list[Finding]]:
     """What keeps the slowest rank's GPU idle is what the others wait for. The straggler alone is charged for it."""
-    causes = [each for each in own if each.expected_speedup and (each.seconds or 0) >= (straggler.seconds or 0) / 2]
-    if (cause := max(causes, key=lambda each: each.seconds or 0, default=None)) is None:
+    causes = [found for found in own if found.expected_speedup and (found.seconds or 0) >= (straggler.seconds or 0) / 2]
+    if (cause := max(causes, key=lambda found: found.seconds or 0, default=None)) is None:
         return straggler, own
     straggler = replace(straggler, advice=cause.advice, location=cause.location, source=cause.source)
     if (cause.expected_speedup or 0) > (straggler.expected_speedup or 0):  # The others' waiting is a lower bound.
@@ -111,7 +111,7 @@ def _without_overlap(straggler: Finding, own: list[Finding]) -> tuple[Finding, l
         )
     evidence = f"{cause.evidence} These seconds overlap with those of the straggler finding, and are counted there."
     uncharged = replace(cause, evidence=evidence, seconds=None, energy_J=None, expected_speedup=None)
-    return straggler, [uncharged if each is cause else each for each in own]
+    return straggler, [uncharged if found is cause else found for found in own]
 
 
 def _median(values: Iterable[float]) -> float:
@@ -128,13 +128,13 @@ def _waiting(rank: RankData, ranks: list[RankData], is_tail_explained: bool) -> 
     stalled_s = sum(stall.seconds or 0 for stall in _stalls(rank, is_tail_explained))  # That finding has them already.
     if not matters("waiting", seconds - stalled_s, rank.duration_s):
         return
-    trace = max(rank.gpus, key=lambda each: each.waiting_s or 0)
+    trace = max(rank.gpus, key=lambda found: found.waiting_s or 0)
     power_W = trace.profile.power.mean_W_of_lowest(trace.waiting_s or 0)
     evidence = (
         f"{whose(rank)} read as busy for {seconds / rank.duration_s:.0%} of the run "
         f"while it drew only {format_number(power_W, 'W')}, about its idle power."
     )
-    if stopped := [each.rank for each in ranks if each.has_stopped_early]:
+    if stopped := [found.rank for found in ranks if found.has_stopped_early]:
         evidence += f" The recording of {format_ranks(stopped)} stopped before the call ended."
     advice = "Look for a slow or dead rank, or a slow network between the ranks. A GPU spins like this in a collective."
     yield finding("waiting", rank.rank, evidence, advice, seconds, times(power_W, seconds * len(rank.calls[0].gpus)))
@@ -226,7 +226,7 @@ def _idle_own_gpu(rank: RankData, others: list[Finding]) -> Iterator[Finding]:
         if (seen_s := usage.busy_covered_s) >= MIN_JUDGED_S:
             evidence = f"{whose(rank)} ({trace.device['uuid']}) did no work at all."
             advice = "Check that the model and the batches are moved to the GPU."
-            rest_s = max(seen_s - sum(each.seconds or 0 for each in others), 0.0)
+            rest_s = max(seen_s - sum(found.seconds or 0 for found in others), 0.0)
             energy_J = times(ratio(usage.energy_J, usage.energy_covered_s), rest_s)
             yield finding("unused_gpu", rank.rank, evidence, advice, rest_s, energy_J)
 
@@ -279,7 +279,7 @@ def _waited_s(rank: RankData) -> tuple[float, float]:
     if rank.summary.idle_s is None:  # With no utilisation, only a collective that blocks the host shows.
         return (rank.summary.collective_s or 0.0,) * 2
     causes, spun_s = (WAITING_FOR_RANKS, BACKWARD), rank.judged_budget.waiting_s or 0.0
-    likely_s = sum(each.idle_s for each in rank.judged_lines if each.site.cause in causes)
+    likely_s = sum(found.idle_s for found in rank.judged_lines if found.site.cause in causes)
     return spun_s + rank.least_idle_s(lambda site: site.cause in causes), spun_s + likely_s
 
 
@@ -289,19 +289,19 @@ def _why_slower(slowest: RankData, others: list[RankData]) -> str:
     has_gpus = all(rank.summary.idle_s is not None for rank in (slowest, *others))
 
     def lost_s(lines: Iterable[LocationTime]) -> float:
-        return sum(each.idle_s if has_gpus else each.seconds for each in lines)
+        return sum(found.idle_s if has_gpus else found.seconds for found in lines)
 
-    own = grouped(slowest.judged_lines, lambda each: group_key(each.site))
-    theirs = [grouped(rank.judged_lines, lambda each: group_key(each.site)) for rank in others[:32]]
+    own = grouped(slowest.judged_lines, lambda found: group_key(found.site))
+    theirs = [grouped(rank.judged_lines, lambda found: group_key(found.site)) for rank in others[:32]]
     excess_s = {
-        key: lost_s(lines) - _median(lost_s(each.get(key, [])) for each in theirs) for key, lines in own.items()
+        key: lost_s(lines) - _median(lost_s(found.get(key, [])) for found in theirs) for key, lines in own.items()
     }
-    key = max(excess_s, key=lambda each: excess_s[each], default=None)
+    key = max(excess_s, key=lambda found: excess_s[found], default=None)
     if has_gpus:
         longer_s = slowest.working_s - _median(rank.working_s for rank in others)
         if longer_s > max(excess_s[key] if key else 0, 0):
             return f"its GPU works {format_duration(longer_s)} longer than theirs"
     if key is None or excess_s[key] <= 0:
         return "their GPUs wait while its own does not"
-    site = max(own[key], key=lambda each: each.seconds).site
+    site = max(own[key], key=lambda found: found.seconds).site
     return f"it spends {format_duration(excess_s[key])} more in {site.cause} ({site.location})"

@@ -31,12 +31,15 @@ _MAX_PRIOR = _PRIOR_IDLENESS["host"] + _KNOWN_CAUSE_BONUS
 _PRIOR_READINGS = 6
 _PRIOR_SD = 0.3
 _SHARPENING = 2.5
-_SDS_FOR_ADVICE, _SDS_IN_RANGE = 2.3, 3.5
+_SDS_FOR_ADVICE = 2.3
+_SDS_IN_RANGE = 3.5
 # With a context, the cards in public recordings idle at 17% to 36% of their default power limit.
-_MIN_IDLE_SHARE_OF_LIMIT, _MAX_IDLE_SHARE_OF_LIMIT = 0.15, 0.4
+_MIN_IDLE_SHARE_OF_LIMIT = 0.15
+_MAX_IDLE_SHARE_OF_LIMIT = 0.4
 _INSTANT_SHARE_OF_PERIOD = 0.25  # as on the A100 and H100
 _ESTIMATED_SHARE = 0.3
-_MIN_SHARE, _MAX_CAUSES = 0.005, 12
+_MIN_SHARE = 0.005
+_MAX_CAUSES = 12
 _MAX_CACHED_FITS = 256
 _fits: dict[tuple[Path, float, float], list[Estimate]] = {}  # A live view asks each second.
 
@@ -214,15 +217,15 @@ def rank_causes(
     """The longest first. Over several ranks the seconds are their mean, so that they compare with the duration."""
 
     def seconds_of(items: Iterable[LocationTime]) -> float:
-        return sum(each.idle_s if idle_only else each.seconds for each in items)
+        return sum(line.idle_s if idle_only else line.seconds for line in items)
 
     causes = []
-    for (cause, _), items in grouped(spent, lambda each: group_key(each.site)).items():
+    for (cause, _), items in grouped(spent, lambda line: group_key(line.site)).items():
         seconds = seconds_of(items)
         if seconds / ranks >= max(_MIN_SHARE * duration_s, 0.05):
-            by_line = grouped(items, lambda each: (each.site.location, each.site.inside))
+            by_line = grouped(items, lambda line: (line.site.location, line.site.inside))
             location, inside = max(by_line, key=lambda line: seconds_of(by_line[line]))
-            is_estimate = idle_only and sum(each.estimated_idle_s for each in items) > _ESTIMATED_SHARE * seconds
+            is_estimate = idle_only and sum(line.estimated_idle_s for line in items) > _ESTIMATED_SHARE * seconds
             least_s, most_s = _widened(items, ranks) if idle_only else (None, None)
             source = sources.get(inside or location) or None
             causes.append(Cause(cause, location, seconds / ranks, inside or None, is_estimate, least_s, most_s, source))
@@ -231,7 +234,7 @@ def rank_causes(
 
 def _widened(items: list[LocationTime], ranks: int) -> tuple[float, float]:
     """The lines' range, with the error that comes from knowing their time only from samples."""
-    low_s, high_s = sum(each.min_idle_s for each in items), sum(each.max_idle_s for each in items)
+    low_s, high_s = sum(line.min_idle_s for line in items), sum(line.max_idle_s for line in items)
     error_s = _sampling_error_s(high_s)
     return max(low_s - error_s, 0.0) / ranks, (high_s + error_s) / ranks
 

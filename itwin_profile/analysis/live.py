@@ -115,7 +115,11 @@ class LiveJob:
         now, job = now or time.time(), Job.of(followed.stream for followed in self._followed.values())
         for followed in self._followed.values():
             followed.rank = job.rank_of(followed.stream)
-        running = [each for each in self._followed.values() if self._ask_source or job.facts_of(each.stream).is_live]
+        running = [
+            followed
+            for followed in self._followed.values()
+            if self._ask_source or job.facts_of(followed.stream).is_live
+        ]
         problem = self._ask_source() if self._ask_source else _recorded_problem(running)
         if self._followed and not (self._ask_source or job.is_running):
             return self._ended(job, now)
@@ -151,7 +155,7 @@ class LiveJob:
         for files in set(find_streams(self.folder)) - self._followed.keys() - self._other_streams:
             if (stream := open_stream(files)) is None:
                 continue
-            is_copy = any(stream.identity == each.stream.identity for each in self._followed.values())
+            is_copy = any(stream.identity == followed.stream.identity for followed in self._followed.values())
             if stream.start.kind == "measurement" and not is_copy:
                 self._followed[files] = FollowedStream(files, stream.start)
             else:
@@ -162,11 +166,14 @@ class LiveJob:
     def _ended(self, job: Job, now: float) -> JobStatus:
         """From the whole recording, once, so that the figures are those of `itwin-profile summary`."""
         # A stream's files reach the disk one after the other, and its end may come before its last rows.
-        read = [(each.duration_s, each.stream.outcome, each.stream.profile) for each in self._followed.values()]
+        read = [
+            (followed.duration_s, followed.stream.outcome, followed.stream.profile)
+            for followed in self._followed.values()
+        ]
         if self._final is None or self._final[0] != read:
             self._final = (read, summarize(Recording(self.folder, read_streams(self.folder)), self._prices))
         summary = self._final[1]
-        ago = format_duration(max(now - max(each.stream.ended_at for each in self._followed.values()), 0))
+        ago = format_duration(max(now - max(followed.stream.ended_at for followed in self._followed.values()), 0))
         stopped = self._stopped(job)
         if summary.failed:
             return JobStatus(State.FAILED, _who_stopped(stopped, now) or f"The command failed {ago} ago.", summary)
@@ -182,7 +189,7 @@ def _who_stopped(stopped: list[FollowedStream], now: float) -> str:
     """The first is the likely cause."""
     if not stopped:
         return ""
-    first, *later = sorted((each.stream for each in stopped), key=lambda stream: stream.ended_at)
+    first, *later = sorted((followed.stream for followed in stopped), key=lambda stream: stream.ended_at)
     how = (
         f"raised {(first.last('failure') or {}).get('error', 'an exception')}"
         if first.outcome == "raised"
@@ -192,7 +199,7 @@ def _who_stopped(stopped: list[FollowedStream], now: float) -> str:
         time.strftime("%H:%M:%S", time.localtime(first.ended_at)),
         format_duration(max(now - first.ended_at, 0)),
     )
-    others = f" Then {format_ranks(each.global_rank for each in later)} stopped too." if later else ""
+    others = f" Then {format_ranks(followed.global_rank for followed in later)} stopped too." if later else ""
     return f"Rank {first.global_rank} on {first.start.host} {how} at {clock}, {ago} ago.{others}"
 
 
@@ -220,7 +227,7 @@ def reading_times(followed: FollowedStream, device: Event, readings: Array) -> A
 
 def _latest_gpus(running: list[FollowedStream], now: float) -> tuple[LiveGPU, ...]:
     gpus: dict[str, LiveGPU] = {}
-    for followed in sorted(running, key=lambda each: each.stream.global_rank):
+    for followed in sorted(running, key=lambda followed: followed.stream.global_rank):
         for number, device in recorded_devices(followed.stream, followed.rows).items():
             last = readings_of(followed.rows, number)[-1:]
             age_s = max(now - float(reading_times(followed, device, last)[0]), 0.0) if len(last) else None
@@ -237,7 +244,7 @@ def _latest_gpus(running: list[FollowedStream], now: float) -> tuple[LiveGPU, ..
 
 
 def _recorded_problem(running: list[FollowedStream]) -> SourceProblem | None:
-    reports = [event for each in running if (event := each.stream.last("source")) and event["problem"]]
+    reports = [event for followed in running if (event := followed.stream.last("source")) and event["problem"]]
     problems = [SourceProblem(event["problem"], event["is_down"]) for event in reports]
     return max(problems, key=lambda problem: problem.is_down, default=None)
 
@@ -256,19 +263,19 @@ def _state(
     if stale := [gpu for gpu in gpus if gpu.is_stale]:
         which = "" if len(stale) == len(gpus) else f" from {'; '.join(gpu.label for gpu in stale[:4])}"
         return State.STALE, f"No new reading{which} for {format_duration(min(gpu.age_s or 0 for gpu in stale))}."
-    if silence_s := max((_silence_s(each, now) for each in running), default=0.0):
+    if silence_s := max((_silence_s(followed, now) for followed in running), default=0.0):
         return State.STALE, f"Nothing new has been recorded for {format_duration(silence_s)}."
     if ages_s := [gpu.age_s for gpu in gpus if gpu.age_s is not None]:
         return State.LIVE, f"The last reading is {min(ages_s):.0f} s old."
-    has_no_gpu = all((each.rows["device"] == NO_DEVICE).all() for each in running)
-    if running and has_no_gpu and not problem and all(not each.stream.last("backend") for each in running):
+    has_no_gpu = all((followed.rows["device"] == NO_DEVICE).all() for followed in running)
+    if running and has_no_gpu and not problem and all(not followed.stream.last("backend") for followed in running):
         return State.LIVE, "No GPU is measured, so these are the host's figures."
     return State.WAITING, problem.message if problem else "No GPU has given a reading yet."
 
 
 def _phase(running: list[FollowedStream], now: float) -> str | None:
     """The first rank's."""
-    first = min(running, key=lambda each: each.stream.global_rank, default=None)
+    first = min(running, key=lambda followed: followed.stream.global_rank, default=None)
     if first is None or _silence_s(first, now):
         return None
     paths: dict[int, str] = {event["number"]: event["path"] for event in first.stream.events("phase")}

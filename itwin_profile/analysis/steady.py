@@ -19,7 +19,8 @@ from itwin_profile.timeline.usage import add_up
 
 _MIN_METERED_S = 1.0
 _MIN_METERED_SHARE = 0.5
-_MIN_STRETCHES, _MAX_STRETCHES = 4, 8
+_MIN_STRETCHES = 4
+_MAX_STRETCHES = 8
 
 
 def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None:
@@ -67,18 +68,18 @@ def _naming_waits(line: LocationTime) -> LocationTime:
 
 
 def _sum(stages: list[Stages]) -> StepMark:
-    return StepMark(*map(sum, zip(*(each.steady for each in stages if each.steady), strict=True)))
+    return StepMark(*map(sum, zip(*(call_stages.steady for call_stages in stages if call_stages.steady), strict=True)))
 
 
 def _merge(histograms: list[Histogram]) -> Histogram:
     merged: Counter[int] = Counter()
-    for each in histograms:
-        merged.update(each)
+    for histogram in histograms:
+        merged.update(histogram)
     return merged
 
 
 def _gpu_bins(stages: list[Stages]) -> Histogram:
-    return _merge([each.record.gpu_times.step_bins for each in stages if each.record.gpu_times])
+    return _merge([call_stages.record.gpu_times.step_bins for call_stages in stages if call_stages.record.gpu_times])
 
 
 def _are_timed(stages: list[Stages]) -> bool:
@@ -99,8 +100,8 @@ def _power_W(spans: list[Span]) -> float | None:
 
 
 def _mfu(flops_per_s: float | None, stages: list[Stages], settings: Settings) -> dict[str, float | str | None]:
-    gpus = {trace.device["uuid"]: trace.device for each in stages for trace in each.call.gpus}
-    precision = next((each.record.precision for each in stages if each.record.precision), None)
+    gpus = {trace.device["uuid"]: trace.device for call_stages in stages for trace in call_stages.call.gpus}
+    precision = next((call_stages.record.precision for call_stages in stages if call_stages.record.precision), None)
     note = next((own.record.flops_note for own in stages if own.record.flops_note), None)
     if note or flops_per_s is None or not gpus:
         return {"mfu_percent": None, "mfu_basis": note if gpus else None}

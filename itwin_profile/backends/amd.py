@@ -171,7 +171,7 @@ class AMDBackend(GPUBackend):
 
     def processes(self, device: Device) -> dict[int, float | None]:
         running = self.man_lib.amdsmi_get_gpu_process_list(device.handle.own)
-        memory_bytes = {each["pid"]: each["memory_usage"]["vram_mem"] for each in running}
+        memory_bytes = {process["pid"]: process["memory_usage"]["vram_mem"] for process in running}
         # The list also has processes that only opened the driver, such as monitors.
         return {pid: used / BYTES_PER_MIB for pid, used in memory_bytes.items() if used}
 
@@ -192,7 +192,7 @@ class AMDBackend(GPUBackend):
 
     def _as_partition(self, device: Device, partitions: list[Device]) -> Device:
         """The first partition of a socket holds the metrics of them all."""
-        first, position = partitions[0], [each.index for each in partitions].index(device.index)
+        first, position = partitions[0], [partition.index for partition in partitions].index(device.index)
         handles, shared = _Handles(device.handle.own, first.handle.own, position), _PARTITIONS_SHARE
         if probe({}, "utilization", self._utilization_percent, handles) is None:
             handles, shared = handles._replace(partition=None), f"{shared}, and this driver gives only its utilisation"
@@ -261,7 +261,7 @@ class AMDBackend(GPUBackend):
         if handles.partition is None:
             return self.get_gpu_utilization(handles.own)
         by_partition = self.man_lib.amdsmi_get_gpu_metrics_info(handles.sensor)["xcp_stats.gfx_busy_inst"]
-        if not (percents := [each for each in by_partition[handles.partition] if isinstance(each, int)]):
+        if not (percents := [partition for partition in by_partition[handles.partition] if isinstance(partition, int)]):
             raise LookupError("not reported for this partition")
         return sum(percents) / len(percents)  # one for each of its compute dies
 

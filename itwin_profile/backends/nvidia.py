@@ -27,7 +27,8 @@ from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.errors import NoGPUError
 
 _POWER_INSTANT_FIELD = 186
-_GPU_SCOPE, _MODULE_SCOPE = 0, 1
+_GPU_SCOPE = 0
+_MODULE_SCOPE = 1
 _MAX_POWER_OVER_LIMIT = 3  # A laptop's boost can double its default limit.
 # The other reasons (idle, application clocks, sync boost, display, board and reliability limits) are a healthy GPU's.
 _THROTTLE_REASONS = {Throttle.POWER: 0x4, Throttle.HEAT: 0x20 | 0x40, Throttle.BRAKE: 0x80, Throttle.OTHER: 0x8}
@@ -148,7 +149,7 @@ class NvidiaBackend(GPUBackend):
 
     def processes(self, device: Device) -> dict[int, float | None]:
         running = self.man_lib.nvmlDeviceGetComputeRunningProcesses(self._handles(device).own)
-        return {each.pid: each.usedGpuMemory and each.usedGpuMemory / BYTES_PER_MIB for each in running}
+        return {process.pid: process.usedGpuMemory and process.usedGpuMemory / BYTES_PER_MIB for process in running}
 
     def sample_buffers(self, device: Device) -> dict[str, Any]:
         """The driver's own recent samples, each with its age, and the cost of asking. Only the self-test reads them."""

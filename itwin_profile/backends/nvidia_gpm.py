@@ -48,7 +48,7 @@ class ActivityMeter:
             metric.metricId = metric_id
         self._nvml.nvmlGpmMetricsGet(query)
         answers = query.metrics[: len(self._metrics)]
-        return [each.value if each.nvmlReturn == 0 and math.isfinite(each.value) else None for each in answers]
+        return [answer.value if answer.nvmlReturn == 0 and math.isfinite(answer.value) else None for answer in answers]
 
 
 class BusyMeter:

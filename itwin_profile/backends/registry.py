@@ -53,4 +53,4 @@ def _backend_class(name: str) -> Any:
 def _plug_ins() -> dict[str, Any]:
     from importlib.metadata import entry_points
 
-    return {each.name.lower(): each for each in entry_points(group=ENTRY_POINT_GROUP)}
+    return {entry.name.lower(): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}

@@ -8,7 +8,8 @@ from itwin_profile.backends.base import Device
 from itwin_profile.common.ranks import Rank
 
 # A context that nobody meant to make, as `torch.load` or a collective makes on GPU 0, holds no more than this.
-MAX_STRAY_TORCH_MIB, _MAX_STRAY_CONTEXT_MIB = 64, 1024
+MAX_STRAY_TORCH_MIB = 64
+_MAX_STRAY_CONTEXT_MIB = 1024
 
 
 class TorchDevice(NamedTuple):
@@ -44,7 +45,9 @@ def select_devices(
     `hidden` are the machine's other GPUs: where the order is uncertain, torch may name one of them.
     """
     default = visible[default_ordinal(rank.local_rank, len(visible))]
-    matches = ((match_torch_device(each, visible, hidden), each.reserved_MiB) for each in torch_devices)
+    matches = (
+        (match_torch_device(torch_device, visible, hidden), torch_device.reserved_MiB) for torch_device in torch_devices
+    )
     held, stray_MiB = {device: MiB for device, MiB in matches if device and device.uuid}, MAX_STRAY_TORCH_MIB
     if not torch_devices:
         held, stray_MiB = {device: MiB or math.inf for device, MiB in contexts_MiB.items()}, _MAX_STRAY_CONTEXT_MIB

@@ -8,7 +8,9 @@ from typing import Any
 from itwin_profile.backends.base import Device, GPUBackend, Reading, Status, Throttle
 
 _GPUS = 8
-_MEAN_W, _SWING_W, _PERIOD_S = 300.0, 120.0, 12.0
+_MEAN_W = 300.0
+_SWING_W = 120.0
+_PERIOD_S = 12.0
 
 
 def _angle(index: int) -> float:

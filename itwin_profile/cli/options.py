@@ -41,20 +41,24 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     """Give a command a flag for each of these settings, or for all. It gets those that are set as `settings`."""
 
     def decorate(command: Command) -> Command:
-        chosen = [each for each in fields(Settings) if each.name in (names or SETTING_NAMES)]
+        chosen = [setting for setting in fields(Settings) if setting.name in (names or SETTING_NAMES)]
 
         @functools.wraps(command)
         def with_flags(**arguments: Any) -> None:
-            given = {each.name: value for each in chosen if (value := arguments.pop(each.name)) not in (None, [])}
+            given = {
+                setting.name: value for setting in chosen if (value := arguments.pop(setting.name)) not in (None, [])
+            }
             command(**arguments, settings=Settings.parse(given))
 
         flags = [
-            inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(each))
-            for each in chosen
+            inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(setting))
+            for setting in chosen
         ]
-        parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
+        parameters = [
+            parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "settings"
+        ]
         with_flags.__signature__ = inspect.Signature([*parameters, *flags])  # type: ignore[attr-defined]
-        with_flags.__annotations__ = {each.name: each.annotation for each in [*parameters, *flags]}
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in [*parameters, *flags]}
         return with_flags
 
     return decorate
@@ -69,9 +73,9 @@ def _flag(setting: "Field[Any]") -> Any:
             bool | None, typer.Option(help=f"{meaning} It is {'on' if setting.default else 'off'} by default.")
         ]
     default = f"{setting.default:g}" if isinstance(setting.default, float) else setting.default
-    return Annotated[
-        str | None, typer.Option(help=meaning + f" The default is {default}." * (default is not None), metavar="VALUE")
-    ]
+    if default is not None:
+        meaning += f" The default is {default}."
+    return Annotated[str | None, typer.Option(help=meaning, metavar="VALUE")]
 
 
 def parse_time(flag: str, text: str, now: float) -> float:
@@ -103,7 +107,7 @@ def job_path(job: str | None) -> Path:
 
     names = []
     for folder in reversed(job_folders(savedir)):
-        for identity in (each.start.job for each in read_streams(folder)[:1]):
+        for identity in (stream.start.job for stream in read_streams(folder)[:1]):
             if job in (identity.job_id, identity.name):
                 return folder
             names.append(identity.name or identity.job_id)

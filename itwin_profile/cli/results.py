@@ -154,7 +154,7 @@ def compare(
     failures = comparison.failed_gates(rows, max_energy_increase, min_utilization, max_slowdown, per)
     warnings = [warning for row in rows for warning in row.warnings]
     if as_json:
-        plain = [{each.name: getattr(row, each.name) for each in fields(row)} for row in rows]
+        plain = [{field.name: getattr(row, field.name) for field in fields(row)} for row in rows]
         print(json.dumps({"jobs": plain, "failures": failures, "warnings": warnings}, indent=2, default=to_json))
     else:
         make_console().print(*(render_table(table) for table in comparison_tables(rows) if table.rows))

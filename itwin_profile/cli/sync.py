@@ -34,13 +34,13 @@ def sync(
     path = job_path(job)
     folders = job_folders(path) if path.is_dir() else []
     if every_job and folders:
-        failed = [each.name for each in folders if not _try_to_sync(str(each), tracking_uri, experiment_name)]
+        failed = [folder.name for folder in folders if not _try_to_sync(str(folder), tracking_uri, experiment_name)]
         if failed:
             raise ProfileError(f"{len(failed)} of {len(folders)} jobs were not delivered: {_some(failed)}")
         return
     with open_job(job) as recording:
         _sync(recording, tracking_uri, experiment_name)
-    if others := [each.name for each in folders if each != recording.folder]:
+    if others := [folder.name for folder in folders if folder != recording.folder]:
         command = own_command("sync", "--all", path)
         warn(f"that was the newest job. The savedir also has {_some(others)}; to deliver them too: {command}")
 
@@ -98,4 +98,5 @@ def _find_silence_s(recording: "Recording") -> float:
 
 def _some(names: list[str]) -> str:
     rest = len(names) - _MAX_NAMED_JOBS
-    return ", ".join(names[:_MAX_NAMED_JOBS]) + f" and {rest} more" * (rest > 0)
+    listed = ", ".join(names[:_MAX_NAMED_JOBS])
+    return f"{listed} and {rest} more" if rest > 0 else listed

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from itwin_profile.loggers.mlflow.client import Client, Run
     from itwin_profile.recording.reader import Recording
 
-_HOST, _START_TIMEOUT_S = "127.0.0.1", 180.0
+_HOST = "127.0.0.1"
+_START_TIMEOUT_S = 180.0
 _USUAL_STORES = ("sqlite:///mllogs/mlflow/mlflow.db", "sqlite:///mlflow.db", "mlruns")
 
 
@@ -45,7 +46,8 @@ def ui(
         run = client.get_run(job[6:].strip("/")) if job and job.startswith("runs:/") else _job_run(client, recording)
         pages = _pages(client, run) if run else {}
     if recording and not run:
-        command = own_command("sync", recording.folder, *["--tracking-uri", uri] * bool(tracking_uri))
+        options = ["--tracking-uri", uri] if tracking_uri else []
+        command = own_command("sync", recording.folder, *options)
         warn(f"MLflow does not have the job {recording.job_id} yet; to deliver it: {command}")
     if has_own_ui(uri):
         _show(uri, pages)
@@ -79,7 +81,8 @@ def _tracker(given: str | None, recording: "Recording | None") -> str:
         raise ProfileError(
             f"there is no job and no MLflow store {where}; go to the job's folder, or give --tracking-uri"
         )
-    sync = own_command("sync", recording.folder, *["--tracking-uri", "sqlite:///mlflow.db"] * (not chosen))
+    options = [] if chosen else ["--tracking-uri", "sqlite:///mlflow.db"]
+    sync = own_command("sync", recording.folder, *options)
     raise ProfileError(
         f"the job {recording.job_id} was only recorded, so MLflow has nothing to show. "
         f"Write its report with `{own_command('report', recording.folder)}`, or deliver it with `{sync}`"

@@ -50,4 +50,4 @@ REGIONS = (
 
 
 def find_region(name: str) -> Region | None:
-    return next((each for each in REGIONS if name.strip().lower() in map(str.lower, each.names)), None)
+    return next((region for region in REGIONS if name.strip().lower() in map(str.lower, region.names)), None)

@@ -191,7 +191,7 @@ class ConnectedProcess:
         """Let it finish by itself, even after this process has gone."""
         with self._ending:
             self._connection.close()
-            for process in [each for each in _released if not each.is_alive()]:
+            for process in [process for process in _released if not process.is_alive()]:
                 _released.remove(process)
                 process.end()
             _released.append(self._process)

@@ -43,8 +43,10 @@ def without_credentials(url: str) -> str:
 def _redact_url(url: str) -> str:
     if userinfo := _userinfo(url):
         user, has_password, _ = userinfo.partition(":")
-        is_token = not has_password and url.startswith("http")
-        url = url.replace(userinfo, HIDDEN if is_token else user + f":{HIDDEN}" * bool(has_password), 1)
+        if has_password:
+            url = url.replace(userinfo, f"{user}:{HIDDEN}", 1)
+        elif url.startswith("http"):  # A lone name there is a token.
+            url = url.replace(userinfo, HIDDEN, 1)
     return url
 
 

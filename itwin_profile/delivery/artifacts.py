@@ -17,7 +17,7 @@ def upload(client: Client, job: Run, streams: list[Stream]) -> None:
     """Upload the measurements of one rank's folder, except those that are there already."""
     folder = f"{_FOLDER}/{rank_folder(Path(), streams[0].global_rank)}"
     sizes = client.list_artifacts(job, folder)
-    for stream in (each for each in streams if each.start.kind == "measurement"):
+    for stream in (stream for stream in streams if stream.start.kind == "measurement"):
         for path in stream.files.existing():
             if sizes.get(path.name, 0) < path.stat().st_size:
                 with tempfile.TemporaryDirectory(prefix="itwin-profile-") as copies:  # It must not grow on the way.

@@ -66,7 +66,7 @@ def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool
     # A point cannot be taken back, so the curves wait until every rank is in them.
     if not summary.missing_ranks and not summary.running:
         until_ms = max(
-            (run.latest[key].timestamp_ms for each in _CURVE_KEYS if (key := prefix + each) in run.latest), default=0
+            (run.latest[key].timestamp_ms for name in _CURVE_KEYS if (key := prefix + name) in run.latest), default=0
         )
         writer.write([with_prefix(point, prefix) for point in _curves(calls) if point.timestamp_ms > until_ms])
     written = writer.client.get_run(run.run_id).latest.get(prefix + _ORDER_KEY)
@@ -102,14 +102,14 @@ def write_total_of_shares(writer: RunWriter, shares: list[list[dict[str, Any]]],
     for own in shares:
         for sensor in {sensor for share in own for sensor in share["gpus"]}:
             parts = [share["gpus"][sensor] for share in own if sensor in share["gpus"]]
-            by_sensor[sensor] = max(by_sensor.get(sensor, []), [sum(each) for each in zip(*parts, strict=True)])
+            by_sensor[sensor] = max(by_sensor.get(sensor, []), [sum(column) for column in zip(*parts, strict=True)])
     if by_sensor:
         energy_J, covered_s, duration_s = map(sum, zip(*by_sensor.values(), strict=True))
         coverage = covered_s / duration_s * min(len(shares) / start.rank.world_size, 1)
         every = [share for own in shares for share in own]
         whole = {
-            "seconds": sum(each["seconds"] for each in every) - 1,
-            "ended_ms": max(each["ended_ms"] for each in every),
+            "seconds": sum(share["seconds"] for share in every) - 1,
+            "ended_ms": max(share["ended_ms"] for share in every),
         }
         point = _point(
             {"job_gpu_energy_J": energy_J, "job_gpu_energy_coverage": coverage},
@@ -152,10 +152,12 @@ def _description(summary: Summary, run: Run, has_report: bool = False) -> Tags:
     link = f"[Open the GPU report]({page_of(run, REPORT)}). "  # First, since MLflow folds a long description.
     lead = _as_markdown(" ".join([*map(str, banners(summary)), summary.verdict]))[: _MAX_DESCRIPTION_LENGTH // 2]
     findings = (
-        f"{number}. {_as_markdown(each.message.replace('`', ''))}"
-        for number, each in enumerate(summary.findings[:3], 1)
+        f"{number}. {_as_markdown(finding.message.replace('`', ''))}"
+        for number, finding in enumerate(summary.findings[:3], 1)
     )
-    text = "\n".join([link * (has_report or link in now) + lead, "", *findings]).strip()[:_MAX_DESCRIPTION_LENGTH]
+    if has_report or link in now:
+        lead = link + lead
+    text = "\n".join([lead, "", *findings]).strip()[:_MAX_DESCRIPTION_LENGTH]
     return Tags({DESCRIPTION_TAG: text, _DESCRIBED_TAG: _checksum(text)})
 
 

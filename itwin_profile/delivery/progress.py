@@ -66,15 +66,19 @@ def new_progress(
     run: Run, files: StreamFiles, kind: str, local_ids: list[str], offset: SeriesOffset
 ) -> DeliveryProgress:
     """For a stream's first batch. `offset` is from the earlier calls in the same folder."""
-    earlier = (open_stream(StreamFiles(files.folder, each)) for each in reversed(local_ids) if each < files.stream_id)
+    earlier = (
+        open_stream(StreamFiles(files.folder, stream_id))
+        for stream_id in reversed(local_ids)
+        if stream_id < files.stream_id
+    )
     first_stream, previous = files.stream_id, None
     with suppress(RecordingError):
-        previous = next((each.files.stream_id for each in earlier if each and each.start.kind == kind), None)
+        previous = next((other.files.stream_id for other in earlier if other and other.start.kind == kind), None)
     others = DeliveryProgress.all_of(run)
-    users_tags = {key for each in others for key in each.users_tags} if others else filter(_OUR_TAGS.match, run.tags)
-    for each in others:
-        if each.stream < files.stream_id:  # It may have run on another machine.
-            offset = offset.combine(each.reached, max)
-        if each.stream == previous and each.is_whole:
-            first_stream = each.first_stream
+    users_tags = {key for other in others for key in other.users_tags} if others else filter(_OUR_TAGS.match, run.tags)
+    for other in others:
+        if other.stream < files.stream_id:  # It may have run on another machine.
+            offset = offset.combine(other.reached, max)
+        if other.stream == previous and other.is_whole:
+            first_stream = other.first_stream
     return DeliveryProgress(first_stream, files.stream_id, kind, (0, 0), offset, offset, False, sorted(users_tags))

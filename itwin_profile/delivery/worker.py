@@ -14,7 +14,8 @@ from itwin_profile.delivery.exporters import Exporter
 TRACKER_PERIOD_S = 5.0
 FAILED_RANK_WAIT_S = 0.5  # The other ranks hold their GPUs until a failed one exits.
 INCOMPLETE = "MLflow did not get everything"
-_MAX_PAUSE_S, _MAX_PAUSE_AT_END_S = 10.0, 1.0
+_MAX_PAUSE_S = 10.0
+_MAX_PAUSE_AT_END_S = 1.0
 _MAX_OUTAGE_WARNINGS = 5
 
 
@@ -70,7 +71,7 @@ class ExportWorker:
         """One failure is no outage: a server closes an idle connection just as we use it."""
         if failures == 2 and self._outages < _MAX_OUTAGE_WARNINGS:
             self._outages += 1
-            again = f", outage {self._outages}" * (self._outages > 1)
+            again = f", outage {self._outages}" if self._outages > 1 else ""
             self._policy.warn(f"cannot deliver to {self.name} ({describe(error)}){again}; recording goes on")
 
 

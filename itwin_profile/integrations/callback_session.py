@@ -42,9 +42,9 @@ def with_settings_signature(init: Function) -> Function:
     *named, _ = inspect.signature(init).parameters.values()
     settings = [
         inspect.Parameter(
-            each.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=cast(Any, each.type) | None
+            setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=cast(Any, setting.type) | None
         )
-        for each in fields(Settings)
+        for setting in fields(Settings)
     ]
     init.__signature__ = inspect.Signature([*named, *settings])  # type: ignore[attr-defined]
     return init

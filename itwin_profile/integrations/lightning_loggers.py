@@ -38,7 +38,7 @@ def find_trackers(loggers: Iterable[Any], rank: Rank) -> TrackingConfig:
 
 def own_tracking_uri(loggers: Iterable[Any]) -> str | None:
     """Needed only for a URI with a password in it, which rank 0 does not pass on."""
-    return next((getattr(each, "_tracking_uri", None) for each in loggers if kind_of(each) == "mlflow"), None)
+    return next((getattr(member, "_tracking_uri", None) for member in loggers if kind_of(member) == "mlflow"), None)
 
 
 class LightningBuffer(Logger):
@@ -59,6 +59,6 @@ class LightningBuffer(Logger):
         """At the trainer's step, as its own metrics are: some loggers refuse a step that goes back."""
         while self._waiting:
             sample = self._waiting.popleft()
-            for logger in (each for each in trainer.loggers if kind_of(each) is None):
+            for logger in (member for member in trainer.loggers if kind_of(member) is None):
                 with suppress_and_warn(f"GPU metrics do not go to the {type(logger).__name__}"):
                     logger.log_metrics(dict(sample), step=trainer.global_step)

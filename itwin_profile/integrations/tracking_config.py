@@ -87,7 +87,7 @@ class TrackingConfig:
         store.delete_key(key)  # torchrun's store outlives a restart, and its nodes agree on no count of those.
         told = json.loads(text)
         target = told["mlflow"] and MLflowTarget.from_json(told["mlflow"], own_tracking_uri)
-        return cls(target, tuple(LoggerSpec(**each) for each in told["loggers"]), JobIdentity(**told["job"]))
+        return cls(target, tuple(LoggerSpec(**member) for member in told["loggers"]), JobIdentity(**told["job"]))
 
 
 def _next_key() -> str:

@@ -30,13 +30,15 @@ class ResultCallback(EitherCallback):
 
 def result_of(checkpoints: list[Any], node_rank: int) -> NodeResult:
     """From the first `ModelCheckpoint` that has a score, else the first that has saved anything."""
-    checkpoints = [each for each in checkpoints if hasattr(each, "best_model_score")]
-    for each in checkpoints:
-        if each.best_model_score is not None:
-            return NodeResult(node_rank, each.monitor, float(each.best_model_score), _absolute(each.best_model_path))
-    monitor = next((each.monitor for each in checkpoints if each.monitor), None)
+    checkpoints = [checkpoint for checkpoint in checkpoints if hasattr(checkpoint, "best_model_score")]
+    for checkpoint in checkpoints:
+        if checkpoint.best_model_score is not None:
+            return NodeResult(
+                node_rank, checkpoint.monitor, float(checkpoint.best_model_score), _absolute(checkpoint.best_model_path)
+            )
+    monitor = next((checkpoint.monitor for checkpoint in checkpoints if checkpoint.monitor), None)
     # With nothing monitored, Lightning's "best" is the latest.
-    paths = [each.last_model_path or each.best_model_path for each in checkpoints]
+    paths = [checkpoint.last_model_path or checkpoint.best_model_path for checkpoint in checkpoints]
     return NodeResult(node_rank, monitor, None, _absolute(next(filter(None, paths), None)))
 
 

@@ -72,7 +72,7 @@ class Mailbox:
 
     @property
     def result(self) -> NodeResult | None:
-        return next((NodeResult(**each) for each in self._read("result")), None)
+        return next((NodeResult(**note) for note in self._read("result")), None)
 
     def post_failure(self, failure: Failure) -> None:
         self._post(f"failure-{os.getpid()}", asdict(failure))
@@ -80,7 +80,9 @@ class Mailbox:
     @property
     def first_failure(self) -> Failure | None:
         """The later ones are mostly ranks that lost their peer."""
-        return min((Failure(**each) for each in self._read("failure-*")), key=lambda each: each.unix_time, default=None)
+        return min(
+            (Failure(**note) for note in self._read("failure-*")), key=lambda failure: failure.unix_time, default=None
+        )
 
     def post_success(self) -> None:
         self._post(f"success-{os.getpid()}", True)

@@ -15,7 +15,8 @@ from itwin_profile.errors import import_extra
 from itwin_profile.launch.mailbox import Failure
 from itwin_profile.launch.nodes import Node
 
-_FAILURE_KEY, _NODE_0_DONE_KEY = "itwin_profile/failure", "itwin_profile/node_0_done"
+_FAILURE_KEY = "itwin_profile/failure"
+_NODE_0_DONE_KEY = "itwin_profile/node_0_done"
 _STORE_TIMEOUT = timedelta(seconds=10)
 _LOG_LEVEL_VARIABLE = "TORCH_CPP_LOG_LEVEL"
 

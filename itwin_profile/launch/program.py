@@ -48,7 +48,7 @@ def _looks_like_python(path: str) -> bool:
 def run_program(target: str, is_module: bool, arguments: Sequence[str]) -> None:
     """Unlike runpy's, this `__main__` stays in place afterwards, for threads and exit handlers that pickle."""
     sys.argv[:] = [target, *arguments]
-    sys.orig_argv[1:] = [*["-m"] * is_module, target, *arguments]
+    sys.orig_argv[1:] = ["-m", *sys.argv] if is_module else sys.argv
     path = os.path.abspath(target)
     if is_module:
         forget_shadowed("")

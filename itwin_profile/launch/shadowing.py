@@ -17,5 +17,5 @@ def forget_shadowed(script_folder: str) -> None:
             own = os.path.join(folder, name)
             is_module = os.path.isfile(f"{own}.py") or os.path.isfile(os.path.join(own, "__init__.py"))
             if is_module and not (getattr(sys.modules[name], "__file__", None) or "").startswith(own):
-                for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
+                for loaded in [module_name for module_name in sys.modules if module_name.partition(".")[0] == name]:
                     del sys.modules[loaded]

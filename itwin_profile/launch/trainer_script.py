@@ -184,7 +184,11 @@ class TrainerScript:
 
 def _split(script_args: Sequence[Any] | str | None) -> list[str]:
     try:
-        return shlex.split(script_args) if isinstance(script_args, str) else [str(each) for each in script_args or ()]
+        return (
+            shlex.split(script_args)
+            if isinstance(script_args, str)
+            else [str(argument) for argument in script_args or ()]
+        )
     except (TypeError, ValueError) as error:
         raise ConfigError(f"script_args must be a list, or a string as a shell takes it ({error})") from None
 

@@ -49,7 +49,7 @@ def _patch_lightning(package: str, plan: LaunchConfig, module: ModuleType) -> No
 
 def _add_once(trainer: Any, kind: type, *args: Any, **kwargs: Any) -> None:
     callbacks = trainer.callbacks
-    if not any(isinstance(each, kind) for each in callbacks):  # Lightning keeps the checkpoints last.
+    if not any(isinstance(callback, kind) for callback in callbacks):  # Lightning keeps the checkpoints last.
         callbacks.insert(len(callbacks) - len(trainer.checkpoint_callbacks), kind(*args, **kwargs))
 
 
@@ -62,7 +62,7 @@ def _patch_transformers(module: ModuleType) -> None:
         with suppress_and_warn("this Trainer gets no callback"):
             from itwin_profile.integrations.transformers import GPUMonitorCallback
 
-            if not any(isinstance(each, GPUMonitorCallback) for each in trainer.callback_handler.callbacks):
+            if not any(isinstance(callback, GPUMonitorCallback) for callback in trainer.callback_handler.callbacks):
                 trainer.add_callback(GPUMonitorCallback())
 
     module.Trainer.__init__ = build_measured

@@ -50,7 +50,9 @@ class LoggersCollection(Logger):
         **kwargs: Any,
     ) -> None:
         if self._accepts(kind):
-            self._for_each(lambda each: each.log(item, identifier, kind=kind, step=step, batch_idx=batch_idx, **kwargs))
+            self._for_each(
+                lambda member: member.log(item, identifier, kind=kind, step=step, batch_idx=batch_idx, **kwargs)
+            )
 
     def _for_each(self, call: Callable[[Logger], object]) -> None:
         for logger in self.loggers:
@@ -67,8 +69,8 @@ def members(logger: Any) -> Iterator[Any]:
     """The single loggers in a logger, a list, or a collection, ours or itwinai's."""
     inner = logger if isinstance(logger, list | tuple) else getattr(logger, "loggers", None)
     if isinstance(inner, list | tuple):
-        for each in inner:
-            yield from members(each)
+        for member in inner:
+            yield from members(member)
     elif logger is not None and not is_text_logger(logger):
         yield logger
 

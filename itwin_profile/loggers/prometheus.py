@@ -15,7 +15,9 @@ from itwin_profile.recording.metrics import METRICS, Metric
 
 _PREFIX = "itwin_profile_"
 _PORTS_TO_TRY = 64
-_USUAL_PAUSES, _MIN_LIFE_S, _FIRST_LIFE_S = 3, 10.0, 90.0
+_USUAL_PAUSES = 3
+_MIN_LIFE_S = 10.0
+_FIRST_LIFE_S = 90.0
 
 # our unit: (Prometheus's base unit, the factor to it). Any other unit is served as it is.
 _BASE_UNITS = {

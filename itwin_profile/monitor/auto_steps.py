@@ -74,10 +74,11 @@ class TrainingLoop:
     def _add_step(self) -> None:
         self._steps += 1
         feeds, counter = self._take_training_feeds(), self._counter
-        samples, tokens = sum(each.samples or 0 for each in feeds), sum(each.tokens for each in feeds)
+        samples, tokens = sum(feed.samples or 0 for feed in feeds), sum(feed.tokens for feed in feeds)
         for feed in feeds:
             self._is_certain &= feed.samples is not None
-            self._first_batch_wait_s += feed.first_batch_wait_s * (self._steps > 1)
+            if self._steps > 1:  # The very first wait belongs to the start-up.
+                self._first_batch_wait_s += feed.first_batch_wait_s
             self._other_wait_s += feed.other_wait_s
             waits_s = (self._first_batch_wait_s, self._other_wait_s)
             counter.loader = LoaderFacts(feed.workers, feed.is_persistent, self._cores, *waits_s)
@@ -92,9 +93,9 @@ class TrainingLoop:
 
     def _take_training_feeds(self) -> list[_Feed]:
         """The iterator that has fed earlier steps, or at an epoch's start the one that gave the last batch."""
-        feeds = [each for each in self.feeds if each.has_fed]
-        new = [each for each in self.feeds if not each.has_fed]
-        if new and all(each.is_exhausted for each in feeds):
+        feeds = [feed for feed in self.feeds if feed.has_fed]
+        new = [feed for feed in self.feeds if not feed.has_fed]
+        if new and all(feed.is_exhausted for feed in feeds):
             feeds.append(new.pop())
             feeds[-1].has_fed = True
         for feed in [*feeds, *new]:  # Two loaders that feed every step leave open what a sample is.
@@ -105,7 +106,7 @@ class TrainingLoop:
 
     def _note_precision(self, optimizer: Any) -> None:
         """Weights in fp32 prove nothing, since autocast may lower the products."""
-        first = next((each for group in optimizer.param_groups for each in group["params"]), None)
+        first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
         self._counter.precision = self._counter.precision or _LOW_PRECISIONS.get(str(getattr(first, "dtype", "")))
 
 

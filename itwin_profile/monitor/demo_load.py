@@ -11,8 +11,10 @@ from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.common.threads import Thread, sleep
 from itwin_profile.monitor.training_stack import TrainingStack
 
-_IDLE_W, _BUSY_W = 80.0, 400.0
-_LOOK_PERIOD_S, _UPDATE_PERIOD_S = 0.005, 0.1
+_IDLE_W = 80.0
+_BUSY_W = 400.0
+_LOOK_PERIOD_S = 0.005
+_UPDATE_PERIOD_S = 0.1
 
 
 def start_demo_load(training_thread: int, is_over: Callable[[], bool]) -> None:

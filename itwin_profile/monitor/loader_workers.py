@@ -20,7 +20,9 @@ from itwin_profile.monitor.phases import current_tracker
 from itwin_profile.monitor.switching import on_time
 
 _SAMPLED_WORKERS = 2  # They all do the same.
-_MIN_PERIOD_S, _MAX_PERIOD_S, _SEND_PERIOD_S = 0.03, 0.5, 0.25
+_MIN_PERIOD_S = 0.03
+_MAX_PERIOD_S = 0.5
+_SEND_PERIOD_S = 0.25
 _MAX_LINES = 100
 
 
@@ -103,6 +105,6 @@ def _sample(thread: int, address: str) -> None:
 
 def _fetching_frame(thread: int) -> Frame | None:
     """The user's innermost line, while the worker makes a batch."""
-    frames = [Frame(each.f_code, each.f_lineno or 0) for each in stack_of(thread, 100)]
-    depth = next((depth for depth, each in enumerate(frames) if each.name.endswith("/_utils/fetch.py:fetch")), None)
+    frames = [Frame(frame.f_code, frame.f_lineno or 0) for frame in stack_of(thread, 100)]
+    depth = next((depth for depth, frame in enumerate(frames) if frame.name.endswith("/_utils/fetch.py:fetch")), None)
     return None if depth is None else users_frame(frames[: depth + 1])

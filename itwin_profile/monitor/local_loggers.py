@@ -81,7 +81,8 @@ class CollectLogger(Logger):
         """The sampler sends it nothing but samples."""
 
     def log_metrics(self, metrics: Metrics) -> None:
-        self._held += [metrics.values] * self._is_wanted
+        if self._is_wanted:
+            self._held.append(metrics.values)
         # A callback that cannot keep up gets all that it missed in one call.
         if self._held and not (self._is_slow and len(self._queue.waiting) > 1):
             intervals, self._held, called_at = self._held, [], time.monotonic()

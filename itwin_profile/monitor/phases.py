@@ -26,7 +26,8 @@ R = TypeVar("R")
 # Shorter spans are only counted: no sensor can tell their energy, and they may come by the million.
 MIN_SPAN_S = 0.1
 
-MAX_PHASES, MAX_DEPTH = 1000, 16  # Further phases count as OTHER_PHASES.
+MAX_PHASES = 1000  # Further phases count as OTHER_PHASES.
+MAX_DEPTH = 16
 OTHER_PHASES = "(other phases)"
 _MAX_FLOPS = 1e30
 
@@ -162,8 +163,8 @@ def _remove_outer(name: str) -> Any:
         entry = entry[3]
     if entry is not None:
         outer = entry[3]
-        for each in reversed(inner):
-            outer = (*each[:3], outer)
+        for inner_phase in reversed(inner):
+            outer = (*inner_phase[:3], outer)
         _innermost.set(outer)
     return entry
 

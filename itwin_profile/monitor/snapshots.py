@@ -88,7 +88,7 @@ def get_gpu_stats(**settings: Any) -> dict[str, float]:
     rows = []
     for device in devices:
         readings = {**vars(device), "throttle": device.throttled}
-        columns: dict[str, Any] = {each.column: or_absent(readings.get(each.column)) for each in METRICS}
+        columns: dict[str, Any] = {metric.column: or_absent(readings.get(metric.column)) for metric in METRICS}
         rows.append(Row(0.0, device=device.ordinal, **columns))
     return {**logged_values([rows]), **({"gpu_simulated": 1.0} if devices[0].simulated else {})}
 

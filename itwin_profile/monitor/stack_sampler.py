@@ -11,10 +11,12 @@ from itwin_profile.monitor.training_stack import TrainingStack
 from itwin_profile.recording.lines import COMPILATION, DENSE_SAMPLE_PERIOD_S, GARBAGE_COLLECTION, START_UP, CodeLocation
 from itwin_profile.sampler.protocol import StackSample
 
-_MIN_PERIOD_S, _MAX_PERIOD_S = 0.065, 0.5  # Each sample takes the interpreter from training for about 0.25 ms.
+_MIN_PERIOD_S = 0.065  # Each sample takes the interpreter from training for about 0.25 ms.
+_MAX_PERIOD_S = 0.5
 _SAMPLES_WANTED = 400  # The period grows with the call's age: a long call has samples enough.
 # A sample that is this late has waited for the training thread to let go of the lock. `on_time` costs a wake-up more.
-_HELD_UP_S, _MAX_HELD_UP_SHARE = (0.0006, 0.0048), 0.15
+_HELD_UP_S = (0.0006, 0.0048)
+_MAX_HELD_UP_SHARE = 0.15
 _MIN_COLLECTION_S = 0.002
 
 

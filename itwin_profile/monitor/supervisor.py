@@ -38,7 +38,8 @@ from itwin_profile.settings import Settings
 _FROZEN_AFTER_S = 8.0
 _STARTING_SLOWDOWN = 8  # A sampler that still imports, perhaps from a network disk, gets this many times as long.
 _DRIVER_HUNG_AFTER_S = 30.0
-_FIRST_BACKOFF_S, _MAX_BACKOFF_S = 0.1, 30.0
+_FIRST_BACKOFF_S = 0.1
+_MAX_BACKOFF_S = 30.0
 _MIN_UPDATE_PERIOD_S = 0.25
 _RELAY_PERIOD_S = 0.1  # for loggers that stay in the trainer
 _STOP_MARGIN_S = 1.2  # beyond flush_timeout, for closing the recording

@@ -20,7 +20,9 @@ _WORKING_QUANTILE = 0.95
 
 def from_known_keys(kind: type[Record], values: Mapping[str, Any]) -> Record:
     """Build a dataclass from JSON, ignoring the keys that a later release has added."""
-    return kind(**{each.name: values[each.name] for each in fields(cast(Any, kind)) if each.name in values})
+    return kind(
+        **{declared.name: values[declared.name] for declared in fields(cast(Any, kind)) if declared.name in values}
+    )
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ class Stream:
 
     def earlier_profiles(self, count: int) -> list[Event]:
         """About `count` of them, oldest first."""
-        return [each for each in events.read_spread(self.files.profile, count) if each["event"] == "profile"]
+        return [event for event in events.read_spread(self.files.profile, count) if event["event"] == "profile"]
 
     def rows(self, first_row: int = 0, max_rows: float = math.inf) -> "NDArray[Any]":
         """The sound rows of whole intervals, as a structured array with the columns of `samples.Row`."""
@@ -224,7 +224,7 @@ def distinct(streams: Iterable[Stream]) -> list[Stream]:
         rival = best.setdefault(stream.identity, stream)
         if rival is not stream:
             best[stream.identity] = max(
-                rival, stream, key=lambda each: (sum(_sizes(each.files).values()), -len(each.files.stream_id))
+                rival, stream, key=lambda stream: (sum(_sizes(stream.files).values()), -len(stream.files.stream_id))
             )
     return sorted(best.values(), key=lambda stream: stream.start.unix_time)
 
@@ -236,7 +236,9 @@ def job_folders(savedir: Path, warn: Warn = warn_once) -> list[Path]:
         try:
             first_rank = min((path.parent for path in folder.glob(f"rank-*/*{EVENTS_SUFFIX}")), default=folder)
             opened = (
-                open_stream(StreamFiles(first_rank, each)) for each in stream_ids(first_rank) if first_rank != folder
+                open_stream(StreamFiles(first_rank, stream_id))
+                for stream_id in stream_ids(first_rank)
+                if first_rank != folder
             )
             streams = distinct(filter(None, opened))
         except RecordingError as error:

@@ -64,8 +64,10 @@ COLUMN_CODES = {name: {**_CODES, "flags": "H", "mark": "H"}.get(name, "f") for n
 HEADER = json.dumps({"format": FORMAT_VERSION, "columns": COLUMN_CODES}).encode() + b"\n"
 _TIME_COLUMNS = ("elapsed_s", "duration_s", "covered_s", "integrated_s", "age_s")
 _WHOLE_COLUMNS = ("phase", "device", "flags", "mark")
-_MAX_VALUE, _ROUNDING = 1e15, 1e-3
-_MAX_HEADER_BYTES, _MAX_GPUS = 1 << 14, 512
+_MAX_VALUE = 1e15
+_ROUNDING = 1e-3
+_MAX_HEADER_BYTES = 1 << 14
+_MAX_GPUS = 512
 _USUAL_ROWS = 16  # two intervals of a node with eight GPUs
 
 

@@ -107,7 +107,9 @@ class LocalChannel:
         target = resolve_target(logger, rank, *run_ids)
         job = identify_job(settings, rank, target.job_run_id(rank) if target else None)
         self.config = SamplerConfig(settings, rank, job, new_id(), os.getppid(), rank.strategy)
-        self._inbox: list[Attach | Track] = [Attach(type(each).__name__, each) for each in other_loggers(logger, rank)]
+        self._inbox: list[Attach | Track] = [
+            Attach(type(member).__name__, member) for member in other_loggers(logger, rank)
+        ]
         self._inbox += [Track(target)] if target else []
         self._begins_at: float | None = time.monotonic() + settings.start_timeout
 

@@ -95,9 +95,9 @@ class EventLog:
         self.event("device", number=number, confirmed=is_confirmed, **facts, **late)
         if self._devices.get(number) != facts:
             self._devices[number] = facts
-            devices = [self._devices[each] for each in sorted(self._devices)]
+            devices = [self._devices[device] for device in sorted(self._devices)]
             tags = {
-                f"gpu_{key}": ", ".join(filter(None, (each[key] for each in devices)))
+                f"gpu_{key}": ", ".join(filter(None, (device[key] for device in devices)))
                 for key in ("name", "uuid", "shared")
             }
             self.log(Tags({key: value for key, value in tags.items() if value}))

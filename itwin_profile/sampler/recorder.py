@@ -39,7 +39,9 @@ _MIN_PAUSE_S = 3.0  # A busy machine holds the sampler up for less.
 _SILENT_DRIVER_S = 3.0
 _MIN_ROW_S = 1e-5
 # Only the last profile is read, so they grow rarer as the call grows older.
-_MIN_PROFILE_PERIOD_S, _MAX_PROFILE_PERIOD_S, _PROFILE_PERIOD_OVER_AGE = 2.0, 300.0, 0.05
+_MIN_PROFILE_PERIOD_S = 2.0
+_MAX_PROFILE_PERIOD_S = 300.0
+_PROFILE_PERIOD_OVER_AGE = 0.05
 _UNMEASURED_RANKS = "the script has ranks that this job lacks; start it with `itwin-profile run` to measure each"
 
 

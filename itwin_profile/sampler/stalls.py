@@ -85,4 +85,6 @@ class StallDetector:
 
 
 def _waiting_s(histories: list[DeviceHistory]) -> float:
-    return max((each.power.levels.waiting_s(each.default_power_limit_W) or 0.0 for each in histories), default=0.0)
+    return max(
+        (history.power.levels.waiting_s(history.default_power_limit_W) or 0.0 for history in histories), default=0.0
+    )

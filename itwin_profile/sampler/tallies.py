@@ -9,7 +9,8 @@ from itwin_profile.recording.writer import StreamWriter
 from itwin_profile.sampler.event_log import EventLog
 
 _NOTHING = (0.0,) * AMOUNTS
-_MIN_PERIOD_S, _MAX_PERIOD_S = 1.0, 8.0  # The longer keeps a GPU-day with a few phases under 15 MB.
+_MIN_PERIOD_S = 1.0  # The longer keeps a GPU-day with a few phases under 15 MB.
+_MAX_PERIOD_S = 8.0
 _PERIOD_OVER_AGE = 0.001  # A kill loses no more of a call than this.
 _COUNTS = slice(0, 3)  # steps, samples and tokens, which must come out exact
 

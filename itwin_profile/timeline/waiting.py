@@ -11,7 +11,8 @@ from itwin_profile.recording.profile import MIN_BUSY_SHARE, DeviceProfile, Power
 
 Array = NDArray[Any]
 
-_MIN_POWER_W, _MAX_POWER_W = 1.0, 1e5  # Anything else is no reading of a GPU.
+_MIN_POWER_W = 1.0  # Anything else is no reading of a GPU.
+_MAX_POWER_W = 1e5
 _SHARPNESS = 4  # A row that is only a little below the working power may just have had lighter kernels.
 
 

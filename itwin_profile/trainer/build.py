@@ -82,7 +82,7 @@ def _resolve(target: Any, where: str) -> Callable[..., Any]:
     except Exception as error:
         raise ConfigError(f"{key}: cannot import {target} ({describe(error)})") from None
     if not callable(found):
-        names = getattr(module, "__all__", [each for each in dir(module) if not each.startswith("_")])
+        names = getattr(module, "__all__", [attribute for attribute in dir(module) if not attribute.startswith("_")])
         raise ConfigError(f"{key}: {module_name} has no class or function '{name}'. {did_you_mean(name, names)}")
     return found  # type: ignore[no-any-return]
 
@@ -96,8 +96,14 @@ def _parameters(target: Callable[..., Any]) -> tuple[list[str], bool]:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
             break
-        names += [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        if not any(each.kind == each.VAR_KEYWORD and each.name != "settings" for each in parameters):
+        names += [
+            parameter.name
+            for parameter in parameters
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        ]
+        if not any(
+            parameter.kind == parameter.VAR_KEYWORD and parameter.name != "settings" for parameter in parameters
+        ):
             return [name for name in names if name != "self"], False
     return names, True
 

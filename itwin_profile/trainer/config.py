@@ -50,7 +50,7 @@ class TrainingConfig:
     def from_mapping(cls, values: Mapping[str, Any], allow_extra: bool) -> "TrainingConfig":
         if not isinstance(values, Mapping):
             raise ConfigError(f"config must be a mapping, such as {{batch_size: 64}}, not {values!r}")
-        known = [each.name for each in fields(cls) if each.name != "extra"]
+        known = [declared.name for declared in fields(cls) if declared.name != "extra"]
         extra = {name: value for name, value in values.items() if name not in known}
         for name in extra:
             if not allow_extra or get_close_matches(str(name), known, cutoff=0.85):

@@ -31,7 +31,7 @@ class Tracking:
         resumed_job_id: str | None,
     ) -> None:
         self._logger, self._rank, self._strategy = logger, rank, strategy
-        self._mlflow = next((each for each in members(logger) if isinstance(each, MLFlowLogger)), None)
+        self._mlflow = next((member for member in members(logger) if isinstance(member, MLFlowLogger)), None)
         self.settings, self._target = settings, resolve_target(self._mlflow or [], rank)
         if self._target is not None:
             self._target = replace(self._target, run_name=run_name or self._target.run_name)

@@ -14,7 +14,9 @@ from itwin_profile.common.redaction import redact
 from itwin_profile.errors import ConfigError
 
 MAX_BYTES = 1_000_000
-_MAX_NODES, _MAX_DEPTH, _MAX_CHARACTERS = 10_000, 50, 1_000_000
+_MAX_NODES = 10_000
+_MAX_DEPTH = 50
+_MAX_CHARACTERS = 1_000_000
 _REFERENCE = re.compile(r"\$\{\s*([^${}:]*?)\s*\}")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -54,7 +56,7 @@ def _read_bytes(path: Path) -> bytes:
     except FileNotFoundError:
         from difflib import get_close_matches
 
-        close = get_close_matches(str(path), [str(each) for each in path.parent.glob("*.y*ml")], n=1)
+        close = get_close_matches(str(path), [str(file) for file in path.parent.glob("*.y*ml")], n=1)
         raise ConfigError("there is no such file." + (f" Did you mean {close[0]}?" if close else "")) from None
     except OSError as error:
         raise ConfigError(f"cannot be read: {error.strerror}") from None

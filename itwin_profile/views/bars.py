@@ -26,13 +26,14 @@ def step_bars(summary: Summary) -> list[Bar]:
     """The training thread's time in a mean step, and the part of it in which the GPU was idle."""
     if (steady := summary.steady) is None:
         return []
-    bars, idle = [], grouped(steady.idle * summary.knows_idle_time, lambda each: each.cause)
-    for name, causes in grouped(steady.time_spent, lambda each: each.cause).items():
-        seconds, top = sum(each.seconds for each in causes), causes[0]
-        decided = [each for each in idle.get(name, []) if not each.is_undecided]
-        idle_s = min(sum(each.seconds for each in decided), seconds)
+    bars, idle = [], grouped(steady.idle if summary.knows_idle_time else [], lambda cause: cause.cause)
+    for name, causes in grouped(steady.time_spent, lambda cause: cause.cause).items():
+        seconds, top = sum(cause.seconds for cause in causes), causes[0]
+        decided = [cause for cause in idle.get(name, []) if not cause.is_undecided]
+        idle_s = min(sum(cause.seconds for cause in decided), seconds)
         figure = format_step_time(seconds / steady.steps)
-        figure += f", GPU idle {format_step_time(idle_s / steady.steps)}" * bool(idle_s)
+        if idle_s:
+            figure += f", GPU idle {format_step_time(idle_s / steady.steps)}"
         detail = f"{top.inside or top.location}  {top.source or ''}".strip()
         bars.append(Bar(name, detail, figure, min(seconds / steady.duration_s, 1), idle_s / steady.duration_s))
     return sorted(bars, key=lambda bar: -bar.share)[:_MAX_CAUSES]
@@ -52,11 +53,14 @@ def run_bars(summary: Summary) -> list[Bar]:
     bars = [
         bar("working", summary.work_s, False),
         bar("waiting at idle power", waiting_s, True),
-        *(bar(f"idle: {each.cause}", each.seconds, True, each.location, format_cause_time(each)) for each in causes),
+        *(
+            bar(f"idle: {cause.cause}", cause.seconds, True, cause.location, format_cause_time(cause))
+            for cause in causes
+        ),
         bar("idle: other causes", idle_s - sum(cause.seconds for cause in causes), True),
         bar("not measured", unmeasured_s, False),
     ]
-    return [each for each in bars if each.share >= 0.01]
+    return [bar for bar in bars if bar.share >= 0.01]
 
 
 def comparison_bars(rows: list[Compared]) -> dict[str, list[Bar]]:
@@ -64,16 +68,16 @@ def comparison_bars(rows: list[Compared]) -> dict[str, list[Bar]]:
     unit, summaries = rows[-1].unit or "sample", [row.summary for row in rows]
     measures: dict[str, tuple[list[float | None], Callable[[float | None], str]]] = {
         f"{unit.capitalize()}s per second, steady": (
-            [getattr(each.steady, f"{unit}s_per_s", None) for each in summaries],
+            [getattr(summary.steady, f"{unit}s_per_s", None) for summary in summaries],
             format_number,
         ),
         f"Energy per {unit}": (
-            [getattr(each.steady or each, f"energy_per_{unit}_J") for each in summaries],
+            [getattr(summary.steady or summary, f"energy_per_{unit}_J") for summary in summaries],
             format_energy,
         ),
-        "Time": ([each.duration_s for each in summaries], format_duration),
-        "GPU energy": ([each.gpu_energy_J for each in summaries], format_energy),
-        "GPU busy": ([(each.steady or each).gpu_utilization_percent for each in summaries], format_percent),
+        "Time": ([summary.duration_s for summary in summaries], format_duration),
+        "GPU energy": ([summary.gpu_energy_J for summary in summaries], format_energy),
+        "GPU busy": ([(summary.steady or summary).gpu_utilization_percent for summary in summaries], format_percent),
     }
     return {
         title: [

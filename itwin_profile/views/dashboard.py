@@ -17,7 +17,8 @@ import_extra("plotly", "dashboard")  # First, so that its lack is not put down t
 from itwin_profile.views import answer, figures, live_figures, live_tables, pages, tables  # noqa: E402
 
 _LIST_JOBS_EVERY_S = 3.0
-_MAX_OPEN_JOBS, _MAX_NOTES = 4, 12
+_MAX_OPEN_JOBS = 4
+_MAX_NOTES = 12
 _NO_FIGURES = dict.fromkeys(("lines", "heatmap", "timeline"), "")
 
 
@@ -33,11 +34,14 @@ class JobView:
             status, streams = self._job.refresh(), self._job.streams
             if not streams or status.summary is None:
                 return _frame(status)
-            gpus, is_long = len(status.summary.gpus), status.summary.duration_s > min(each.recent_s for each in streams)
+            gpus, is_long = (
+                len(status.summary.gpus),
+                status.summary.duration_s > min(stream.recent_s for stream in streams),
+            )
             only_recent &= is_long
             # A chart of the whole job changes only when a cell fills.
-            rows = [each.duration_s for each in streams]
-            cells = rows if status.has_ended else [each.duration_s // each.cell_s for each in streams]
+            rows = [stream.duration_s for stream in streams]
+            cells = rows if status.has_ended else [stream.duration_s // stream.cell_s for stream in streams]
 
             def draw(name: str, version: object, make: Callable[[], Any]) -> str:
                 if name not in self._drawn or self._drawn[name][0] != version:

@@ -17,7 +17,7 @@ _TEXT_COLUMNS = ("job_id", "host", "gpu_uuid", "gpu_name", "phase")
 _NUMBERS = {
     "elapsed_s": "elapsed_s",
     "duration_s": "interval_s",
-    **{each.column: each.key for each in METRICS if each.key},
+    **{metric.column: metric.key for metric in METRICS if metric.key},
 }
 
 

@@ -15,11 +15,16 @@ go = import_extra("plotly.graph_objects", "report")
 make_subplots = import_extra("plotly.subplots", "report").make_subplots
 
 # These show on white and on black. Lines also differ in their dashes, for a reader who cannot tell colours apart.
-BLUE, ORANGE = "#3b82f6", "#d97706"
+BLUE = "#3b82f6"
+ORANGE = "#d97706"
 _PALETTE = (BLUE, ORANGE, "#10a37f", "#a855f7", "#ef4444")
 _DASHES = ("solid", "dash", "dot", "dashdot")
-_GRID, _TRANSPARENT = "rgba(128,140,160,0.25)", "rgba(0,0,0,0)"
-_CURVE_PX, _STRIP_PX, _GAP_PX, _MARGINS_PX = 140, 32, 24, 70
+_GRID = "rgba(128,140,160,0.25)"
+_TRANSPARENT = "rgba(0,0,0,0)"
+_CURVE_PX = 140
+_STRIP_PX = 32
+_GAP_PX = 24
+_MARGINS_PX = 70
 _MAX_LABEL_LENGTH = 40  # which fits a phone
 
 

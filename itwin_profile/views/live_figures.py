@@ -23,9 +23,9 @@ _DOMAINS = ([0.66, 1.0], [0.27, 0.61], [0.0, 0.22])
 
 def gpu_lines(streams: list[FollowedStream], only_recent: bool) -> Any:
     """A line breaks where readings are missing. Times are in this machine's zone."""
-    end = max(each.stream.start.unix_time + each.duration_s for each in streams)
+    end = max(stream.stream.start.unix_time + stream.duration_s for stream in streams)
     pieces = []
-    for followed in sorted(streams, key=lambda each: each.stream.global_rank):
+    for followed in sorted(streams, key=lambda stream: stream.stream.global_rank):
         rows = followed.rows if only_recent else followed.even_rows()
         if only_recent:
             rows = rows[followed.stream.start.unix_time + rows["elapsed_s"] > end - followed.recent_s]

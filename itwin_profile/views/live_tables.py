@@ -41,4 +41,7 @@ def gpu_table(status: JobStatus, summary: Summary) -> tables.Table:
 def _last_read(gpu: LiveGPU) -> str:
     if gpu.has_stopped:
         return "its rank has stopped"
-    return "not yet" if gpu.age_s is None else f"{gpu.age_s:.0f} s ago" + " (stale)" * gpu.is_stale
+    if gpu.age_s is None:
+        return "not yet"
+    age = f"{gpu.age_s:.0f} s ago"
+    return f"{age} (stale)" if gpu.is_stale else age

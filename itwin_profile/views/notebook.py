@@ -10,21 +10,24 @@ from itwin_profile.errors import import_extra
 from itwin_profile.timeline.calls import Call
 from itwin_profile.views import answer, tables
 
-_MAX_ROWS, _MAX_LABEL_LENGTH = 8, 30
+_MAX_ROWS = 8
+_MAX_LABEL_LENGTH = 30
 _CELL = "style='text-align: left; padding-right: 12px'"
 
 
 def summary_html(summary: Summary) -> str:
     """It sets no colours, and so follows the notebook's theme."""
-    parts = [_quoted(each.title, each.text) for each in answer.banners(summary)]
+    parts = [_quoted(banner.title, banner.text) for banner in answer.banners(summary)]
     parts.append(f"<p><b>{escape(summary.verdict)}</b></p>")
-    for each in answer.top_findings(summary)[0]:
-        parts.append(_quoted(f"{each.title}.", each.evidence, f"Try: {each.advice} {format_gain(each)}"))
+    for finding in answer.top_findings(summary)[0]:
+        parts.append(_quoted(f"{finding.title}.", finding.evidence, f"Try: {finding.advice} {format_gain(finding)}"))
     if not summary.findings and summary.knows_idle_time:
         parts.append(f"<p>{escape(answer.without_findings(summary))}</p>")
-    totals = tables.Table("", ["Figure", "Value"], [list(each) for each in tables.totals(summary)])
+    totals = tables.Table("", ["Figure", "Value"], [list(pair) for pair in tables.totals(summary)])
     causes = tables.cause_table(summary)
-    both = _table(totals, len(totals.rows)) + _table(causes, _MAX_ROWS) * bool(causes.rows)
+    both = _table(totals, len(totals.rows))
+    if causes.rows:
+        both += _table(causes, _MAX_ROWS)
     parts.append(f"<div style='display: flex; flex-wrap: wrap; gap: 24px; align-items: flex-start'>{both}</div>")
     return f"<div class='tex2jax_ignore mathjax_ignore'>{''.join(parts)}</div>"
 
@@ -37,7 +40,7 @@ def _quoted(title: str, *lines: str) -> str:
 def _table(table: tables.Table, max_rows: int) -> str:
     rows = [("th", table.columns), *(("td", row) for row in table.rows[:max_rows])]
     lines = ("".join(f"<{tag} {_CELL}>{escape(text)}</{tag}>" for text in row) for tag, row in rows)
-    caption = f"<caption>{escape(table.title)}</caption>" * bool(table.title)
+    caption = f"<caption>{escape(table.title)}</caption>" if table.title else ""
     return f"<table style='margin: 0'>{caption}{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
@@ -45,7 +48,9 @@ def timeline_png(calls: list[Call]) -> bytes:
     """Without pyplot, whose figures and backend are the user's."""
     line = Charts(calls)
     (edges, strips), curves = line.strips(), line.curves()
-    heights = [1.3, 1.3, *[0.2 * len(strips)] * bool(strips)]
+    heights = [1.3, 1.3]
+    if strips:
+        heights.append(0.2 * len(strips))
     figure = import_extra("matplotlib.figure", "notebook").Figure((8, sum(heights) + 0.8), layout="constrained")
     panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
     for panel, curve, color in zip(panels, curves, ("#3b82f6", "#d97706"), strict=False):

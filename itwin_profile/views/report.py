@@ -37,14 +37,14 @@ def write_report(summary: Summary, calls: list[Call], path: Path) -> Path:
 def write_comparison(rows: list[Compared], path: Path) -> Path:
     overview, scaling = tables.comparison_tables(rows)
     banners = [
-        each._replace(title=f"{row.label}: {each.title}") for row in rows for each in answer.banners(row.summary)
+        banner._replace(title=f"{row.label}: {banner.title}") for row in rows for banner in answer.banners(row.summary)
     ]
     return _write(
         "comparison.html",
         path,
         title="GPU comparison",
         banners=banners,
-        warnings=[answer.Banner(False, "Warning:", f"{each}.") for row in rows for each in row.warnings],
+        warnings=[answer.Banner(False, "Warning:", f"{warning}.") for row in rows for warning in row.warnings],
         sentences=tables.comparison_sentences(rows),
         charts=bars.comparison_bars(rows),
         overview=overview,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from itwin_profile.analysis.comparison import Compared, SweepTotal
-from itwin_profile.analysis.results import Cause, EpochSummary, Summary
+from itwin_profile.analysis.results import Cause, EpochSummary, GPUSummary, Summary
 from itwin_profile.common.arithmetic import grouped, ratio
 from itwin_profile.common.units import (
     JOULES_PER_KWH,
@@ -57,7 +57,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         ("Duration", format_duration(summary.duration_s)),
         (f"GPU energy ({methods})" if methods else "GPU energy", job_energy(summary)),
         (
-            "GPU utilisation" + f", without the first {summary.warmup_s:g} s" * bool(summary.warmup_s),
+            f"GPU utilisation, without the first {summary.warmup_s:g} s" if summary.warmup_s else "GPU utilisation",
             with_coverage(format_percent(summary.gpu_utilization_percent), summary.gpu_utilization_coverage),
         ),
     ]
@@ -108,7 +108,7 @@ def gpu_table(summary: Summary) -> Table:
         [
             ", ".join(map(str, gpu.ranks)),
             f"{gpu.name} {gpu.uuid[:12]}",
-            "shared" if gpu.shared and gpu.energy_J is None else format_energy(gpu.energy_J) + " (shared)" * gpu.shared,
+            _gpu_energy(gpu),
             gpu.energy_method,
             format_percent(100 * gpu.coverage),
             format_number(gpu.mean_power_W, "W"),
@@ -118,6 +118,12 @@ def gpu_table(summary: Summary) -> Table:
         for gpu in summary.gpus
     ]
     return Table("GPUs", ["Rank", "GPU", "Energy", "Method", "Coverage", "Power", "Busy", "Memory"], rows)
+
+
+def _gpu_energy(gpu: GPUSummary) -> str:
+    if not gpu.shared:
+        return format_energy(gpu.energy_J)
+    return "shared" if gpu.energy_J is None else f"{format_energy(gpu.energy_J)} (shared)"
 
 
 def rank_table(summary: Summary) -> Table:
@@ -143,24 +149,31 @@ def cause_table(summary: Summary) -> Table:
     """Why the GPU was idle; or, where that is unknown, where the time went."""
     knows_idle = summary.knows_idle_time
     causes: list[Cause] = summary.idle if knows_idle else summary.time_spent
-    has_estimates = any(cause.estimated for cause in causes)
     rows = [
         [
             cause.cause,
             cause.location + (f" > {cause.inside}" if cause.inside else ""),
-            "~" * cause.estimated + format_duration(cause.seconds),
+            ("~" if cause.estimated else "") + format_duration(cause.seconds),
             format_percent(100 * summary.share_of_run(cause.seconds)),
-            *[_range(cause)] * has_estimates,
+            _range(cause),
         ]
         for cause in causes
     ]
     title = "Why the GPU was idle" if knows_idle else "Where the time went"
-    columns = ["Cause", "Your line", "Time", "Of the run", *["Range"] * has_estimates]
-    return Table(title, columns, rows, ESTIMATE_NOTE * has_estimates)
+    columns = ["Cause", "Your line", "Time", "Of the run", "Range"]
+    if any(cause.estimated for cause in causes):
+        return Table(title, columns, rows, ESTIMATE_NOTE)
+    return _without_column(Table(title, columns, rows), "Range")
+
+
+def _without_column(table: Table, name: str) -> Table:
+    index = table.columns.index(name)
+    rows = [row[:index] + row[index + 1 :] for row in table.rows]
+    return Table(table.title, [column for column in table.columns if column != name], rows, table.note)
 
 
 def _range(cause: Cause) -> str:
-    return f"{format_duration(cause.min_seconds)} to {format_duration(cause.max_seconds)}" * cause.estimated
+    return f"{format_duration(cause.min_seconds)} to {format_duration(cause.max_seconds)}" if cause.estimated else ""
 
 
 def phase_table(summary: Summary) -> Table:
@@ -172,12 +185,13 @@ def phase_table(summary: Summary) -> Table:
             format_duration(phase.duration_s),
             with_coverage(format_energy(phase.gpu_energy_J), phase.coverage),
             format_percent(phase.gpu_utilization_percent),
-            *[format_duration(phase.gpu_time_s)] * has_gpu_times,
+            format_duration(phase.gpu_time_s),
             (phase.reason or "") if summary.gpu_energy_J is not None else "",
         ]
         for phase in summary.phases
     ]
-    return Table("Phases", ["Phase", "Count", "Time", "Energy", "Busy", *["On the GPU"] * has_gpu_times, "Note"], rows)
+    table = Table("Phases", ["Phase", "Count", "Time", "Energy", "Busy", "On the GPU", "Note"], rows)
+    return table if has_gpu_times else _without_column(table, "On the GPU")
 
 
 def epoch_table(summary: Summary) -> Table:
@@ -212,7 +226,7 @@ def job_table(summaries: list[Summary], total: SweepTotal) -> Table:
         [
             summary.job_id,
             datetime.fromtimestamp(summary.started_at).strftime("%Y-%m-%d %H:%M") if summary.started_at else UNKNOWN,
-            state(summary) + ", SIMULATED" * summary.simulated,
+            f"{state(summary)}, SIMULATED" if summary.simulated else state(summary),
             str(len(summary.gpus)),
             format_duration(summary.duration_s),
             *figures(
@@ -231,7 +245,9 @@ def comparison_tables(rows: list[Compared]) -> list[Table]:
         return text if percent is None or row is rows[0] else f"{text} ({percent:+.1f}%)"
 
     def label(row: Compared) -> str:
-        marks = ["SIMULATED"] * row.summary.simulated + [state(row.summary)] * (state(row.summary) != "complete")
+        marks = ["SIMULATED"] if row.summary.simulated else []
+        if state(row.summary) != "complete":
+            marks.append(state(row.summary))
         return row.label + "".join(f" [{mark}]" for mark in marks)
 
     unit = rows[-1].unit or "sample"
@@ -266,7 +282,7 @@ def comparison_tables(rows: list[Compared]) -> list[Table]:
             "Comparison",
             ["Job", "GPUs", "Time", "Energy", "Busy", f"{unit.capitalize()}s/s", f"J/{unit}"],
             figures,
-            "The last three columns are of the steady state." * all(row.summary.steady for row in rows),
+            "The last three columns are of the steady state." if all(row.summary.steady for row in rows) else "",
         ),
         Table("Scaling", ["Job", "Strategy", "GPUs", "Speed-up", "Efficiency", "Energy"], scaling),
     ]
@@ -301,6 +317,9 @@ def comparison_sentences(rows: list[Compared]) -> list[str]:
             )
             parts.append(f"The finding {found.kind} is gone in {row.label}.{forecast}")
         parts += [f"The finding {found.kind} is still there." for found in row.remaining]
-        parts += [f"Note that {row.label} did not end well."] * (bool(parts) and state(row.summary) != "complete")
-        sentences += [" ".join(parts)] * bool(parts)
+        if not parts:
+            continue
+        if state(row.summary) != "complete":
+            parts.append(f"Note that {row.label} did not end well.")
+        sentences.append(" ".join(parts))
     return sentences

@@ -46,14 +46,16 @@ def render_summary(summary: Summary) -> RenderableType:
 
 def _summary_parts(summary: Summary) -> Iterator[RenderableType]:
     yield plain(f"Job {summary.job_id} ({tables.state(summary)})", "bold")
-    yield from (plain(str(each), "bold red" if each.is_severe else "bold yellow") for each in answer.banners(summary))
+    yield from (
+        plain(str(banner), "bold red" if banner.is_severe else "bold yellow") for banner in answer.banners(summary)
+    )
     yield from map(plain, (summary.verdict, answer.total_sentence(summary)))
     for number, finding in enumerate(summary.findings, 1):
         yield plain(f"\n{number}. {finding.title} ({finding.kind})", "bold yellow")
         lines = [finding.evidence, *(finding.stack or [])[-8:], f"Try: {finding.advice}", format_gain(finding)]
         yield from (Padding(plain(line), (0, 0, 0, 3), expand=False) for line in lines if line)
     if not summary.findings and summary.knows_idle_time:
-        yield plain(answer.without_findings(summary), "green" * answer.is_healthy(summary))
+        yield plain(answer.without_findings(summary), "green" if answer.is_healthy(summary) else "")
     figures = RichTable.grid(padding=(0, 2))
     for name, value in tables.totals(summary):
         figures.add_row(plain(name, "dim"), plain(value))

@@ -72,8 +72,8 @@ class Prometheus:
         answer = self._ask({"query": query, "time": f"{end_ms / 1e3:.3f}"})
         try:
             return [
-                Series(dict(each["metric"]), [(float(at), float(value)) for at, value in each["values"]])
-                for each in answer["data"]["result"]
+                Series(dict(series["metric"]), [(float(at), float(value)) for at, value in series["values"]])
+                for series in answer["data"]["result"]
             ]
         except (KeyError, TypeError, ValueError):
             raise self._error("answered with JSON that is not a query's result") from None

@@ -35,7 +35,8 @@ _METRICS = {
     "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE": ("tensor activity", 100.0),
     "DCGM_FI_PROF_DRAM_ACTIVE": ("DRAM activity", 100.0),
 }
-_BLANK, _BLANK_COUNTER = 0x7FFFFFF0, 2**47  # DCGM's marks for no value. A real counter can pass the first.
+_BLANK = 0x7FFFFFF0  # DCGM's marks for no value. A real counter can pass the first.
+_BLANK_COUNTER = 2**47
 _MAX_PAGE_S = 3600.0  # At a scrape a second, a third of the 11,000 points that Prometheus allows a series.
 _MIN_PAGE_S = 5.0
 _LATEST_ARRIVAL_S = 60.0  # A scrape is stored some time after the instant that it is stamped with.
@@ -126,7 +127,7 @@ class DCGMReader:
         if not self._asks_by_metric:
             with suppress(QueryRefusedError):
                 return self._prometheus.stored_samples([matches_any("__name__", _METRICS), matcher], start, end)
-        series = [each for name in _METRICS for each in self._metric(name, matcher, start, end)]
+        series = [series for name in _METRICS for series in self._metric(name, matcher, start, end)]
         self._asks_by_metric = True
         return series
 

@@ -99,7 +99,7 @@ def _host(section: str, settings: Settings) -> Iterator[Check]:
     rapl = RaplMeter()
     has_energy = rapl.read() is not None
     yield Check(section, has_energy or None, "CPU energy (RAPL)" if has_energy else f"no CPU energy: {rapl.problem}")
-    folder = next(each for each in (Path(settings.savedir), *Path(settings.savedir).parents) if each.exists())
+    folder = next(folder for folder in (Path(settings.savedir), *Path(settings.savedir).parents) if folder.exists())
     is_writable = folder.is_dir() and os.access(folder, os.W_OK)
     yield Check(
         section, is_writable, f"recordings go to {settings.savedir}" + ("" if is_writable else ": not writable")

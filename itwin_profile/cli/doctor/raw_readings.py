@@ -48,8 +48,8 @@ class RawReadings:
         incidents: list[str] = []
         history = DeviceHistory(0, lambda kind, message: incidents.append(message))
         schedule, at = SensorSchedule(history), _ORIGIN
-        for each in self.passes:
-            readings = [RawReading(Sensor(name), _ORIGIN + at, seconds, value) for name, at, seconds, value in each]
+        for one_pass in self.passes:
+            readings = [RawReading(Sensor(name), _ORIGIN + at, seconds, value) for name, at, seconds, value in one_pass]
             schedule.observe(at := readings[0].at, readings)
             history.power.classify(history.utilization)
         schedule.close(at)

@@ -25,9 +25,15 @@ from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.poller import DevicePoller
 from itwin_profile.settings import Settings
 
-_SENSORS, _FIGURES = "Self-test: sensors", "Self-test: figures"
-_BUSY_S, _IDLE_S, _SPIN_S = 2.3, 2.6, 3.5  # Each is over twice the longest window of a sensor.
-_SHORT_STALL_S, _HIDDEN_STALL_S, _SHORT_WORK_S, _SHORT_STEPS = 0.06, 0.05, 0.115, 70
+_SENSORS = "Self-test: sensors"
+_FIGURES = "Self-test: figures"
+_BUSY_S = 2.3  # Each is over twice the longest window of a sensor.
+_IDLE_S = 2.6
+_SPIN_S = 3.5
+_SHORT_STALL_S = 0.06
+_HIDDEN_STALL_S = 0.05
+_SHORT_WORK_S = 0.115
+_SHORT_STEPS = 70
 _MAX_SENSOR_DISAGREEMENT = 0.1
 _COUNTS_ITS_CPU = re.compile(r"\bG[HB][23]00\b")  # A Grace module's counter includes its CPU (Zeus pull request 172).
 
@@ -219,7 +225,7 @@ def _judge_figures(summary: Summary, torch_uuid: str, cycles: int) -> Iterator[C
     if summary.idle_s is None:
         yield Check(_FIGURES, None, "idle time cannot be checked, since this GPU gives no utilisation")
         return
-    percents = {each.name: each.gpu_utilization_percent for each in summary.phases}
+    percents = {measured.name: measured.gpu_utilization_percent for measured in summary.phases}
     follows = (percents["load"] or 0) > (percents["stall"] or 0) + 30
     loaded, stalled = format_percent(percents["load"]), format_percent(percents["stall"])
     yield Check(_FIGURES, follows, f"utilisation was {loaded} under load and {stalled} in the stalls")
@@ -229,7 +235,7 @@ def _judge_figures(summary: Summary, torch_uuid: str, cycles: int) -> Iterator[C
         planted_hidden_stall.__name__: 0.0,
     }
     for name, true_s in planted_s.items():
-        cause = next((each for each in summary.idle if each.cause == name), None)
+        cause = next((cause for cause in summary.idle if cause.cause == name), None)
         found_s, low_s, high_s = (cause.seconds, cause.min_seconds or 0, cause.max_seconds or 0) if cause else (0, 0, 0)
         is_close, is_in_range = abs(found_s - true_s) <= max(0.3 * true_s, 0.7), low_s <= true_s <= high_s
         text = (
@@ -238,4 +244,4 @@ def _judge_figures(summary: Summary, torch_uuid: str, cycles: int) -> Iterator[C
         yield Check(_FIGURES, is_close or (None if is_in_range else False), text)
     false = [finding.kind for finding in summary.findings if finding.kind in ("waiting", "straggler", "memory_growth")]
     yield Check(_FIGURES, not false, f"false findings: {', '.join(false) or 'none'}")
-    yield from (Check(_FIGURES, None, each.evidence) for each in summary.findings if each.kind == "throttled")
+    yield from (Check(_FIGURES, None, finding.evidence) for finding in summary.findings if finding.kind == "throttled")

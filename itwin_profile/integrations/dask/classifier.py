@@ -96,7 +96,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         )
         trained = self._fit_on_cluster(fit_config, client, workers) if client else self._fit_here(fit_config)
         model.load_state_dict(trained.weights)
-        if any(each.isnan().any() for each in model.parameters()):
+        if any(parameter.isnan().any() for parameter in model.parameters()):
             raise ProfileError("training gave weights that are NaN; look for NaN or huge values in X, or lower lr")
         self.module_, self.classes_ = model.eval(), classes
         self.history_, self.n_iter_ = trained.history, len(trained.history)
@@ -157,7 +157,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _fit_config(self, model: nn.Module, X: Any, codes: Any, seed: int, rows_per_rank: int) -> FitConfig:
         # Batch normalisation cannot train on a batch of one row. Shuffling leaves out another each epoch.
-        has_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
+        has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
         drop_last = has_batch_norm and rows_per_rank > 1 and rows_per_rank % self.batch_size == 1
         return FitConfig(
             model=model,

@@ -67,7 +67,7 @@ class TorchDataLoader(LightningDataModule):
         return self._loader("test")
 
     def _call_on_datasets(self, method: str) -> None:
-        datasets = {id(each): each for source in self._sources.values() for each in _datasets_in(source)}
+        datasets = {id(dataset): dataset for source in self._sources.values() for dataset in _datasets_in(source)}
         for dataset in datasets.values():
             if callable(hook := getattr(dataset, method, None)):
                 hook()
@@ -111,9 +111,9 @@ def _check_source(source: Any, name: str) -> Any:
     if arrays.is_array(source):
         source = (source,)
     if isinstance(source, tuple | list) and source and all(map(arrays.is_array, source)):
-        columns = _Columns(arrays.as_array(each, name) for each in source)
+        columns = _Columns(arrays.as_array(dataset, name) for dataset in source)
         arrays.count_rows(columns, f"the arrays of {name}")
-        if odd := [each.dtype for each in columns if each.dtype.kind not in "biufc"]:
+        if odd := [column.dtype for column in columns if column.dtype.kind not in "biufc"]:
             raise ConfigError(f"the arrays of {name} must hold numbers, not {odd[0]}; encode labels as integers")
         return columns
     is_indexable = isinstance(source, Sized) and hasattr(source, "__getitem__") and not isinstance(source, str | dict)
@@ -127,8 +127,8 @@ def _datasets_in(source: Any) -> Iterator[Any]:
     if isinstance(source, Subset):
         yield from _datasets_in(source.dataset)
     elif isinstance(source, ConcatDataset):
-        for each in source.datasets:
-            yield from _datasets_in(each)
+        for dataset in source.datasets:
+            yield from _datasets_in(dataset)
     yield source
 
 

@@ -55,13 +55,13 @@ def plan_monitors(monitor: Mapping[str, Any] | None) -> MonitorPlan:
     settings, defaults = Settings.resolve(explicit), asdict(Settings())
     chosen = {name: value for name, value in asdict(settings).items() if name in explicit or value != defaults[name]}
     loggers = []
-    for each in list(members(logger)) or [None]:
-        own = target_of(each)
-        if target := resolve_target(each, Rank(own.first_rank if own else 0), parent_run_id=parent_run_id):
+    for member in list(members(logger)) or [None]:
+        own = target_of(member)
+        if target := resolve_target(member, Rank(own.first_rank if own else 0), parent_run_id=parent_run_id):
             loggers.append(target := target.for_all_ranks())
             parent_run_id = target.parent_run_id
-        elif each is not None:
-            loggers.append(each)
+        elif member is not None:
+            loggers.append(member)
     chosen["job_id"] = settings.job_id or parent_run_id or new_id()
     with suppress(OSError):  # A worker that finds this folder records into it.
         os.makedirs(settings.savedir, exist_ok=True)

@@ -64,7 +64,7 @@ def rank_environment(variables: Mapping[str, str], host: str) -> Iterator[None]:
 
 def _interface_with(host: str) -> str | None:
     interfaces = psutil.net_if_addrs().items()
-    return next((name for name, addresses in interfaces if any(each.address == host for each in addresses)), None)
+    return next((name for name, addresses in interfaces if any(address.address == host for address in addresses)), None)
 
 
 def abort_collectives() -> None:

@@ -64,7 +64,7 @@ class RankThread(threading.Thread):
 
     def _is_importing(self) -> bool:
         """A module that is left half imported would break the worker's later jobs."""
-        return any(each.f_code.co_filename.startswith("<frozen importlib") for each in stack_of(self.ident or 0))
+        return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in stack_of(self.ident or 0))
 
 
 def _pickle_result(result: Any) -> bytes:

@@ -61,7 +61,7 @@ def train(fit_config: FitConfig, meta: RankInfo | None = None) -> Trained | None
     }
     given = arguments.pop("callbacks", None) or []
     callbacks = [*([given] if isinstance(given, Callback) else given), history]
-    if not any(isinstance(each, GPUMonitorCallback) for each in callbacks):
+    if not any(isinstance(callback, GPUMonitorCallback) for callback in callbacks):
         callbacks.append(GPUMonitorCallback())
     with seeded(fit_config.seed + rank), _quiet_lightning():
         try:
@@ -96,11 +96,11 @@ def _quiet_lightning() -> Iterator[None]:
     # The packages share one logger for these: that of whichever was imported last.
     packages = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
     loggers = [logging.getLogger(name) for name in packages]
-    levels = [each.level for each in loggers]
+    levels = [member.level for member in loggers]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(does not have many workers|LeafSpec|have no `val_dataloader`)")
-        for each in loggers:
-            each.setLevel(logging.WARNING)
+        for logger in loggers:
+            logger.setLevel(logging.WARNING)
         try:
             yield
         finally:
@@ -122,7 +122,7 @@ class _Supervised(LightningModule):
         return self.criterion(class_scores(self.model(features)), labels)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self._optimizer([each for each in self.parameters() if each.requires_grad], lr=self._lr)
+        return self._optimizer([parameter for parameter in self.parameters() if parameter.requires_grad], lr=self._lr)
 
 
 class _History(Callback):

@@ -6,7 +6,8 @@ from itwin_profile.common.redaction import redact, without_credentials
 from itwin_profile.loggers.mlflow.client import Run
 
 REPORT_NAME = "gpu-report.html"
-CHARTS, REPORT = "model-metrics", f"artifacts/{REPORT_NAME}"
+CHARTS = "model-metrics"
+REPORT = f"artifacts/{REPORT_NAME}"
 
 
 def home_of(server: str) -> str:

@@ -56,11 +56,11 @@ class Run:
         """From MLflow's REST API, in which an empty list is left out, and a number may be text."""
         info, data = run["info"], run.get("data", {})
         tags, params = (
-            {each["key"]: each.get("value", "") for each in data.get(part, [])} for part in ("tags", "params")
+            {pair["key"]: pair.get("value", "") for pair in data.get(part, [])} for part in ("tags", "params")
         )
         points = (
-            Point(each["key"], float(each.get("value", 0)), int(each.get("timestamp", 0)), int(each.get("step", 0)))
-            for each in data.get("metrics", [])
+            Point(point["key"], float(point.get("value", 0)), int(point.get("timestamp", 0)), int(point.get("step", 0)))
+            for point in data.get("metrics", [])
         )
         return cls(
             info["run_id"],

@@ -62,13 +62,13 @@ class RestClient:
         return str(self._post("experiments/create", name=name)["experiment_id"])
 
     def experiment_ids(self) -> list[str]:
-        return [str(each["experiment_id"]) for each in self._search("experiments", view_type="ACTIVE_ONLY")]
+        return [str(experiment["experiment_id"]) for experiment in self._search("experiments", view_type="ACTIVE_ONLY")]
 
     def get_run(self, run_id: str) -> Run:
         return Run.from_json(self._get("runs/get", run_id=run_id)["run"])
 
     def search_runs(self, experiment_ids: list[str], query: str) -> list[Run]:
-        return [Run.from_json(each) for each in self._search("runs", experiment_ids=experiment_ids, filter=query)]
+        return [Run.from_json(run) for run in self._search("runs", experiment_ids=experiment_ids, filter=query)]
 
     def create_run(self, experiment_id: str, name: str | None, start_ms: int, tags: dict[str, str]) -> Run:
         run = {"run_name": name, "start_time": start_ms, "user_id": tags.get(USER_TAG), "tags": _pairs(tags)}
@@ -92,7 +92,7 @@ class RestClient:
         if (path := _proxied_path(run, folder)) is None:
             return self._sdk.list_artifacts(run, folder)
         files = _json(self._request("GET", "mlflow-artifacts/artifacts", params={"path": path})).get("files", [])
-        names = {PurePosixPath(each["path"]).name: int(each.get("file_size", 0)) for each in files}
+        names = {PurePosixPath(file["path"]).name: int(file.get("file_size", 0)) for file in files}
         return {name: size for name, size in names.items() if name not in ("", "..")}
 
     def upload_artifact(self, run: Run, path: Path, folder: str) -> None:

@@ -172,7 +172,7 @@ class RunTree:
                 return True
         leads = self.client.search_runs([run.experiment_id], _worker_query(run, self._target.first_rank))
         times_ms = [
-            ms for lead in leads for ms in (lead.start_ms, *(each.timestamp_ms for each in lead.latest.values()))
+            ms for lead in leads for ms in (lead.start_ms, *(point.timestamp_ms for point in lead.latest.values()))
         ]
         return max(times_ms, default=0) >= launched_ms
 

@@ -39,13 +39,13 @@ class SDKClient:
         return str(_call(self._mlflow.create_experiment, name, location))
 
     def experiment_ids(self) -> list[str]:
-        return [each.experiment_id for each in _all_pages(self._mlflow.search_experiments)]
+        return [experiment.experiment_id for experiment in _all_pages(self._mlflow.search_experiments)]
 
     def get_run(self, run_id: str) -> Run:
         return _run(_call(self._mlflow.get_run, run_id))
 
     def search_runs(self, experiment_ids: list[str], query: str) -> list[Run]:
-        return [_run(each) for each in _all_pages(self._mlflow.search_runs, experiment_ids, query)]
+        return [_run(run) for run in _all_pages(self._mlflow.search_runs, experiment_ids, query)]
 
     def create_run(self, experiment_id: str, name: str | None, start_ms: int, tags: dict[str, str]) -> Run:
         return _run(_call(self._mlflow.create_run, experiment_id, start_ms, tags, name))

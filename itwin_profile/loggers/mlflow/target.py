@@ -60,7 +60,7 @@ class MLflowTarget:
         target = from_known_keys(cls, {"source": "", **values})
         stored = without_credentials(target.tracking_uri)
         known = filter(None, (own_uri, configured_tracking_uri()))
-        uri = next((each for each in known if without_credentials(redact(each)) == stored), None)
+        uri = next((target for target in known if without_credentials(redact(target)) == stored), None)
         return replace(target, tracking_uri=uri or (stored if HIDDEN in target.tracking_uri else target.tracking_uri))
 
     def to_json(self) -> dict[str, Any]:
@@ -153,7 +153,7 @@ def resolve_target(
     logger's experiment. With no logger, a run that is named or active is enough.
     """
     targets = filter(None, map(target_of, members(logger)))
-    target = next((each for each in targets if selects_rank(each.log_on_workers, rank.global_rank)), None)
+    target = next((target for target in targets if selects_rank(target.log_on_workers, rank.global_rank)), None)
     if (
         (logger is None or is_text_logger(logger))
         and (_active_run() or run_id or parent_run_id)
@@ -177,11 +177,11 @@ def target_of(logger: Any) -> MLflowTarget | None:
 
 def other_loggers(logger: Any, rank: Rank) -> list[Any]:
     """The rank's loggers that are not for MLflow. It refuses what is no logger."""
-    others = [each for each in members(logger) if target_of(each) is None]
-    for each in others:
-        if not callable(getattr(each, "log", None)):
-            raise ConfigError(f"logger must have a `log` method, as itwin_profile.loggers.Logger does, not {each!r}")
-    return [each for each in others if selects_rank(getattr(each, "log_on_workers", ALL_RANKS), rank.global_rank)]
+    others = [member for member in members(logger) if target_of(member) is None]
+    for target in others:
+        if not callable(getattr(target, "log", None)):
+            raise ConfigError(f"logger must have a `log` method, as itwin_profile.loggers.Logger does, not {target!r}")
+    return [target for target in others if selects_rank(getattr(target, "log_on_workers", ALL_RANKS), rank.global_rank)]
 
 
 def configured_tracking_uri() -> str | None:

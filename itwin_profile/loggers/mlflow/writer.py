@@ -9,8 +9,10 @@ from itwin_profile.common.retry import FailurePolicy, RefusedError
 from itwin_profile.loggers.entries import Artifact, Entry, Metrics, Tags
 from itwin_profile.loggers.mlflow.client import Client, Point, Run
 
-_MAX_KEY_LENGTH, _MAX_VALUE_LENGTH = 250, 5000
-_MAX_POINTS, _MAX_TEXTS = 900, 100  # in one request, which may hold 1,000 in all
+_MAX_KEY_LENGTH = 250
+_MAX_VALUE_LENGTH = 5000
+_MAX_POINTS = 900  # in one request, which may hold 1,000 in all
+_MAX_TEXTS = 100
 _MAX_AZURE_POINTS = 250
 Item = TypeVar("Item", bound=tuple[Any, ...])
 
@@ -64,7 +66,7 @@ class RunWriter:
             self.client.upload_artifact(self.run, path, "/".join(folder.parts))
 
     def _log(self, items: list[Any]) -> None:
-        points = [each for each in items if isinstance(each, Point)]
+        points = [item for item in items if isinstance(item, Point)]
         self.client.log_batch(self.run.run_id, points, {}, dict(items[len(points) :]))
         self.run.latest.update({point.key: point for point in points})
 

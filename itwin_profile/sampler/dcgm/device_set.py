@@ -19,7 +19,8 @@ from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.event_log import EventLog
 from itwin_profile.sampler.protocol import SamplerConfig, Update
 
-_MIN_POLL_S, _MAX_POLL_S = 0.25, 5.0
+_MIN_POLL_S = 0.25
+_MAX_POLL_S = 5.0
 _POLLS_PER_UPDATE = 6
 _FIRST_ANSWER_WAIT_S = 1.0  # Prometheus keeps the history, so a slow first answer loses nothing.
 _LAST_ANSWER_WAIT_S = 1.0
@@ -122,7 +123,11 @@ class DCGMDeviceSet:
         devices = [update.device() for update in updates]
         in_this_pod = [update.device() for update in updates if update.place.pod == this_pod()]
         # A position in torch's list means nothing among the GPUs of several pods.
-        named = [each for each in self._torch_devices if bare_uuid(each.uuid or "") in map(bare_uuid, self._latest)]
+        named = [
+            torch_device
+            for torch_device in self._torch_devices
+            if bare_uuid(torch_device.uuid or "") in map(bare_uuid, self._latest)
+        ]
         rank = rank if in_this_pod else replace(rank, local_rank=rank.global_rank)
         return {device.uuid for device in select_devices(rank, in_this_pod or devices, devices, named).devices}
 

@@ -117,20 +117,20 @@ class DCGMHistory(DeviceHistory):
         """An update goes into the first row after it arrives, with its age. The rows between hold no readings."""
         end = origin + row.elapsed_s
         with self.lock:
-            count = 0 if holds_back else sum(each.at <= end + 1e-6 for each in self._waiting)
+            count = 0 if holds_back else sum(update.at <= end + 1e-6 for update in self._waiting)
             updates = [self._waiting.popleft() for _ in range(count)]
         if updates:
             self._latest = EnergyTotals(updates[-1].at, counter_J=updates[-1].reading.energy_J)
         # An interval that began before the call cannot be divided between the two.
-        inside = [each for each in updates if each.since >= origin]
-        columns = status_columns([each.status for each in inside])
-        if percents := [percent for each in inside if (percent := each.reading.utilization_percent) is not None]:
+        inside = [update for update in updates if update.since >= origin]
+        columns = status_columns([update.status for update in inside])
+        if percents := [percent for update in inside if (percent := update.reading.utilization_percent) is not None]:
             columns.update(utilization_percent=min(fmean(percents), 100.0))
-        if metered := [each for each in inside if each.covered_s > 1e-6]:
-            added_J, covered_s = sum(each.energy_J for each in metered), sum(each.covered_s for each in metered)
+        if metered := [update for update in inside if update.covered_s > 1e-6]:
+            added_J, covered_s = sum(update.energy_J for update in metered), sum(update.covered_s for update in metered)
             self._covered = (min(self._covered[0], metered[0].since), metered[-1].at)
             columns.update(energy_J=(or_none(row.energy_J) or 0.0) + added_J, power_W=added_J / covered_s)
-            columns.update(covered_s=covered_s, integrated_s=sum(each.integrated_s for each in metered))
+            columns.update(covered_s=covered_s, integrated_s=sum(update.integrated_s for update in metered))
         if self._latest:
             columns.update(counter_J=or_absent(self._latest.counter_J), age_s=max(end - self._latest.at, 0))
         row = row._replace(**columns)

@@ -12,7 +12,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 MEAN_WINDOW_S = 1.0  # A power reading is either the mean of this long, or instantaneous.
-_MIN_BLOCK_S, _MAX_BLOCK_S = 0.93, 5.0
+_MIN_BLOCK_S = 0.93
+_MAX_BLOCK_S = 5.0
 _MAX_BLOCKS = 60
 _FAST_READS_PER_S = 1.7
 _SEARCH_READS_PER_S = 5.0  # A block with more holds the search for the counter's period.

@@ -209,7 +209,8 @@ class DriverDeviceSet:
         with self._lock:
             self._backend, self._visible, self._devices = backend, visible, devices
             self.is_simulated = backend.simulated
-            for number in list(self._histories) or [visible.index(guess)] * (not self._config.tree):
+            guessed = [] if self._histories or self._config.tree else [visible.index(guess)]
+            for number in [*self._histories, *guessed]:
                 self._poll(number)
         if self._config.tree:
             self._find_tree(backend, self._config.tree)
@@ -229,7 +230,9 @@ class DriverDeviceSet:
         if self._config.tree:
             own_pids |= self._find_tree(backend, self._config.tree)
         elif not self._torch_devices:  # torch knows better: a rank often leaves an idle context on GPU 0.
-            for device in (each for each in (self._devices if backend.order_doubt() else self._visible) if each.uuid):
+            for device in (
+                device for device in (self._devices if backend.order_doubt() else self._visible) if device.uuid
+            ):
                 listed = listed_processes(backend, device)
                 self._note_contexts(device, [MiB for pid, MiB in listed.items() if pid in own_pids])
         with self._lock:
@@ -263,7 +266,7 @@ class DriverDeviceSet:
         from itwin_profile.sampler.devices.tree import is_in_tree
 
         found: set[int] = set()
-        for device in (each for each in self._devices if each.uuid):
+        for device in (device for device in self._devices if device.uuid):
             listed = listed_processes(backend, device)
             found |= (own := {pid for pid in listed if is_in_tree(pid, root_pid, self._config.launch_key)})
             self._note_contexts(device, [listed[pid] for pid in own])
@@ -361,4 +364,4 @@ def _sensor(device: Device) -> str:
 
 
 def _facts(device: Device) -> dict[str, Any]:
-    return {each.name: getattr(device, each.name) for each in fields(device) if each.name != "handle"}
+    return {field.name: getattr(device, field.name) for field in fields(device) if field.name != "handle"}

@@ -135,7 +135,7 @@ class EnergyMeter:
         elif self._is_fine(index) or self._is_just_before_fine(index, at):
             return 0.0
         nearby = range(min(self._index(at - 1), index - 1), max(self._index(at + 1), index + 1) + 1)
-        powers_W = [power_W for each in nearby if (power_W := self._mean_power_W(each)) is not None]
+        powers_W = [power_W for knot in nearby if (power_W := self._mean_power_W(knot)) is not None]
         if not powers_W:
             return math.inf
         return max(distance_s * (max(powers_W) - min(powers_W)), self._hidden_pause_J(index, at))
@@ -176,8 +176,8 @@ class EnergyMeter:
         knots, mean_W = self._knots, self._mean_power_W(index) or 0.0
         fine_W = [
             power_W
-            for each in range(self._index(knots[index - 1].at - 1), self._index(knots[index].at + 1) + 1)
-            if (power_W := self._mean_power_W(each)) and self._is_fine(each)
+            for knot in range(self._index(knots[index - 1].at - 1), self._index(knots[index].at + 1) + 1)
+            if (power_W := self._mean_power_W(knot)) and self._is_fine(knot)
         ]
         near_s, far_s = sorted((at - knots[index - 1].at, knots[index].at - at))
         shortfall_W = median(fine_W or [0.0]) - mean_W

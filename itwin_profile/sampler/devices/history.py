@@ -17,7 +17,8 @@ from itwin_profile.sampler.devices.utilization import UtilizationTrack
 
 _MEMORY_S = 120.0
 # An error in dating moves energy to the next row. Where that row has none, its power must not be kept.
-_MAX_ROW_ERROR, _MIN_UNDATED_ROW_COVERAGE = 0.1, 0.9
+_MAX_ROW_ERROR = 0.1
+_MIN_UNDATED_ROW_COVERAGE = 0.9
 _MIN_ROW_COVERAGE = 0.5  # A reading of less than this share of an interval does not stand for it.
 _MAX_DELAY_S = 4.5  # for a counter that is read seldom
 _SILENT_AFTER_S = 1.3
@@ -79,8 +80,12 @@ class DeviceHistory:
         with self.lock:
             if now - max(self.read_at, self.heard_at) > _SILENT_AFTER_S:
                 return now - _SILENT_AFTER_S
-            tracks = [self.energy] * self.has_energy + [self.utilization] * self.has_utilization
-            return max(min((track.settled_until for track in tracks), default=self.read_at), now - _MAX_DELAY_S)
+            settled = []
+            if self.has_energy:
+                settled.append(self.energy.settled_until)
+            if self.has_utilization:
+                settled.append(self.utilization.settled_until)
+            return max(min(settled, default=self.read_at), now - _MAX_DELAY_S)
 
     def remembers(self, at: float) -> bool:
         """Whether `cut` can still be asked for `at`."""

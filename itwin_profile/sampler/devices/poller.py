@@ -73,7 +73,7 @@ class DevicePoller:
                 later = [] if self.is_sparse else self._schedule.routine_passes(now)
             passes = self._unobserved = [self._read_all(sensors)]
             for at in later:
-                if self._wake.wait_until(at) or any(each.value is None for each in passes[-1][1]):
+                if self._wake.wait_until(at) or any(reading.value is None for reading in passes[-1][1]):
                     break
                 passes.append(self._read_all(sensors))
             with self.history.lock:

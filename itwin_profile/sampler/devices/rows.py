@@ -42,7 +42,7 @@ class RowMaker:
             flags=flags,
         )
         # Each node's exporter has its own beat. Its updates wait for the others', or a row's sum would lack GPUs.
-        holds_back = not flags & Flag.FINAL and any(each.is_awaited(self._origin + end_s) for each in histories)
+        holds_back = not flags & Flag.FINAL and any(history.is_awaited(self._origin + end_s) for history in histories)
         rows = []
         for history in histories:
             before_J = self._energy_J.get(history, self._resumed_J.get(history.number, ABSENT))

@@ -17,14 +17,17 @@ from itwin_profile.sampler.devices.utilization import DEFAULT_PERIOD_S
 
 READ_PERIOD_S = 0.1
 INSTANT_WINDOW_S = 0.1  # the longest that an instantaneous reading averages over
-_GENTLE_PERIOD_S, _MAX_COUNTER_PERIOD_S = 1.0, 3.0
+_GENTLE_PERIOD_S = 1.0
+_MAX_COUNTER_PERIOD_S = 3.0
 _MAX_COUNTER_LOSS = 0.01
 _CPU_BUDGET = 0.005  # of a core, for each sensor
 _MAX_READ_S = 0.25  # A read that took longer was interrupted, and nobody knows when its value was taken.
 _MAX_PAUSE_S = 1.3
 _AFTER_UPDATE_S = 0.004
 _RETRY_INSTANT_S = 60.0
-_QUIET_POWER_S, _COUNTER_SEARCH_S, _COUNTER_SEARCH_STEP_S = 0.25, 0.5, 0.018
+_QUIET_POWER_S = 0.25
+_COUNTER_SEARCH_S = 0.5
+_COUNTER_SEARCH_STEP_S = 0.018
 _MAX_HOLD_S = 2.5
 _MAX_BATCH_S = 0.95
 
@@ -127,11 +130,11 @@ class SensorSchedule:
         """
         clocks, counter = (self._power_clock, self._utilization_clock), self._logs[Sensor.COUNTER]
         is_learning = self._held is not None or any(
-            each.is_searching or each.next_probe() < math.inf for each in clocks
+            clock.is_searching or clock.next_probe() < math.inf for clock in clocks
         )
         is_counter_routine = self._counter_period_s == READ_PERIOD_S or not self._reads_power
         sensors = self.due(first_at)
-        if is_learning or self._marks or not all(self._logs[each].is_cheap for each in sensors):
+        if is_learning or self._marks or not all(self._logs[sensor].is_cheap for sensor in sensors):
             return []
         if counter.value is not None and self._reads_power and (Sensor.COUNTER in sensors) != is_counter_routine:
             return []
@@ -147,8 +150,8 @@ class SensorSchedule:
 
     def due(self, now: float) -> list[Sensor]:
         """The sensors to read now, in order."""
-        never_raises = [Sensor.POWER] * self._reads_power + [Sensor.UTILIZATION]
-        due = [each for each in never_raises if self._logs[each].is_cheap or self._is_affordable(each, now)]
+        never_raises = [Sensor.POWER, Sensor.UTILIZATION] if self._reads_power else [Sensor.UTILIZATION]
+        due = [sensor for sensor in never_raises if self._logs[sensor].is_cheap or self._is_affordable(sensor, now)]
         if now >= self._counter_due():
             due.append(Sensor.COUNTER)
         if now >= self._instant_power_due():
@@ -161,9 +164,9 @@ class SensorSchedule:
             self._began_at = now
             self._power_clock.search(now)
         self._read_at, history = now, self._history
-        readings = [each._replace(value=None) if each.seconds > _MAX_READ_S else each for each in readings]
+        readings = [reading._replace(value=None) if reading.seconds > _MAX_READ_S else reading for reading in readings]
         if readings and readings[-1].at - readings[0].at > _MAX_READ_S:
-            readings = [each._replace(value=None) for each in readings]
+            readings = [reading._replace(value=None) for reading in readings]
         values: dict[Sensor, float | None] = {}
         with history.lock:
             for reading in readings:
@@ -175,7 +178,7 @@ class SensorSchedule:
                 history.read_at = now if reading.value is not None else history.read_at
             if values:
                 # On a busy machine an update can come between the reads of one pass. The counter's time matters most.
-                counter_at = max((each.at for each in readings if each.sensor is Sensor.COUNTER), default=0.0)
+                counter_at = max((reading.at for reading in readings if reading.sensor is Sensor.COUNTER), default=0.0)
                 self._add_energy(_EnergyReadings(max(readings[0].at + readings[0].seconds, counter_at), values))
             history.lock.notify_all()
 
@@ -260,9 +263,9 @@ class SensorSchedule:
         if not self._check.allows_fast_reads and not (self._reads_power and self._has_no_counter):
             return math.inf
         if instant.value is not None and instant.is_cheap:
-            return self._spaced(Sensor.INSTANT_POWER, READ_PERIOD_S) - READ_PERIOD_S / 10 * (
-                not self._power_clock.period_s
-            )
+            due = self._spaced(Sensor.INSTANT_POWER, READ_PERIOD_S)
+            # With no known updates, a little early, so that it joins the next regular pass.
+            return due if self._power_clock.period_s else due - READ_PERIOD_S / 10
         # One read can be slow by chance, but not where the counter's are slow too.
         is_settled = not self._logs[Sensor.COUNTER].is_cheap and instant.value is not None
         return instant.at + (_RETRY_INSTANT_S if is_settled else _GENTLE_PERIOD_S)
@@ -315,7 +318,9 @@ class SensorSchedule:
         self._logs[reading.sensor].add(reading, self._power_clock if feeds_clock else None)
 
     def _add_energy(self, readings: _EnergyReadings) -> None:
-        self._history.has_energy = any(self._logs[each].value is not None for each in (Sensor.POWER, Sensor.COUNTER))
+        self._history.has_energy = any(
+            self._logs[sensor].value is not None for sensor in (Sensor.POWER, Sensor.COUNTER)
+        )
         if Sensor.COUNTER in readings.values:
             made_at = self._date(readings.read_at)
             self._marks = [mark for mark in self._marks if mark >= made_at and readings.read_at - mark < _MAX_PAUSE_S]
@@ -355,7 +360,7 @@ class SensorSchedule:
         power_W = values.get(Sensor.POWER, self._logs[Sensor.POWER].value)
         self._choose_method()
         date_error_s = min(self._power_clock.date_error_s(readings.read_at), READ_PERIOD_S)
-        history.energy.date_error_s = date_error_s * self._is_counter_used
+        history.energy.date_error_s = date_error_s if self._is_counter_used else 0.0
         if not self._is_counter_used:
             history.energy.add(at, None, power_W)
         elif Sensor.COUNTER in values:
@@ -405,7 +410,7 @@ class SensorSchedule:
             utilization_period_s=self._utilization_clock.confirmed_period_s,
             utilization_window_s=self._utilization_clock.confirmed_period_s
             and self._history.utilization.measured_window_s,
-            read_cost_s={each.value: log.cost_s for each, log in self._logs.items() if log.cost_s is not None},
+            read_cost_s={sensor.value: log.cost_s for sensor, log in self._logs.items() if log.cost_s is not None},
             counter_read_period_s=self._counter_period_s if has_counter else None,
             reads_lower_counter=check.reads_lower_it,
             counter_to_power=overall.ratio if overall else None,

@@ -10,14 +10,18 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-MIN_PERIOD_S, MAX_PERIOD_S = 0.015, 1.2  # A faster sensor is as good as continuous.
+MIN_PERIOD_S = 0.015  # A faster sensor is as good as continuous.
+MAX_PERIOD_S = 1.2
 _JITTER_S = 0.003  # how far an update may stray from its beat; on a real A100, one in twenty strays further
 _MAX_FITS = 24
-_HITS_TO_LOCK, _HITS_TO_TRUST, _MAX_HITS = 3, 8, 24
+_HITS_TO_LOCK = 3
+_HITS_TO_TRUST = 8
+_MAX_HITS = 24
 _MISS_PENALTY = 4
 _PRECISION_S = 0.012
 _SEARCH_STEP_S = 0.01
-_FIRST_RETRY_S, _MAX_RETRY_S = 2.0, 300.0
+_FIRST_RETRY_S = 2.0
+_MAX_RETRY_S = 300.0
 
 
 class Window(NamedTuple):
