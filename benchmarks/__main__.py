@@ -22,6 +22,7 @@ PARTS = {
     "overhead": overhead.run,
     "events": overhead.cuda_events,
     "reading": scale.reading,
+    "size": scale.size,
     "memory": scale.memory,
     "server": scale.server_load,
     "faults": faults.run,

@@ -46,8 +46,8 @@ def start_rank(job: Path, rank: Rank, age_s: int) -> StreamFiles:
     device = {"uuid": f"GPU-{rank.global_rank}", "name": "Simulated GPU", "sensor_uuid": None, "shared": None}
     recorded = [start.to_event(), {"event": "device", "number": 0, "index": rank.local_rank, **device}]
     recorded += [{"event": "phase", "number": n, "path": path} for n, path in enumerate(["epoch", "epoch/validation"])]
-    usage = {"0": [180_000, 600, 430, 600]}
-    recorded += [{"event": "epoch", "number": n, "seconds": 600, "usage": usage} for n in range(age_s // 600)]
+    for number in range(age_s // 600):
+        recorded.append({"event": "epoch", "number": number, "start_s": 600 * number, "seconds": 600})
     files.events.write_bytes(b"".join(map(events.encode, recorded)))
     files.samples.write_bytes(samples.HEADER + made_up_rows(1, age_s))
     return files

@@ -8,6 +8,11 @@ import numpy as np
 import psutil
 
 from benchmarks.bench import new_lab, print_table
+from itwin_profile.recording.samples import ROW_MARK
+from itwin_profile.recording.tallies import COLUMNS, LINE, RECORD
+from itwin_profile.sampler.protocol import Span
+from itwin_profile.sampler.tallies import tally_period_s
+from tests.support.fake_clock import AUGMENT, BACKWARD, FORWARD, LOADING, OPTIMIZER, START, Job, Run
 from tests.support.recordings import write_call
 
 SHAPES = {
@@ -16,13 +21,8 @@ SHAPES = {
     "102 ranks, 1 h": (102, 3600),
     "1,024 ranks, 1 h": (1024, 3600),
 }
-SITES = [
-    {
-        "site": ["host", f"function_{line}", f"train.py:{line}", ""],
-        "totals": {"seconds": 30, "mixed_s": 9, "mixed_idle_s": 3},
-    }
-    for line in range(40)
-]
+LINES = [(LINE, "host", f"function_{line}", f"train.py:{line}", "") for line in range(40)]
+LINES_IN_A_TALLY = 10
 # From a small parent: a child's peak memory starts at that of the process that forked it.
 TIMED = """
     import resource, subprocess, sys, time
@@ -71,13 +71,46 @@ def timed(lab, *arguments):
     return f"{told['seconds']:.1f} s, {told['peak_MB']:.0f} MB"
 
 
+def made_up_tallies(seconds):
+    """As often as the sampler writes them."""
+    times_s = [0.0]
+    while (at := times_s[-1] + tally_period_s(times_s[-1])) <= seconds:
+        times_s.append(at)
+    records = np.zeros((len(times_s) - 1) * LINES_IN_A_TALLY, COLUMNS)
+    records["elapsed_s"], records["mark"] = np.repeat(times_s[1:], LINES_IN_A_TALLY), ROW_MARK
+    records["series"] = np.arange(len(records)) % len(LINES)
+    each_s = np.repeat(np.diff(times_s), LINES_IN_A_TALLY) / LINES_IN_A_TALLY
+    records["amounts"] = np.outer(each_s, [1, 0, 1, 0.5, 0])
+    return records.tobytes()
+
+
+def size(root, server, repeats, seconds=9000, settled_s=8000):
+    """The sampler on the fake clock: steps at five lines, and epochs of ten minutes with a phase inside."""
+    step = [(0.06, 1, site) for site in (LOADING, AUGMENT, FORWARD, BACKWARD, OPTIMIZER)]
+    job = Job("h100").repeat(seconds, *step, (0.1, 0, LOADING), counts=(32, 0, 0))
+    for number, start in enumerate(START + np.arange(0.0, seconds - 600 + 1, 600)):
+        job.spans.append(Span(("epoch", "validation"), number, start + 540, start + 599, 0, 0, 0))
+        job.spans.append(Span(("epoch",), number, start, start + 599.5, 0, 0, 0))
+    (stream,) = Run(root / "size", job, checks=False).recording.calls
+
+    # Tallies are at their rarest by then. The other files are taken at their mean, which overstates them.
+    late_bytes = (stream.tallies()[0]["elapsed_s"] > settled_s).sum() * RECORD.size
+    bytes_per_s = {"tallies": late_bytes / (seconds - settled_s)}
+    for name in ("samples", "events", "profile"):
+        bytes_per_s[name] = getattr(stream.files, name).stat().st_size / seconds
+    bytes_per_s["in all"] = sum(bytes_per_s.values())
+    print_table(["", "MB a GPU-day"], [[name, f"{rate * 86400 / 1e6:.1f}"] for name, rate in bytes_per_s.items()])
+
+
 def reading(root, server, repeats):
     rows, random = [], np.random.default_rng(0)
     for name, (ranks, seconds) in SHAPES.items():
         with new_lab(root) as lab:
             for rank in range(ranks):
                 load = random.uniform(0, 100, seconds)
-                write_call(lab.savedir / "job", rank, ranks, seconds, 70 + 5 * load, load, profile={"sites": SITES})
+                naming = [{"event": "tally", "number": number, "name": name} for number, name in enumerate(LINES)]
+                files = write_call(lab.savedir / "job", rank, ranks, seconds, 70 + 5 * load, load, extra_events=naming)
+                files.tallies.write_bytes(made_up_tallies(seconds))
             times = [timed(lab, "summary", "--json"), timed(lab, "report")]
             rows.append([name, *times, f"{(lab.folder / 'job.html').stat().st_size / 1e6:.1f} MB"])
     print_table(["Job", "`summary`", "`report`", "Report file"], rows)

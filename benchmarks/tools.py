@@ -5,6 +5,7 @@ call to time, and then the energy that it reported.
 """
 
 import os
+import threading
 import time
 
 
@@ -118,7 +119,38 @@ def nvitop(work):
     yield mean_W and mean_W * results["train/duration (s)"]
 
 
+def bare_loop(work):
+    """The least that any sampler can cost: a thread that reads three sensors ten times a second, and keeps nothing."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    handle, has_ended = pynvml.nvmlDeviceGetHandleByIndex(0), threading.Event()
+
+    def read():
+        while not has_ended.wait(0.1):
+            pynvml.nvmlDeviceGetPowerUsage(handle)
+            pynvml.nvmlDeviceGetUtilizationRates(handle)
+            pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
+
+    def call():
+        threading.Thread(target=read, daemon=True).start()
+        work()
+        has_ended.set()
+
+    yield call
+    yield None
+
+
 TOOLS = {
     tool.__name__: tool
-    for tool in (itwin_profile, itwin_profile_on_sqlite, itwinai, mlflow_system_metrics, zeus, codecarbon, nvitop)
+    for tool in (
+        itwin_profile,
+        itwin_profile_on_sqlite,
+        itwinai,
+        mlflow_system_metrics,
+        zeus,
+        codecarbon,
+        nvitop,
+        bare_loop,
+    )
 }

@@ -37,10 +37,7 @@ def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | No
     straggler = next(_straggler(ranks), None)
     # What keeps one rank after the last step is what the others wait for there, unless the job never ended.
     is_tail_explained = any(map(has_slow_tail, ranks)) and all(rank.summary.outcome == "returned" for rank in ranks)
-    own = {
-        rank: _own_findings(rank, straggler is not None and straggler.rank != rank.rank, is_tail_explained)
-        for rank in ranks
-    }
+    own = {rank: _own_findings(rank, straggler, is_tail_explained) for rank in ranks}
     each_rank = []
     for rank, found in own.items():
         if straggler is None:  # A straggler is what the others wait for.
@@ -65,9 +62,9 @@ def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | No
     return [complete(found, ranks, gpu_hour_price) for found in findings]
 
 
-def _own_findings(rank: RankData, waits_for_others: bool, is_tail_explained: bool) -> list[Finding]:
-    found = list(diagnose(rank, waits_for_others))
-    found += list(_idle_own_gpu(rank, found))
+def _own_findings(rank: RankData, straggler: Finding | None, is_tail_explained: bool) -> list[Finding]:
+    found = list(diagnose(rank, waits_for_others=straggler is not None and straggler.rank != rank.rank))
+    found += list(_idle_own_gpu(rank, [*found, straggler] if straggler else found))
     return [*found, *_throttling(rank), *_memory_growth(rank), *_stalls(rank, is_tail_explained)]
 
 

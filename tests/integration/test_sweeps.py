@@ -6,6 +6,7 @@ from tests.support.lab import PROGRAMS
 from tests.support.programs import free_port
 
 SWEEP = PROGRAMS / "commands/sweep.py"
+_CLOSING_MS = 2000  # MLflow takes a run's end time before it tells the server.
 
 
 def by_name(tracker):
@@ -19,6 +20,9 @@ def check_trials(lab, server, told, keys=("job_gpu_energy_J", "gpu_energy_J")):
         for key in keys:
             assert run.data.metrics[key] == pytest.approx(told[f"trial-{number}"], rel=0.04)
         assert server.values(run, "gpu_power_W")[-1] == pytest.approx(200 + 200 * number, rel=0.1)
+        curve = server.history(run, "gpu_energy_J")
+        assert [point.value for point in curve] == sorted(point.value for point in curve)
+        assert all(run.info.start_time <= point.timestamp <= run.info.end_time + _CLOSING_MS for point in curve)
     return runs
 
 
@@ -46,10 +50,18 @@ def test_scripts_that_a_shell_starts_in_turn(lab, server):
     lab.gpus()
     result = lab.cli("run", "--", "bash", "-c", f"for n in 0 1 2; do python {SWEEP} $n; done")
     runs, summary = by_name(server), lab.summary()
-    for name in ("trial-1", "trial-2"):
+    for name in ("trial-0", "trial-1", "trial-2"):
         assert runs[name].data.metrics["job_gpu_energy_J"] == pytest.approx(result.told[name], rel=0.04)
-    assert runs["trial-0"].data.metrics["job_gpu_energy_J"] < summary.gpu_energy_J / 3
     assert runs[summary.job_id].data.metrics["job_gpu_energy_J"] == pytest.approx(summary.gpu_energy_J)
+
+
+def test_an_only_run_that_opens_after_the_training_takes_over_from_ours(lab, server):
+    lab.gpus(watts=[200])
+    lab.cli("run", "--experiment-name", server.experiment, PROGRAMS / "run/logs_at_the_end.py")
+    job, (worker,), summary = server.job(), server.workers(), lab.summary()
+    assert (job.info.run_name, worker.data.tags["mlflow.parentRunId"]) == ("theirs", job.info.run_id)
+    assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(200 * summary.duration_s, rel=0.02)
+    assert worker.data.metrics["gpu_energy_J"] == pytest.approx(summary.gpu_energy_J)
 
 
 def test_trials_in_threads_are_marked_as_sharing(lab, server):

@@ -23,7 +23,7 @@ RELEASED = Path(__file__).parents[1] / "data/released/job"
 
 @pytest.fixture(scope="module")
 def with_excerpts(tmp_path_factory):
-    return Run(tmp_path_factory.mktemp("steps"), draw_steps("h100", 3)).recording.folder
+    return Run(tmp_path_factory.mktemp("steps"), draw_steps("h100", 3, counts=(32, 0, 0))).recording.folder
 
 
 def edit(path, old, new):
@@ -37,7 +37,7 @@ def listed(savedir):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_any_damage_gives_figures_or_names_the_file(tmp_path, with_excerpts, seed):
-    job = shutil.copytree(RELEASED if seed % 4 else with_excerpts, tmp_path / "job")
+    job = shutil.copytree(RELEASED if seed % 2 else with_excerpts, tmp_path / "job")
     damage(job, seed)
     try:
         summary, passes_gate = read_in_every_way(job)

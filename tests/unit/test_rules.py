@@ -31,6 +31,16 @@ def test_a_barrier_behind_one_ranks_preparation_is_only_a_slow_start(tmp_path):
     assert [finding.kind for finding in two_ranks(tmp_path, prepares, waits).findings] == ["slow_startup"]
 
 
+def test_uneven_ranks_whose_hosts_run_ahead_are_judged_by_what_their_gpus_did_meanwhile(tmp_path):
+    light = Job("h100").add(1).repeat(30, (0.3, 1, FORWARD), (0.2, 1, FORWARD, 150), jitter=0, counts=STEP)
+    heavy = Job("h100").add(1).repeat(30, (0.5, 1, FORWARD), jitter=0, counts=STEP)
+    for job in (light, heavy):
+        job.steps = [(START + 1 + 0.8 * (at - START - 1), counts) for at, counts in job.steps]
+    (finding,) = two_ranks(tmp_path, light, heavy).findings
+    assert (finding.kind, finding.rank) == ("straggler", 1)
+    assert finding.expected_speedup == pytest.approx(1.25, abs=0.1)
+
+
 def test_a_collective_that_never_returns_is_no_part_of_the_steady_state(tmp_path):
     job = Job("h100").add(2).repeat(20, (0.2, 1, FORWARD), counts=STEP).add(30, 1, COLLECTIVE, 150)
     summary = Run(tmp_path, job).summary

@@ -48,19 +48,9 @@ class _ReadLog:
         self.at, self.changed_at = -math.inf, -math.inf
         self.value: float | None = None
         self._durations_s: deque[float] = deque(maxlen=8)
-
-    @property
-    def cost_s(self) -> float | None:
-        """The quickest of the recent reads: a busy machine makes any of them slow."""
-        return min(self._durations_s, default=None)
-
-    @property
-    def affordable_period_s(self) -> float:
-        return min((self.cost_s or 0.0) / _CPU_BUDGET, _GENTLE_PERIOD_S)
-
-    @property
-    def is_cheap(self) -> bool:
-        return self.affordable_period_s <= READ_PERIOD_S
+        self.cost_s: float | None = None  # the quickest of the recent reads: a busy machine makes any of them slow
+        self.affordable_period_s = 0.0
+        self.is_cheap = True
 
     def add(self, reading: RawReading, clock: UpdateClock | None) -> None:
         if self.value is not None and reading.value is not None:
@@ -69,6 +59,9 @@ class _ReadLog:
                 clock.observe(self.at, reading.at + reading.seconds, reading.value != self.value)
         self.at, self.value = reading.at, reading.value
         self._durations_s.append(reading.seconds)
+        self.cost_s = min(self._durations_s)
+        self.affordable_period_s = min(self.cost_s / _CPU_BUDGET, _GENTLE_PERIOD_S)
+        self.is_cheap = self.affordable_period_s <= READ_PERIOD_S
 
 
 class _EnergyReadings(NamedTuple):
@@ -321,12 +314,13 @@ class SensorSchedule:
         self._history.has_energy = any(
             self._logs[sensor].value is not None for sensor in (Sensor.POWER, Sensor.COUNTER)
         )
-        if Sensor.COUNTER in readings.values:
+        if self._marks and Sensor.COUNTER in readings.values:
             made_at = self._date(readings.read_at)
             self._marks = [mark for mark in self._marks if mark >= made_at and readings.read_at - mark < _MAX_PAUSE_S]
         if self._held is None:
-            self._compare(readings)
-            self._record(readings)
+            made_at = self._date(readings.read_at)
+            self._compare(readings, made_at)
+            self._record(readings, made_at)
             return
         self._held.append(readings)
         age_s = readings.read_at - self._held[0].read_at
@@ -337,17 +331,17 @@ class SensorSchedule:
     def _release(self, is_last: bool) -> None:
         held, self._held = self._held or [], None
         for readings in held:
-            self._compare(readings)
+            self._compare(readings, self._date(readings.read_at))
         if not self._check.has_compared and (is_last or len(held) > 1):
             self._check.close_block()
         for readings in held:
-            self._record(readings)
+            self._record(readings, self._date(readings.read_at))
 
     def _date(self, read_at: float) -> float:
         return self._power_clock.last_update(read_at) or read_at
 
-    def _compare(self, readings: _EnergyReadings) -> None:
-        at, values = self._date(readings.read_at), readings.values
+    def _compare(self, readings: _EnergyReadings, at: float) -> None:
+        values = readings.values
         for _ in values.keys() - {Sensor.POWER}:
             self._check.count_read()
         if Sensor.POWER in values:
@@ -355,8 +349,8 @@ class SensorSchedule:
         if Sensor.COUNTER in values:
             self._check.add_counter(at, values[Sensor.COUNTER], min(self._power_clock.period_s or 1, READ_PERIOD_S))
 
-    def _record(self, readings: _EnergyReadings) -> None:
-        at, values, history = self._date(readings.read_at), readings.values, self._history
+    def _record(self, readings: _EnergyReadings, at: float) -> None:
+        values, history = readings.values, self._history
         power_W = values.get(Sensor.POWER, self._logs[Sensor.POWER].value)
         self._choose_method()
         date_error_s = min(self._power_clock.date_error_s(readings.read_at), READ_PERIOD_S)

@@ -53,8 +53,8 @@ class _Fit(NamedTuple):
     hits: int = 0  # changes that could have refuted it
 
     def predict(self, updates: int) -> Window:
-        periods = sorted(updates * period_s for period_s in self.period)
-        return Window(self.last.earliest + periods[0], self.last.latest + periods[1])
+        shortest_s, longest_s = self.period if updates >= 0 else self.period[::-1]
+        return Window(self.last.earliest + updates * shortest_s, self.last.latest + updates * longest_s)
 
     def explain(self, change: Window) -> Iterator["_Fit"]:
         """The fit after `change`, once for each number of periods that may have passed, the fewest first."""
@@ -82,19 +82,16 @@ class UpdateClock:
     """
 
     def __init__(self, search_s: float) -> None:
+        self.period_s: float | None = None  # once the clock has locked
         self.confirmed_period_s: float | None = None  # once it has held for many updates
         self._search_s = search_s
         self._fits: list[_Fit] = []  # the longest period first
+        self._locked_fit: _Fit | None = None
+        self._trusted_fit: _Fit | None = None
         self._changes: deque[Window] = deque(maxlen=32)
         self._read_at = self._search_from = self._search_until = self._next_search_at = -math.inf
         self._retry_s, self._max_period_s = _FIRST_RETRY_S, MAX_PERIOD_S
         self._checked_at = -math.inf  # when a change was last seen between two close reads
-
-    @property
-    def period_s(self) -> float | None:
-        """None until the clock has locked."""
-        fit = self._locked_fit
-        return fit.period.middle if fit else None
 
     @property
     def likely_period_s(self) -> float | None:
@@ -123,6 +120,7 @@ class UpdateClock:
         if read_at - previous_read_at < max((self.period_s or 0) / 2, 2 * _PRECISION_S):
             self._checked_at = read_at
         self._add_change(Window(previous_read_at - _JITTER_S, read_at + _JITTER_S))
+        self._lock()
         if (fit := self._trusted_fit) is None:
             self.search(read_at)
         elif fit.period.seconds < 0.03 * fit.period.middle:
@@ -170,14 +168,14 @@ class UpdateClock:
     def _is_check_due(self, fit: _Fit) -> bool:
         return self._read_at - self._checked_at > 2 * fit.hits * max(fit.period.middle, 0.1)
 
-    @property
-    def _locked_fit(self) -> _Fit | None:
+    def _lock(self) -> None:
+        """These are asked for many times a reading, and change only with the fits."""
         fit = self._fits[0] if self._fits else None
-        return fit if fit and fit.hits >= _HITS_TO_LOCK and fit.period.seconds < 0.2 * fit.period.middle else None
-
-    @property
-    def _trusted_fit(self) -> _Fit | None:
-        return fit if (fit := self._locked_fit) and fit.hits >= _HITS_TO_TRUST else None
+        if fit is None or fit.hits < _HITS_TO_LOCK or fit.period.seconds >= 0.2 * fit.period.middle:
+            self._locked_fit = self._trusted_fit = self.period_s = None
+            return
+        self._locked_fit, self.period_s = fit, fit.period.middle
+        self._trusted_fit = fit if fit.hits >= _HITS_TO_TRUST else None
 
     def _has_happened(self, update: Window, read_at: float) -> bool:
         if not update.earliest < read_at < update.latest:

@@ -2,12 +2,14 @@
 
 from bisect import bisect_left
 from collections import deque
+from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
 DEFAULT_PERIOD_S = 0.2  # until the sensor has shown its own
 _MIN_TRANSITIONS = 4
 _MAX_HOLD_S = 0.45
+_TIME = attrgetter("at")
 
 
 class Point(NamedTuple):
@@ -98,7 +100,7 @@ class UtilizationTrack:
         del self._points[: max(self._index(at) - 1, 0)]
 
     def _index(self, at: float) -> int:
-        return bisect_left(self._points, at, key=lambda point: point.at)
+        return bisect_left(self._points, at, key=_TIME)
 
     def _extend(self, at: float, share: float) -> None:
         if (seconds := at - self.settled_until) > 1e-7:

@@ -1,0 +1,15 @@
+"""Trains until our own job run is there, and only then opens a run."""
+
+import os
+import time
+
+import mlflow
+
+from itwin_profile import step
+
+mlflow.set_experiment(os.environ["EXPERIMENT"])
+while len(mlflow.search_runs(output_format="list")) < 2:
+    step()
+    time.sleep(0.5)
+with mlflow.start_run(run_name="theirs"):
+    mlflow.log_metric("accuracy", 1)
