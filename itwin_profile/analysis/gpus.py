@@ -29,7 +29,6 @@ def summarize_gpus(calls: list[Call]) -> list[GPUSummary]:
     pieces = timeline.gpu_pieces(timeline.whole(calls))
     by_gpu = grouped(pieces, lambda piece: piece.trace.uuid)
     by_sensor = grouped(timeline.once_per_sensor(pieces), lambda piece: piece.trace.sensor_uuid)
-    logged = grouped(timeline.gpu_pieces(timeline.after_warmup(calls)), lambda piece: piece.trace.uuid)
     ranks = {call.stream: call.rank for call in calls}
     job_pids = {(call.stream.start.host, call.stream.start.pid) for call in calls}
 
@@ -47,8 +46,7 @@ def summarize_gpus(calls: list[Call]) -> list[GPUSummary]:
         if holder != uuid:
             metered = []
             reasons.append(f"its energy is counted with {holder}")
-        whole, after_warmup = (_usage(timeline.once_per_gpu(parts)) for parts in (own, logged[uuid]))
-        summaries.append(_summarize(traces, numbers, whole, after_warmup, metered, reasons))
+        summaries.append(_summarize(traces, numbers, _usage(timeline.once_per_gpu(own)), metered, reasons))
     return sorted(summaries, key=lambda gpu: (gpu.ranks, gpu.uuid))
 
 
@@ -57,9 +55,9 @@ def _usage(pieces: list[Piece]) -> Usage:
 
 
 def _summarize(
-    traces: list[Trace], ranks: list[int], whole: Usage, logged: Usage, metered: list[Piece], reasons_shared: list[str]
+    traces: list[Trace], ranks: list[int], usage: Usage, metered: list[Piece], reasons_shared: list[str]
 ) -> GPUSummary:
-    """`metered` are the pieces of its sensor, and the two usages are of the GPU itself."""
+    """`metered` are the pieces of its sensor, and `usage` is of the GPU itself."""
     energy, sensors = _usage(metered), traces[-1].profile.sensors
     energy_J, coverage = energy.energy_J if energy.energy_covered_s else None, round(energy.energy_coverage, 3)
     metering = [piece for piece in metered if piece.trace.has_energy]
@@ -91,13 +89,13 @@ def _summarize(
         name=traces[0].device["name"],
         host=traces[0].stream.start.host,
         ranks=ranks,
-        duration_s=whole.gpu_s,
+        duration_s=usage.gpu_s,
         energy_J=energy_J,
         energy_method=energy_method(energy.energy_covered_s, energy.integrated_s),
         coverage=coverage,
         mean_power_W=ratio(energy_J, energy.energy_covered_s),
-        utilization_percent=logged.busy_percent,
-        utilization_coverage=round(logged.busy_coverage, 3),
+        utilization_percent=usage.busy_percent,
+        utilization_coverage=round(usage.busy_coverage, 3),
         peak_memory_MiB=None if np.isnan(peak_MiB) else float(peak_MiB),
         shared=bool(reasons_shared),
         gaps=gaps[:_MAX_GAPS],
@@ -106,7 +104,7 @@ def _summarize(
         quality=quality + _incidents(traces),
         min_energy_J=min_J,
         max_energy_J=max_J,
-        waiting_s=whole.waiting_s if any(trace.waiting_s is not None for trace in traces) else None,
+        waiting_s=usage.waiting_s if any(trace.waiting_s is not None for trace in traces) else None,
         idle_power_W=traces[-1].profile.power.idle_W,
         sensors=sensors if sensors.read_cost_s else None,
     )

@@ -86,10 +86,20 @@ def _phase_usage(path: PhasePath, calls: list[Call]) -> Usage:
 
     def measure(piece: Piece) -> Usage:
         own, number = tallies[piece.trace.stream], str(piece.trace.device["number"])
-        edges_s = [piece.start_s or -math.inf, piece.end_s if piece.end_s < piece.trace.duration_s else math.inf]
-        seconds = own.gain((PHASE, *path), *edges_s)[1]
-        energy_J, covered_s, busy_s, busy_covered_s, error_J = own.gain((PHASE_USAGE, number, *path), *edges_s)
-        return Usage(seconds, busy_s, busy_covered_s, 0.0, seconds, energy_J, covered_s, 0.0, error_J)
+        # An end that is not trimmed takes in every tally beyond it.
+        start_s = piece.start_s if piece.start_s > 0 else -math.inf
+        end_s = piece.end_s if piece.end_s < piece.trace.duration_s else math.inf
+        seconds = own.gain((PHASE, *path), start_s, end_s)[1]
+        energy_J, covered_s, busy_s, busy_covered_s, error_J = own.gain((PHASE_USAGE, number, *path), start_s, end_s)
+        return Usage(
+            gpu_s=seconds,
+            busy_s=busy_s,
+            busy_covered_s=busy_covered_s,
+            sensor_s=seconds,
+            energy_J=energy_J,
+            energy_covered_s=covered_s,
+            error_J=error_J,
+        )
 
     return timeline.usage(timeline.whole(calls), measure)
 

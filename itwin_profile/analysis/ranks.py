@@ -49,6 +49,7 @@ class RankData:
     def __init__(self, calls: list[Call], job: Job) -> None:
         self.calls, self._job = calls, job
         self.rank = calls[0].rank or 0
+        self.group = self.rank - calls[-1].stream.global_rank  # the first of the ranks that it steps with
         self.duration_s = sum(call.duration_s for call in calls)
         self.gpus: list[Trace] = [trace for call in calls for trace in call.gpus]
         self.stages = [Stages(call) for call in calls]
@@ -194,7 +195,7 @@ class RankData:
             complete=self.is_complete,
             duration_s=self.duration_s,
             gpu_energy_J=usage.energy_J if usage.energy_covered_s else None,
-            gpu_utilization_percent=timeline.usage(timeline.after_warmup(self.calls)).busy_percent,
+            gpu_utilization_percent=usage.busy_percent,
             idle_s=budget.idle_s,
             waiting_s=budget.waiting_s,
             unmeasured_s=budget.unmeasured_s,

@@ -237,7 +237,7 @@ class Summary:
     unmeasured_s: float | None = None  # for which there is no utilisation: neither busy nor idle
     gpu_energy_coverage: float | None = None  # the share of the GPUs' time that gpu_energy_J stands for
     gpu_utilization_coverage: float | None = None
-    warmup_s: float = 0.0  # left out of gpu_utilization_percent; every other figure covers the whole call
+    warmup_s: float = 0.0  # before the loggers' curves begin; every figure here covers the whole call
     name: str | None = None
     restarts: int = 0  # after a requeue, a kill or a failure
     knows_all_ranks: bool = True  # False where the job may have had ranks that nothing measured

@@ -2,18 +2,22 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from itwin_profile.analysis.idle import LocationTime, rank_causes
 from itwin_profile.analysis.peaks import peak_tflops
 from itwin_profile.analysis.ranks import RankData, span_budget
-from itwin_profile.analysis.results import Steady
+from itwin_profile.analysis.results import Cause, Steady
 from itwin_profile.common.arithmetic import grouped, ratio, total, weighted_mean
+from itwin_profile.recording.events import Event
+from itwin_profile.recording.reader import Stream
 from itwin_profile.recording.steps import Histogram, StepMark, quantile_s, seconds_of
 from itwin_profile.settings import Settings
 from itwin_profile.timeline import gpus as timeline
-from itwin_profile.timeline.gpus import Span
+from itwin_profile.timeline.gpus import Piece, Span
 from itwin_profile.timeline.stages import Stages
 from itwin_profile.timeline.usage import add_up
 
@@ -23,15 +27,41 @@ _MIN_STRETCHES = 4
 _MAX_STRETCHES = 8
 
 
+class StepPart(NamedTuple):
+    """One cause's time in a mean step, and for how much of that the GPU was idle. Shares are of the step."""
+
+    longest_line: Cause
+    seconds: float
+    idle_s: float
+    share: float
+    idle_share: float
+
+
+def step_parts(steady: Steady, knows_idle_time: bool) -> list[StepPart]:
+    """The longest first."""
+    decided = [cause for cause in steady.idle if knows_idle_time and not cause.is_undecided]
+    parts = []
+    for name, lines in grouped(steady.time_spent, lambda line: line.cause).items():
+        seconds = sum(line.seconds for line in lines)
+        idle_s = min(sum(cause.seconds for cause in decided if cause.cause == name), seconds)
+        shares = min(seconds / steady.duration_s, 1), idle_s / steady.duration_s
+        parts.append(StepPart(lines[0], seconds / steady.steps, idle_s / steady.steps, *shares))
+    return sorted(parts, key=lambda part: -part.share)
+
+
 def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None:
-    """Ranks step together, so their samples add up and their steps do not."""
+    """The ranks of one group step together, so their samples add up and their steps do not."""
     stepping = [(rank, _sum(rank.judged)) for rank in ranks if rank.has_steady_state]
     if not stepping:
         return None
     lead, done = max(stepping, key=lambda pair: pair[1].steps)
     stages = [stages for rank, _ in stepping for stages in rank.judged]
     spans = [span for rank, _ in stepping for span in rank.judged_spans]
-    steps_per_s, power_W = done.steps / done.at, _power_W(spans)
+    groups = grouped(stepping, lambda pair: pair[0].group).values()
+    group_leads = [max((own for _, own in group), key=lambda own: own.steps) for group in groups]
+    steps_per_s = sum(own.steps / own.at for own in group_leads)
+    steady_s = {call.stream: rank.judged_s for rank, _ in stepping for call in rank.calls}
+    power_W = _power_W(spans, steady_s)
     samples_per_s, tokens_per_s, flops_per_s = (
         sum(getattr(own, name) / own.at for _, own in stepping) or None for name in ("samples", "tokens", "flops")
     )
@@ -51,7 +81,7 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
         energy_per_sample_J=ratio(power_W, samples_per_s),
         energy_per_token_J=ratio(power_W, tokens_per_s),
         gpu_utilization_percent=timeline.usage(spans).busy_percent,
-        **_mfu(flops_per_s, stages, settings),  # type: ignore[arg-type]
+        **_mfu(flops_per_s, stages, _gpus_in_use(spans, steady_s), settings),  # type: ignore[arg-type]
         tensor_activity_percent=_tensor_activity_percent(spans),
         gpu_step_time_s=quantile_s(gpu_bins, 0.5),
         noise_percent=100 * _noise(lead.judged, bins),
@@ -87,35 +117,52 @@ def _are_timed(stages: list[Stages]) -> bool:
     return all(own.record.gpu_times and own.record.gpu_times.step_bins for own in stages)
 
 
-def _power_W(spans: list[Span]) -> float | None:
-    """Of all sensors together. None if any is not known well."""
+def _share_of_steady_state(piece: Piece, steady_s: Mapping[Stream, float]) -> float:
+    """Of its rank's. A job that is requeued on other GPUs has each of them for only a part of its time."""
+    return (piece.end_s - piece.start_s) / steady_s[piece.trace.stream]
+
+
+def _power_W(spans: list[Span], steady_s: Mapping[Stream, float]) -> float | None:
+    """The mean power of all sensors together. None if any is not known well."""
     powers_W = []
     pieces = timeline.once_per_sensor(timeline.gpu_pieces(spans))
     for own in grouped(pieces, lambda piece: piece.trace.sensor_uuid).values():
         usage = add_up(piece.usage() for piece in own)
         if usage.energy_covered_s < max(_MIN_METERED_SHARE * usage.sensor_s, _MIN_METERED_S):
             return None
-        powers_W.append(usage.energy_J / usage.energy_covered_s)
+        share = sum(_share_of_steady_state(piece, steady_s) for piece in own)
+        powers_W.append(share * usage.energy_J / usage.energy_covered_s)
     return total(powers_W)
 
 
-def _mfu(flops_per_s: float | None, stages: list[Stages], settings: Settings) -> dict[str, float | str | None]:
-    gpus = {trace.device["uuid"]: trace.device for call_stages in stages for trace in call_stages.call.gpus}
-    precision = next((call_stages.record.precision for call_stages in stages if call_stages.record.precision), None)
+def _gpus_in_use(spans: list[Span], steady_s: Mapping[Stream, float]) -> list[tuple[Event, float]]:
+    """The `device` event of each GPU, with its share of the steady state."""
+    pieces = timeline.once_per_gpu(timeline.gpu_pieces(spans))
+    return [(piece.trace.device, _share_of_steady_state(piece, steady_s)) for piece in pieces]
+
+
+def _mfu(
+    flops_per_s: float | None, stages: list[Stages], gpus: list[tuple[Event, float]], settings: Settings
+) -> dict[str, float | str | None]:
+    precision = next((own.record.precision for own in stages if own.record.precision), None)
     note = next((own.record.flops_note for own in stages if own.record.flops_note), None)
     if note or flops_per_s is None or not gpus:
         return {"mfu_percent": None, "mfu_basis": note if gpus else None}
-    peaks = [
-        settings.peak_tflops or peak_tflops(gpu["name"], precision or "bf16", is_shared=bool(gpu["shared"]))
-        for gpu in gpus.values()
-    ]
-    if None in peaks:
-        name = list(gpus.values())[peaks.index(None)]["name"]
-        return {"mfu_percent": None, "mfu_basis": f"the peak of {name} is not known, so give peak_tflops"}
-    peak = sum(filter(None, peaks))
-    how = f"in {precision}" if precision else "in bf16, which is assumed"
-    basis = f"a peak of {peak / len(peaks):g} TFLOP/s for each GPU, {'as given' if settings.peak_tflops else how}"
-    if (percent := 100 * flops_per_s / 1e12 / peak) > 100:
+
+    job_tflops = 0.0
+    for gpu, share in gpus:
+        tflops = settings.peak_tflops or peak_tflops(gpu["name"], precision or "bf16", is_shared=bool(gpu["shared"]))
+        if tflops is None:
+            return {"mfu_percent": None, "mfu_basis": f"the peak of {gpu['name']} is not known, so give peak_tflops"}
+        job_tflops += share * tflops
+    if not (precision or settings.peak_tflops):  # A card's peaks differ by up to 15 times.
+        reached = f"{flops_per_s / 1e12:.3g} TFLOP/s in all"
+        return {"mfu_percent": None, "mfu_basis": f"it reached {reached}, in an unknown precision, so give peak_tflops"}
+
+    how = "as given" if settings.peak_tflops else f"in {precision}"
+    basis = f"a peak of {job_tflops / sum(share for _, share in gpus):g} TFLOP/s for each GPU, {how}"
+    percent = 100 * flops_per_s / 1e12 / job_tflops
+    if percent > 100:
         return {"mfu_percent": None, "mfu_basis": f"the FLOPs that were counted exceed {basis}"}
     return {"mfu_percent": percent, "mfu_basis": basis}
 

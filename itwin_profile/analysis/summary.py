@@ -60,7 +60,8 @@ def summarize_calls(
     idle = rank_causes(spent, run_s, len(ranks), sources=sources)
     if launch_s:
         idle = _with_launch(idle, budget.idle_s, ranks)
-    steps = max((rank.progress.steps for rank in ranks), default=0)  # Ranks step together.
+    groups = grouped(ranks, lambda rank: rank.group).values()
+    steps = sum(max(rank.progress.steps for rank in group) for group in groups)  # A group's ranks step together.
     samples = sum(rank.progress.samples for rank in ranks)
     tokens = sum(rank.progress.tokens for rank in ranks)
 

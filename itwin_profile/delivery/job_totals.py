@@ -108,7 +108,7 @@ def write_total_of_shares(writer: RunWriter, shares: list[list[dict[str, Any]]],
         coverage = covered_s / duration_s * min(len(shares) / start.rank.world_size, 1)
         every = [share for own in shares for share in own]
         whole = {
-            "seconds": sum(share["seconds"] for share in every) - 1,
+            "seconds": sum(share["seconds"] for share in every) - 1,  # a step below the exact total, which replaces it
             "ended_ms": max(share["ended_ms"] for share in every),
         }
         point = _point(

@@ -1,14 +1,12 @@
 """A job's attempts, its missing ranks and its outcome."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from itwin_profile.common.arithmetic import grouped
 from itwin_profile.identity.facts import Facts
 
-_DEATH_NOTICED_S = (
-    1.5  # A killed process's stream ends when its sampler notices, which may be after its successor began.
-)
+# A killed process's stream ends when its sampler notices, which may be after its successor began.
+_DEATH_NOTICED_S = 1.5
 
 
 def split_into_attempts(numbers: Mapping[Facts, int]) -> list[list[Facts]]:
@@ -39,21 +37,19 @@ def _has_failed_before(other: Facts, facts: Facts, predecessor: Facts | None) ->
 
 
 def find_missing_ranks(attempt: Sequence[Facts]) -> list[int]:
-    """The ranks that lack a call which another rank has, and says that they were part of."""
-    by_rank = grouped(attempt, lambda facts: facts.rank.global_rank)
-    world_sizes = set()  # for each rank, that of each of its calls
-    made = Counter(dict.fromkeys(by_rank, 0))
-    for rank, own in by_rank.items():
+    """The ranks that have fewer calls than the world sizes of another rank's calls ask for."""
+    world_sizes: dict[int, tuple[int, ...]] = {}  # of each call, by the rank that its process gave
+    for rank, own in grouped(attempt, lambda facts: facts.rank.global_rank).items():
         # A call that failed and was made again may not have reached every rank.
         calls = [facts for facts in own[:-1] if facts.trains and facts.outcome == "returned"] + own[-1:]
-        world_sizes.add(tuple(facts.rank.world_size for facts in calls))
-        made[rank] = len(calls)
+        world_sizes[rank] = tuple(facts.rank.world_size for facts in calls)
+    accounts = set(world_sizes.values())  # Most ranks give the same one.
 
-    def expected(rank: int) -> int:
-        return max(sum(size > rank for size in sizes) for sizes in world_sizes)
+    def expected_calls(rank: int) -> int:
+        return max(sum(size > rank for size in sizes) for sizes in accounts)
 
-    largest = max((max(sizes) for sizes in world_sizes), default=0)
-    return [rank for rank in range(largest) if made[rank] < expected(rank)]
+    largest = max((max(sizes) for sizes in accounts), default=0)
+    return [rank for rank in range(largest) if len(world_sizes.get(rank, ())) < expected_calls(rank)]
 
 
 def judge_outcome(ranks: Sequence[Facts], commands: Sequence[Facts]) -> str:

@@ -14,7 +14,7 @@ _ROW_DELAY_S = 10.0  # The rows of a running process may be this far behind it.
 
 @dataclass(frozen=True, eq=False)
 class Facts:
-    """Of one stream. Times are Unix times."""
+    """What one stream says of its process. Times are Unix times."""
 
     started_at: float
     ended_at: float  # for one that has no end, its last row

@@ -34,7 +34,7 @@ class Job:
 
     @cached_property
     def gpus(self) -> set[str]:
-        """Those that count. A launcher measures every GPU that it can see, in case a rank turns out to use it."""
+        """The UUIDs of the job's GPUs. A launcher also measures others, in case a rank turns out to use them."""
         of_ranks = {uuid for facts in self.numbers for uuid in facts.gpus}
         return of_ranks.union(*(facts.held_gpus for facts in self.processes))
 
@@ -74,5 +74,7 @@ class Job:
     @cached_property
     def outcome(self) -> str | None:
         """returned, raised or killed. While the job runs it is None, unless a rank has raised."""
+        if not self.processes:
+            return None
         outcome = judge_outcome(self.last_calls, self.commands)
         return None if self.is_running and outcome != "raised" else outcome

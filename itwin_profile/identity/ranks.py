@@ -1,5 +1,6 @@
 """Which of a job's processes are its ranks, and with which numbers. The others are launchers and helpers."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,26 +12,49 @@ _MIN_SHARE_OF_COMMAND = 0.5  # Scripts that ran for less of it only served the p
 
 
 def number_ranks(processes: Sequence[Facts]) -> dict[Facts, int]:
-    """A rank has the number that it gave. Where another had that at the time, it gets the next free one."""
+    """A rank has the number that it gave. A group that trains beside an earlier one gets the next free numbers."""
     inside = [facts for facts in processes if not facts.is_outside]
     outside = [facts for facts in processes if facts.is_outside]
-    ranks = _python_ranks(inside) or _scripts_that_are_the_command(inside, outside)
-    gpus = {uuid for facts in ranks for uuid in facts.gpus}
-    others = [facts for facts in outside if facts.trains or not ranks or facts.held_gpus - gpus]
+    python_ranks = _python_ranks(inside) or _scripts_that_are_the_command(inside, outside)
+    gpus = {uuid for facts in python_ranks for uuid in facts.gpus}
+    outside_ranks = [facts for facts in outside if facts.trains or not python_ranks or facts.held_gpus - gpus]
 
-    numbers: dict[Facts, int] = {}
-    holders: dict[int, list[Facts]] = defaultdict(list)
-    for facts in [*sorted(ranks, key=_seniority), *others]:
-        number = facts.rank.global_rank
-        while facts.subject != CALL and any(map(facts.overlaps, reversed(holders[number]))):
-            number += facts.rank.world_size
-        numbers[facts] = number
-        holders[number].append(facts)
-    return numbers
+    numbering = _Numbering(processes)
+    return {facts: numbering.add(facts) for facts in [*sorted(python_ranks, key=_seniority), *outside_ranks]}
+
+
+class _Numbering:
+    """Gives the ranks of each group a block of consecutive numbers, which no other group has at the time."""
+
+    def __init__(self, processes: Sequence[Facts]) -> None:
+        self._world_sizes = {(facts.process, facts.rank.world_size) for facts in processes}
+        self._by_number: dict[int, list[Facts]] = defaultdict(list)
+        self._by_block: dict[range, list[Facts]] = defaultdict(list)
+
+    def add(self, facts: Facts) -> int:
+        blocks = (range(first, first + facts.rank.world_size) for first in itertools.count())
+        block = next(block for block in blocks if facts.subject == CALL or self._is_free(block, facts))
+        number = block.start + facts.rank.global_rank
+        self._by_number[number].append(facts)
+        if facts.trains:
+            self._by_block[block].append(facts)
+        return number
+
+    def _is_free(self, block: range, facts: Facts) -> bool:
+        if any(map(facts.overlaps, reversed(self._by_number[block.start + facts.rank.global_rank]))):
+            return False
+        crossing = (other for other in self._by_block if other.start < block.stop and block.start < other.stop)
+        rivals = (rival for other in crossing if other != block for rival in self._by_block[other])
+        return not any(facts.overlaps(rival) and not self._joins_later(rival, facts) for rival in rivals)
+
+    def _joins_later(self, rival: Facts, facts: Facts) -> bool:
+        """Whether a process that trained alone is one of this group too, as a script that starts its own ranks is."""
+        size = facts.rank.world_size
+        return rival.rank.world_size != size and (rival.process, size) in self._world_sizes
 
 
 def _python_ranks(processes: list[Facts]) -> list[Facts]:
-    """Those that train; those that have a GPU or a rank's variables, and launch no ranks; and their earlier selves."""
+    """The processes that train, and those that have a GPU or a rank's variables and launch no ranks."""
 
     def is_rank(facts: Facts) -> bool:
         if facts.trains:

@@ -97,9 +97,16 @@ def destination(job: Job, process: Facts, own_uri: str | None = None) -> MLflowT
     if not target.is_default or not spans:
         return target
 
+    return _among_scripts_runs(target, spans, job, process, own_uri)
+
+
+def _among_scripts_runs(
+    default: MLflowTarget, spans: list[RunSpan], job: Job, process: Facts, own_uri: str | None
+) -> MLflowTarget:
+    """Beside several runs, a new job run. Else the script's only run, or a worker run below that."""
     first = spans[0].opened
     tracker = MLflowTarget.from_json({"tracking_uri": first["tracking_uri"]}, own_uri)
-    target = replace(target, tracking_uri=tracker.tracking_uri, experiment_id=first.get("experiment_id"))
+    target = replace(default, tracking_uri=tracker.tracking_uri, experiment_id=first.get("experiment_id"))
     if any(span.run_id != first["run_id"] for span in spans):
         return replace(target, needs_new_run=True, former_run_id=first["run_id"])
     if len(job.numbers) == 1 and is_alone(job, process) and _spans_all_training(process, spans):

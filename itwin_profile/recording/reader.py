@@ -1,4 +1,4 @@
-"""The door through which recordings are read: whole or cut off, finished or growing, sound or damaged.
+"""Opens recordings for reading: whole or cut off, finished or growing, sound or damaged.
 
 What is damaged is passed over, and noted in `Stream.damaged_files`. What cannot be read at all is a `RecordingError`.
 """
@@ -134,8 +134,7 @@ class Stream:
         import numpy as np
 
         rows = self._stored_rows(first_row, max_rows)
-        is_in_order = rows["elapsed_s"] <= np.minimum.accumulate(rows["elapsed_s"][::-1])[::-1]
-        rows = self._keep(rows, is_in_order, self.files.samples)
+        rows = self._keep(rows, _in_order(rows["elapsed_s"]), self.files.samples)
         if rows.dtype != (wanted := _dtype(ROW_FORMAT)):
             stored, rows = rows, np.full(len(rows), np.array(tuple(Row(0.0)), wanted))
             for name in ROW_FORMAT.columns.keys() & set(stored.dtype.names or ()):
@@ -264,6 +263,17 @@ def open_recording(path: str | Path) -> Recording:
         except RecordingError as error:
             warn_once(f"skipping the job {job.name}: {error}")
     raise RecordingError(f"there is no recording in {folder}; give a job's name, id or folder, a savedir or runs:/<id>")
+
+
+def _in_order(times_s: "NDArray[Any]") -> "NDArray[Any]":
+    """Selects times that never go back. A damaged one may be too late or too early, so the larger choice counts."""
+    import numpy as np
+
+    is_not_late = times_s <= np.minimum.accumulate(times_s[::-1])[::-1]
+    if is_not_late.all():
+        return is_not_late
+    is_not_early = times_s >= np.maximum.accumulate(times_s)
+    return max(is_not_late, is_not_early, key=np.count_nonzero)
 
 
 def _sizes(files: StreamFiles) -> dict[Path, int]:

@@ -2,7 +2,6 @@
 
 from itwin_profile.common.units import format_duration, format_energy, format_percent, mean
 from itwin_profile.recording.samples import FULL_COVERAGE, Row, energy_method, or_none
-from itwin_profile.recording.warmup import skipped_s
 from itwin_profile.sampler.cuts import Edge
 from itwin_profile.sampler.devices.history import DeviceHistory, cut_all
 from itwin_profile.timeline.usage import Usage, add_up, between
@@ -13,17 +12,16 @@ _MIN_WAITING_SHARE = 0.05  # Less is within what light kernels would explain.
 class Brief:
     """It subtracts the cuts at the call's ends, as the summary will, so that the trainer need not load NumPy."""
 
-    def __init__(self, origin: float, warmup_s: float, is_resumed: bool) -> None:
-        self._origin, self._warmup_s, self._is_resumed = origin, warmup_s, is_resumed
-        self._edges: dict[float, Edge] = {}  # by elapsed time
+    def __init__(self, origin: float, is_resumed: bool) -> None:
+        self._origin, self._is_resumed = origin, is_resumed
+        self._start: Edge | None = None
 
     def settle(self, histories: list[DeviceHistory], until: float) -> None:
-        """Cut at the call's start and after its warm-up, each GPU as soon as it can be."""
-        for elapsed_s in (0.0, self._warmup_s):
-            if edge := self._edges.get(elapsed_s):
-                edge.refresh([history for history in histories if history.number not in edge.cuts])
-            elif self._origin + elapsed_s <= until:
-                self._edges[elapsed_s] = Edge(self._origin + elapsed_s, histories)
+        """Cut at the call's start, each GPU as soon as it can be."""
+        if self._start is not None:
+            self._start.refresh([history for history in histories if history.number not in self._start.cuts])
+        elif self._origin <= until:
+            self._start = Edge(self._origin, histories)
 
     def text(self, histories: list[DeviceHistory], last_rows: list[Row]) -> str:
         """Each figure has its coverage where that is partial."""
@@ -34,18 +32,15 @@ class Brief:
 
         energies_J = {row.device: row.energy_J for row in last_rows if or_none(row.energy_J) is not None}
         if metered := [history for history in histories if history.number in energies_J]:
-            usage = self._usage(metered, 0.0, duration_s)
+            usage = self._usage(metered, duration_s)
             how = energy_method(usage.energy_covered_s, usage.integrated_s)
             if usage.energy_coverage < FULL_COVERAGE:
                 how += f", covering {usage.energy_coverage:.0%} of the call"
             parts.append(f"{format_energy(sum(energies_J.values()))} of GPU energy ({how})")
 
-        start_s = skipped_s(self._warmup_s, duration_s)
-        usage = self._usage(histories, start_s, duration_s)
+        usage = self._usage(histories, duration_s)
         if usage.busy_percent is not None:
             parts.append(f"{format_percent(usage.busy_percent)} utilisation")
-            if start_s:
-                parts[-1] += " after the warm-up"
             if usage.busy_coverage < FULL_COVERAGE:
                 parts[-1] += f" (covering {usage.busy_coverage:.0%})"
 
@@ -54,11 +49,12 @@ class Brief:
             parts.append(f"{format_duration(mean(waits_s))} of it waiting at idle power")
         return ", ".join(parts)
 
-    def _usage(self, histories: list[DeviceHistory], start_s: float, end_s: float) -> Usage:
-        starts, ends = self._edges[start_s].refresh(histories), cut_all(histories, self._origin + end_s)
+    def _usage(self, histories: list[DeviceHistory], duration_s: float) -> Usage:
+        assert self._start is not None
+        starts, ends = self._start.refresh(histories), cut_all(histories, self._origin + duration_s)
         usages = []
         for number, end in ends.items():
             # A whole call has no neighbour that a slow sensor could mix it up with.
             end = end._replace(shortest_energy_s=0.0, shortest_busy_s=0.0)
-            usages.append(between(starts[number], end, end_s - start_s))
+            usages.append(between(starts[number], end, duration_s))
         return add_up(usages)

@@ -120,12 +120,12 @@ class ExportManager:
         if self._target is not None:
             self._recorder.event_log.event("tracker", **self._target.to_json())
         if self._tracker is not None:
-            self._tracker.told = self._target if self.has_tracker else None
+            self._tracker.trainers_target = self._target if self.has_tracker else None
         elif self.has_tracker:
             policy, devices = FailurePolicy(TRACKER, self._channel.warn), self._recorder.devices
             cursor = RecordingCursor.of_writer(self._recorder.writer, self._start)
             self._tracker = TrackerExporter(cursor, self._open_runs, self._offset, lambda: devices.has_own_work, policy)
-            self._tracker.told = self._target
+            self._tracker.trainers_target = self._target
             self._workers.append(ExportWorker(self._tracker, TRACKER_PERIOD_S, policy))
 
     def _open_runs(self, target: MLflowTarget, number: int) -> RunTree:

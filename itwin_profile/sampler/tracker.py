@@ -25,7 +25,7 @@ from itwin_profile.timeline.usage import Usage, add_up, between
 class TrackerExporter:
     """Sends the whole call to its rank's run, and each of the script's runs its own span.
 
-    `told` is the trainer's own target, which has the credentials that the recording lacks. None stops the delivery.
+    `trainers_target` has the credentials that the recording lacks. None stops the delivery.
     """
 
     def __init__(
@@ -36,24 +36,24 @@ class TrackerExporter:
         has_gpu_work: Callable[[], bool],
         policy: FailurePolicy,
     ) -> None:
-        self.told: MLflowTarget | None = None
+        self.trainers_target: MLflowTarget | None = None
         self._cursor, self._open_runs, self._policy = cursor, open_runs, policy
         self._offset_of_call, self._has_gpu_work = offset_of_call, has_gpu_work
         self._events: list[Event] = []
         self._run_edges_s: set[float] = set()
         self._cuts = RecordedCuts()
         self._neighbours = Neighbours(Stream(cursor.files, cursor.start))
-        self._served: tuple[MLflowTarget, int] | None = None  # with the rank's number in the job
-        self._call: MLflowExporter | None = None
+        self._destination: tuple[MLflowTarget, int] | None = None  # with the rank's number in the job
+        self._exporter: MLflowExporter | None = None
         self._spans: SpanExporter | None = None
 
     def export(self, has_ended: bool) -> None:
-        if (told := self.told) is None:
+        if (own := self.trainers_target) is None:
             return
         job, process = self._identify(has_ended)
-        target = destination(job, process, told.tracking_uri) if told.is_default else told
+        target = destination(job, process, own.tracking_uri) if own.is_default else own
         if target is None or not self._may_deliver(job, process, target):
-            if not (has_ended or self._call):
+            if not (has_ended or self._exporter):
                 raise NotYetError("the script may yet open a run, or turn out to be a launcher")
             return
 
@@ -67,8 +67,8 @@ class TrackerExporter:
             self._spans.export(spans, has_ended=False, job_run_id=None)
 
     def shutdown(self, outcome: str) -> None:
-        if self._call is not None and self._call.runs is not None and self.told is not None:
-            self._call.shutdown(outcome)
+        if self._exporter is not None and self._exporter.runs is not None and self.trainers_target is not None:
+            self._exporter.shutdown(outcome)
 
     def _identify(self, has_ended: bool) -> tuple[Job, Facts]:
         for event in self._cursor.new_events(*FACT_EVENTS, "cut"):
@@ -85,23 +85,25 @@ class TrackerExporter:
     def _may_deliver(self, job: Job, process: Facts, target: MLflowTarget) -> bool:
         if process not in job.numbers or target.reason_to_only_record(self._cursor.start.settings, process.rank):
             return False
+        if not target.is_default:
+            return True
         is_the_command = process.subject == COMMAND and not (process.is_outside and process.is_live)
-        may_be_helper = not (process.trains or process.run_events or is_the_command or self._has_gpu_work())
-        return not target.is_default or (is_destination_settled(job, process) and not may_be_helper)
+        is_surely_a_rank = bool(process.trains or process.run_events or is_the_command or self._has_gpu_work())
+        return is_surely_a_rank and is_destination_settled(job, process)
 
     def _exporter_for(self, target: MLflowTarget, job: Job, process: Facts) -> MLflowExporter:
         """A new destination gets the whole recording, or goes on from where its worker run has come to."""
         number = job.numbers[process]
-        if self._call is not None and self._served == (target, number):
-            return self._call
-        if self._served is not None and self._served[0].tracking_uri != target.tracking_uri:
+        if self._exporter is not None and self._destination == (target, number):
+            return self._exporter
+        if self._destination is not None and self._destination[0].tracking_uri != target.tracking_uri:
             with suppress_and_log("cannot end the runs that the call went to at first"):
                 self.shutdown("returned")
         offset = self._offset_of_call if process.subject == CALL else partial(self._offset_in_job, job, process)
         cursor = self._cursor.again(self._cursor.start)
-        self._served = (target, number)
-        self._call = MLflowExporter(cursor, partial(self._open_runs, target, number), offset, self._policy)
-        return self._call
+        self._destination = (target, number)
+        self._exporter = MLflowExporter(cursor, partial(self._open_runs, target, number), offset, self._policy)
+        return self._exporter
 
     def _offset_in_job(self, job: Job, process: Facts) -> SeriesOffset:
         own = (stream for stream in self._neighbours.streams if job.rank_of(stream) == job.numbers[process])

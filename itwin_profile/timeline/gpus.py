@@ -57,11 +57,6 @@ def whole(calls: Iterable[Call]) -> list[Span]:
     return [Span.of_call(call) for call in calls]
 
 
-def after_warmup(calls: Iterable[Call]) -> list[Span]:
-    """What the mean utilisation is of."""
-    return [Span(call, call.host.skipped_s, call.duration_s) for call in calls]
-
-
 def duration_s(calls: Iterable[Call]) -> float:
     """The time during which at least one of the calls ran."""
     return sum(piece.end_s - piece.start_s for piece in _once(_host_pieces(calls), lambda trace: None))
@@ -96,10 +91,10 @@ def _once(
     subject: Callable[[Trace], Hashable],
     lacks_readings: Callable[[Trace], bool] = lambda trace: False,
 ) -> list[Piece]:
-    """Trim the pieces, so that no two show one subject at one time. Ranks go before helpers, and else the earlier."""
+    """Trim the pieces, so that no two show one subject at one time. Ranks, full traces and earlier ones go first."""
 
-    def precedence(piece: Piece) -> tuple[bool, bool, float]:
-        return lacks_readings(piece.trace), piece.is_helper, piece.trace.start + piece.start_s
+    def precedence(piece: Piece) -> tuple[bool, bool, bool, float]:
+        return lacks_readings(piece.trace), piece.is_helper, piece.trace.has_gaps, piece.trace.start + piece.start_s
 
     kept = []
     for same in grouped(pieces, lambda piece: subject(piece.trace)).values():

@@ -16,7 +16,7 @@ from itwin_profile.recording.profile import DeviceProfile
 from itwin_profile.recording.reader import Stream
 from itwin_profile.recording.samples import ABSENT, NO_DEVICE, Flag
 from itwin_profile.recording.warmup import EPSILON_S, skipped_s
-from itwin_profile.timeline.usage import Usage, between, within_resolution
+from itwin_profile.timeline.usage import MIN_COVERAGE, Usage, between, within_resolution
 from itwin_profile.timeline.waiting import power_profile, waiting_shares
 
 Array = NDArray[Any]
@@ -63,6 +63,11 @@ class Trace:
         return bool(self.device) and bool(self["covered_s"].any())
 
     @cached_property
+    def has_gaps(self) -> bool:
+        """Whether the GPU's energy is missing for a good part of the call."""
+        return bool(self.device) and float(self["covered_s"].sum()) < MIN_COVERAGE * self.duration_s
+
+    @cached_property
     def max_power_W(self) -> float:
         """The most that the GPU was seen to draw."""
         return max([float(np.fmax.reduce(self["power_W"], initial=0.0)), *self.profile.power.busy_s_by_W])
@@ -94,7 +99,7 @@ class Trace:
 
     @property
     def skipped_s(self) -> float:
-        """How much of the call's start the warm-up leaves out of the mean utilisation."""
+        """How much of the call's start the warm-up leaves out of the loggers' curves."""
         # Not the stream's `min_after_warmup_s`, which only keeps an older recording's points as they were delivered.
         return skipped_s(self.stream.start.settings.warmup_time, self.duration_s)
 
@@ -175,7 +180,10 @@ class Trace:
         above_W = max(self.max_power_W - mean_W, 0.0)
         below_W = max(mean_W - (self.profile.power.lowest_W or 0.0), 0.0)
         inside_s, outside_s = share * seconds, (1 - share) * seconds
-        return float(max(min(inside_s * above_W, outside_s * below_W), min(inside_s * below_W, outside_s * above_W)))
+        # The row's energy is known, so whatever one part has above the mean, the other has below it.
+        most_more_J = min(inside_s * above_W, outside_s * below_W)
+        most_less_J = min(inside_s * below_W, outside_s * above_W)
+        return float(max(most_more_J, most_less_J))
 
     def _waiting_between(self, start_s: float, end_s: float) -> float:
         """The rows place most of the waiting. The rest, too short for any row to show, is spread evenly."""

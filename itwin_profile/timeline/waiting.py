@@ -38,10 +38,13 @@ def waiting_shares(waiting_s: float, levels: PowerLevels, rows: Mapping[str, Arr
         return np.broadcast_to(0.0, rows["duration_s"].shape)
     busy = rows["utilization_percent"] / 100
     swing_W = max(levels.working_W - (levels.mean_W_of_lowest(waiting_s) or 0.0), 1.0)
+    # A row's power lies between the working and the waiting power, in proportion to its time at each.
     not_working = np.nan_to_num((levels.working_W - rows["power_W"]) / swing_W)
-    most = np.where(busy >= MIN_BUSY_SHARE / 2, np.clip(not_working - np.nan_to_num(1 - busy), 0, 1), 0)
-    weights = most**_SHARPNESS
-    return np.asarray(np.minimum(most, weights * waiting_s / max(float(weights @ rows["duration_s"]), 1e-9)))
+    idle = np.nan_to_num(1 - busy)
+    max_shares = np.where(busy >= MIN_BUSY_SHARE / 2, np.clip(not_working - idle, 0, 1), 0)
+    weights = max_shares**_SHARPNESS
+    scale = waiting_s / max(float(weights @ rows["duration_s"]), 1e-9)
+    return np.asarray(np.minimum(max_shares, scale * weights))
 
 
 def _idle_W(rows: Mapping[str, Array]) -> float | None:

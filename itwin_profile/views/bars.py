@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from itwin_profile.analysis.comparison import Compared
 from itwin_profile.analysis.results import Summary, format_cause_time
-from itwin_profile.common.arithmetic import grouped
+from itwin_profile.analysis.steady import step_parts
 from itwin_profile.common.units import format_duration, format_energy, format_number, format_percent
 from itwin_profile.views.tables import format_step_time
 
@@ -26,17 +26,15 @@ def step_bars(summary: Summary) -> list[Bar]:
     """The training thread's time in a mean step, and the part of it in which the GPU was idle."""
     if (steady := summary.steady) is None:
         return []
-    bars, idle = [], grouped(steady.idle if summary.knows_idle_time else [], lambda cause: cause.cause)
-    for name, causes in grouped(steady.time_spent, lambda cause: cause.cause).items():
-        seconds, top = sum(cause.seconds for cause in causes), causes[0]
-        decided = [cause for cause in idle.get(name, []) if not cause.is_undecided]
-        idle_s = min(sum(cause.seconds for cause in decided), seconds)
-        figure = format_step_time(seconds / steady.steps)
-        if idle_s:
-            figure += f", GPU idle {format_step_time(idle_s / steady.steps)}"
-        detail = f"{top.inside or top.location}  {top.source or ''}".strip()
-        bars.append(Bar(name, detail, figure, min(seconds / steady.duration_s, 1), idle_s / steady.duration_s))
-    return sorted(bars, key=lambda bar: -bar.share)[:_MAX_CAUSES]
+    bars = []
+    for part in step_parts(steady, summary.knows_idle_time)[:_MAX_CAUSES]:
+        figure = format_step_time(part.seconds)
+        if part.idle_s:
+            figure += f", GPU idle {format_step_time(part.idle_s)}"
+        line = part.longest_line
+        detail = f"{line.inside or line.location}  {line.source or ''}".strip()
+        bars.append(Bar(line.cause, detail, figure, part.share, part.idle_share))
+    return bars
 
 
 def run_bars(summary: Summary) -> list[Bar]:

@@ -57,7 +57,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         ("Duration", format_duration(summary.duration_s)),
         (f"GPU energy ({methods})" if methods else "GPU energy", job_energy(summary)),
         (
-            f"GPU utilisation, without the first {summary.warmup_s:g} s" if summary.warmup_s else "GPU utilisation",
+            "GPU utilisation",
             with_coverage(format_percent(summary.gpu_utilization_percent), summary.gpu_utilization_coverage),
         ),
     ]

@@ -82,11 +82,14 @@ def numbers(*processes):
         ([process(2, 0, 20, trains=True), process(3, 1, 40, trains=True), process(4, 21, 40, trains=True)], [0, 1, 0]),
         ([*ranks(2, 0, 30), *ranks(4, 1, 30)], [0, 1, 2, 3]),
         ([process(2, 0, 20, subject=CALL), process(3, 1, 40, subject=CALL)], [0, 0]),
+        ([process(2, 0, 60, trains=True), *ranks(3, 10, 55)], [0, 1, 2]),
+        ([process(1, 0, 20, trains=True), process(1, 20, 60, 0, 2, trains=True), ranks(1, 8, 60)[1]], [0, 0, 1]),
     ],
     ids=[
         "a shell, a helper and torchrun", "spawn from a script on a GPU", "Lightning", "a rank that is told late",
         "a pod that spawns", "a plain script", "a binary and a short script", "a binary beside a rank",
         "a binary before a rank", "scripts in turn", "scripts side by side", "groups side by side", "measured calls",
+        "a group beside a script", "a script that trains, and then starts its ranks",
     ],
 )  # fmt: skip
 def test_who_is_a_rank(processes, expected):

@@ -1,5 +1,6 @@
 """One span has one figure, whoever asks, and a kill loses about one interval of it."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -188,3 +189,46 @@ def test_counts_beyond_single_precision_come_out_exact(tmp_path):
     job = Job("h100").repeat(5, (0.01, 1, FORWARD), counts=(1_000_003, 987_654_321, 0))
     summary = Run(tmp_path, job).summary
     assert (summary.samples, summary.tokens) == (1_000_003 * len(job.steps), 987_654_321 * len(job.steps))
+
+
+def steady_job():
+    return Job("h100").repeat(20, (0.1, 1.0, FORWARD), counts=(32, 0, 1e12))
+
+
+def test_gpus_that_a_rank_has_in_turn_do_not_add_up_in_the_steady_state(tmp_path):
+    alone = summarize(Run(tmp_path / "alone", steady_job()).recording, {"peak_tflops": 100}).steady
+    Run(tmp_path, steady_job(), checks=False)
+    moved = Run(tmp_path, steady_job(), gpu_number=1, begins_s=100, checks=False).recording
+    steady = summarize(moved, {"peak_tflops": 100}).steady
+    assert steady.energy_per_step_J == pytest.approx(alone.energy_per_step_J, rel=0.01)
+    assert steady.mfu_percent == pytest.approx(alone.mfu_percent, rel=0.01)
+
+
+def test_the_steps_of_scripts_side_by_side_add_up(tmp_path):
+    alone = Run(tmp_path / "alone", steady_job()).summary
+    for number in range(2):
+        options = {"gpu_number": number, "begins_s": number / 10, "pid": 2**22 + number}
+        both = Run(tmp_path, steady_job(), subject=SCRIPT, checks=False, **options).summary
+    assert both.steps == 2 * alone.steps
+    assert both.energy_per_step_J == pytest.approx(alone.energy_per_step_J, rel=0.01)
+    assert both.steady.energy_per_step_J == pytest.approx(alone.steady.energy_per_step_J, rel=0.01)
+
+
+@pytest.mark.parametrize("damaged_s", [0.0, 9999.0])
+def test_a_row_with_a_damaged_time_costs_no_other(tmp_path, damaged_s):
+    write_call(tmp_path, power_W=100, columns={"elapsed_s": [*range(1, 18), damaged_s, 19, 20]})
+    summary = summarize(open_recording(tmp_path))
+    assert (summary.gpu_energy_J, summary.damaged) == (pytest.approx(2000), True)
+
+
+def test_a_shared_gpu_gets_its_energy_from_the_rank_that_read_it_throughout(tmp_path):
+    is_read = np.arange(20) < 2
+    gap = {"covered_s": is_read, "energy_J": np.where(is_read, [100, 200, *[0] * 18], np.nan)}
+    write_call(tmp_path, 0, 2, power_W=np.where(is_read, 100, np.nan), gpu=0, columns=gap)
+    write_call(tmp_path, 1, 2, power_W=100, gpu=0, start=EPOCH_START + 0.1)
+    assert summarize(open_recording(tmp_path)).gpu_energy_J == pytest.approx(2000, rel=0.01)
+
+
+def test_the_mean_utilisation_covers_the_same_span_as_the_energy(tmp_path):
+    write_call(tmp_path, seconds=7, utilization=[0] * 5 + [70] * 2, warmup_time=5)
+    assert summarize(open_recording(tmp_path)).gpu_utilization_percent == pytest.approx(20)
