@@ -14,7 +14,7 @@ export MLFLOW_DISABLE_TELEMETRY ?= true
 # Each sampler is a new interpreter. Without bytecode, which any installed package has, it compiles ours again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit test-jobs lint test-oldest test-itwinai test-schedulers benchmark
+.PHONY: demo test test-unit test-jobs test-programs lint test-oldest test-itwinai test-schedulers benchmark
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $(ARGS)
@@ -29,6 +29,9 @@ test-unit: $(VENV)/.dev
 
 test-jobs: $(VENV)/.dev
 	DRAWN_JOBS=1000 $(BIN)/pytest --numprocesses auto tests/unit/test_rules.py -k drawn_job $(ARGS)
+
+test-programs: $(VENV)/.dev
+	DRAWN_PROGRAMS=$${DRAWN_PROGRAMS:-300} $(BIN)/pytest --numprocesses auto tests/integration/test_drawn_programs.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

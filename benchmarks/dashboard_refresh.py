@@ -64,7 +64,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as savedir:
         job = Path(savedir, "day-old")
         ranks = [start_rank(job, Rank(rank, rank, options.gpus), age_s) for rank in range(options.gpus)]
-        app, times_s = make_app(JobCatalog(job), "127.0.0.1").test_client(), []
+        app, times_s = make_app(JobCatalog(job)).test_client(), []
         for second in range(age_s + 1, age_s + 2 + options.refreshes):
             for files in ranks:
                 with files.samples.open("ab") as file:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
+from itwin_profile import hooks
 from itwin_profile.common.carbon import REGIONS, find_region
 from itwin_profile.common.paths import absolute_path
 from itwin_profile.errors import ConfigError, did_you_mean
@@ -80,6 +81,13 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def _hooks(value: Any) -> tuple[str, ...]:
+    names = _names(value) if value else ()
+    for name in set(names) - set(hooks.NAMES):
+        raise ValueError(f"has no hook '{name}'. {did_you_mean(name, hooks.NAMES)}")
+    return names
+
+
 def _url(value: Any) -> str:
     """The complaints leave the value out, since it may hold a password."""
     text = value.strip() if isinstance(value, str) else ""
@@ -145,6 +153,10 @@ class Settings:
     peak_tflops: float | None = _setting(None, _number(0.001), "One GPU's peak in TFLOP/s, for MFU.")
     gpu_hour_price: float | None = _setting(None, _number(0), "The price of one GPU for an hour, in your currency.")
     carbon_region: str | None = _setting(None, _region, "A country, whose mean carbon intensity is used.")
+    private_recording: bool = _setting(
+        True, parse_bool, "Let only you open a job's folder. Else it follows your umask."
+    )
+    disabled_hooks: tuple[str, ...] = _setting((), _hooks, "Hooks to leave out of your process, with commas between.")
 
     def __post_init__(self) -> None:
         if self.log_interval is not None and self.log_interval < self.probing_interval:

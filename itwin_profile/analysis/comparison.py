@@ -161,7 +161,7 @@ def failed_gates(
     for row in rows[1:] or rows:
         if max_slowdown is not None:
             failures += _steady_failures(row, baseline, max_slowdown, of_energy=False)
-        if max_energy_increase is not None and per:
+        if max_energy_increase is not None and (per or row.work_differences):  # Unequal totals say nothing.
             failures += _steady_failures(row, baseline, max_energy_increase, of_energy=True)
         elif max_energy_increase is not None:
             doubts = [f"{job.label}: {doubt}" for job in (baseline, row) if (doubt := _doubt(job.summary, "energy"))]
@@ -203,10 +203,11 @@ def _size(summary: Summary) -> int:
 
 
 def _speedup(summary: Summary, reference: Summary) -> float | None:
-    """By throughput where both count samples, which holds even if they did different amounts of work."""
-    if summary.samples_per_s and reference.samples_per_s:
-        return summary.samples_per_s / reference.samples_per_s
-    return ratio(reference.duration_s, summary.duration_s)
+    """By the steady throughput. Steps and durations cannot tell, since a larger job may do more in each."""
+    for name in ("tokens_per_s", "samples_per_s"):
+        if speedup := ratio(getattr(summary.steady, name, None), getattr(reference.steady, name, None)):
+            return speedup
+    return None
 
 
 def _change_percent(value: float | None, baseline: float | None) -> float | None:

@@ -132,7 +132,7 @@ class RankData:
     @property
     def outcome(self) -> str | None:
         """That of its last call."""
-        return self._job.facts_of(self.calls[-1].stream).outcome
+        return self._job.outcome_of(self.calls[-1].stream)
 
     @property
     def is_damaged(self) -> bool:
@@ -188,7 +188,7 @@ class RankData:
         usage = timeline.usage(timeline.whole(self.calls))
         budget, last = time_budget(self.calls, self.duration_s), self.calls[-1].stream
         collective_s = sum(line.seconds for line in self.spent if line.site.activity == "collective")
-        failure = last.last("failure")
+        failure = last.last("failure") if self.outcome == "raised" else None
         return RankSummary(
             rank=self.rank,
             host=last.start.host,

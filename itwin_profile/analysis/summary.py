@@ -16,7 +16,7 @@ from itwin_profile.analysis.verdict import headline, verdict
 from itwin_profile.common.arithmetic import grouped, mean_of_known, ratio, times, total, weighted_mean
 from itwin_profile.common.units import format_ranks, mean
 from itwin_profile.identity.job import Job
-from itwin_profile.recording.events import UNKNOWN_RANKS
+from itwin_profile.recording.events import OUTLIVED, UNKNOWN_RANKS
 from itwin_profile.recording.reader import Recording
 from itwin_profile.settings import DEMO_BACKEND, Settings
 from itwin_profile.timeline import gpus as timeline
@@ -84,7 +84,7 @@ def summarize_calls(
             (max(call.stream.start.rank.world_size, (call.rank or 0) + 1) for call in rank_calls), default=0
         ),
         missing_ranks=missing,
-        knows_all_ranks=_knows_all_ranks(rank_calls),
+        knows_all_ranks=_knows_all_ranks(calls),
         duration_s=duration_s,
         launch_s=launch_s,
         startup_s=_startup_s(ranks, calls),
@@ -142,7 +142,16 @@ def _startup_s(ranks: list[RankData], calls: list[Call]) -> float | None:
 
 
 def _knows_all_ranks(calls: list[Call]) -> bool:
-    return not any(event["kind"] == UNKNOWN_RANKS for call in calls for event in call.stream.events("incident"))
+    """What a launcher says of its own view does not count, since its ranks measure themselves."""
+    doubting = [call for call in calls if call.rank is not None]
+    has_doubts = any(event["kind"] == UNKNOWN_RANKS for call in doubting for event in call.stream.events("incident"))
+    is_outlived = any(event["kind"] == OUTLIVED for call in calls for event in call.stream.events("incident"))
+    return not (has_doubts or is_outlived or _ends_with_exec(calls))
+
+
+def _ends_with_exec(calls: list[Call]) -> bool:
+    """Whether the job went on as a program that nothing measured."""
+    return bool(calls) and max(calls, key=lambda call: call.end).stream.last("exec") is not None
 
 
 def _energy_coverage(gpus: list[GPUSummary], ranks: int, missing: list[int]) -> float | None:
@@ -165,6 +174,10 @@ def _quality(
     if unfinished := [rank.rank for rank in ranks if not rank.is_complete and not rank.is_damaged]:
         state = "still running" if job.is_running else "stopped before the call ended"
         notes.append(f"{format_ranks(unfinished)}: {state}")
+    if _ends_with_exec(calls):
+        notes.append("the script replaced itself with a program that was not measured; use `run -- python ...`")
+    if job.outcome == "returned" and (failed := [rank.rank for rank in ranks if rank.outcome == "raised"]):
+        notes.append(f"{format_ranks(failed)} failed, though the command ended with 0")
     if job.restarts:
         notes.append(
             f"restarted {job.restarts} time(s): the totals include every attempt, and not the time between them"

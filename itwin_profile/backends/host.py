@@ -58,6 +58,14 @@ def _read_bytes(pid: int, name: str, *fields: str) -> int:
     return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(fields))
 
 
+def is_other_rank(pid: int) -> bool:
+    """Whether a child was started as a rank of its own, as Lightning starts them."""
+    own_rank = os.environ.get("LOCAL_RANK", "0")
+    with suppress(psutil.Error):
+        return psutil.Process(pid).environ().get("LOCAL_RANK", own_rank) != own_rank
+    return False
+
+
 class HostSource:
     """Sums over the trainer and its children, less this process and any other rank that the trainer started.
 
@@ -130,11 +138,10 @@ class HostSource:
         if newest_pid == self._newest_pid:
             return
         self._newest_pid = newest_pid
-        own_rank = os.environ.get("LOCAL_RANK", "0")
         family = {self._trainer.pid: self._trainer}
         for child in self._trainer.children(recursive=True):  # Parents come before their children.
             with suppress(psutil.Error):
-                is_other_rank = not self._is_tree and child.environ().get("LOCAL_RANK", own_rank) != own_rank
-                if child.ppid() in family and child.pid != os.getpid() and not is_other_rank:
+                is_family = child.ppid() in family and child.pid != os.getpid()
+                if is_family and (self._is_tree or not is_other_rank(child.pid)):
                     family[child.pid] = child
         self._processes = list(family.values())

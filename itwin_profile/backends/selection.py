@@ -58,6 +58,12 @@ def select_devices(
     return Selection(used or [default], bool(used))
 
 
+def with_childrens_devices(own: Selection, contexts_MiB: Mapping[Device, float | None]) -> Selection:
+    """Adds the GPUs on which the trainer's children have more than a stray context. torch tells only of its own."""
+    used = [device for device, MiB in contexts_MiB.items() if (MiB or math.inf) > _MAX_STRAY_CONTEXT_MIB]
+    return own._replace(devices=list(dict.fromkeys([*own.devices, *used])))
+
+
 def select_for_tree(
     rank: Rank, visible: Sequence[Device], contexts_MiB: Mapping[Device, float | None], taken: Collection[Device]
 ) -> Selection:

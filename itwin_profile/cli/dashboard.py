@@ -37,7 +37,7 @@ def dashboard(
         str | None, typer.Argument(help="A job's id or folder, a savedir, or runs:/<id>; by default itwin-profile.")
     ] = None,
     since: Annotated[str | None, typer.Option(help=f"With Prometheus, where to begin (30m): {TIME_HELP}.")] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on. The page has no login.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8501,
     tracking_uri: TrackingUri = None,
     *,
@@ -54,12 +54,11 @@ def dashboard(
         if is_from_prometheus
         else _recordings(job or checked.savedir, tracking_uri) as catalog
     ):
-        from itwin_profile.views.dashboard_server import listen, serve
+        from itwin_profile.cli.serving import PrivateServer
+        from itwin_profile.views.dashboard_server import make_app
 
-        with listen(host, port) as listener:
-            address = f"[{host}]" if ":" in host else host
-            warn(f"the dashboard is at http://{address}:{port}; Ctrl-C ends it")
-            serve(catalog, host, listener)
+        server = PrivateServer(host, port)
+        server.serve(make_app(catalog), lambda: print(f"Dashboard: {server.address}\nCtrl-C ends it.", flush=True))
 
 
 @contextmanager

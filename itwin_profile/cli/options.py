@@ -73,7 +73,7 @@ def _flag(setting: "Field[Any]") -> Any:
             bool | None, typer.Option(help=f"{meaning} It is {'on' if setting.default else 'off'} by default.")
         ]
     default = f"{setting.default:g}" if isinstance(setting.default, float) else setting.default
-    if default is not None:
+    if default not in (None, ()):
         meaning += f" The default is {default}."
     return Annotated[str | None, typer.Option(help=meaning, metavar="VALUE")]
 
@@ -118,10 +118,14 @@ def job_path(job: str | None) -> Path:
 
 @contextmanager
 def open_job(job: str | None, tracking_uri: str | None = None) -> Iterator["Recording"]:
+    from itwin_profile.recording.copies import fuller_copies
     from itwin_profile.recording.reader import open_recording
 
     if job is None or not job.startswith("runs:/"):
-        yield open_recording(job_path(job))
+        recording = open_recording(job_path(job))
+        for copy in fuller_copies(recording):
+            warn(f"this copy of the job is cut off, and {copy} has more of it")
+        yield recording
         return
     from itwin_profile.delivery.artifacts import download_recording
     from itwin_profile.loggers.mlflow.client import connect

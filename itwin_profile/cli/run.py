@@ -10,6 +10,7 @@ import typer
 
 from itwin_profile.cli.options import TrackingUri, with_settings
 from itwin_profile.common.log import warn
+from itwin_profile.common.text import encodable
 from itwin_profile.errors import ConfigError
 from itwin_profile.launch.config import WORKER_MODULE, LaunchConfig, settings_as_environment
 from itwin_profile.settings import Settings
@@ -45,6 +46,7 @@ def run(
     from itwin_profile.launch.program import is_python_program
 
     _export_tracker(tracking_uri, experiment_name)
+    name = name and encodable(name)
     layout = {
         "num_nodes": num_nodes,
         "node_rank": node_rank,
@@ -54,7 +56,7 @@ def run(
     }
     words, is_script = [script, *(arguments or [])], is_module or is_python_program(script)
     if any(value is not None for value in layout.values()):
-        if not is_script and shutil.which(script):
+        if not (is_script or script.endswith(".py")) and shutil.which(script):
             raise ConfigError(f"the options about nodes start a Python script through torchrun, and {script} is none")
         options = {"is_module": is_module, "sanity_serving": sanity_serving, "name": name}
         return _launch(script, words[1:], **options, **layout, **settings)

@@ -56,15 +56,23 @@ def _try_to_sync(job: str, tracking_uri: str | None, experiment_name: str | None
     return True
 
 
-def _sync(recording: "Recording", tracking_uri: str | None, experiment_name: str | None) -> None:
+def _sync(
+    recording: "Recording", tracking_uri: str | None, experiment_name: str | None, seeks_copies: bool = True
+) -> None:
     from rich.progress import Progress
 
     from itwin_profile.delivery.finalize import JobFinalizer, recorded_target
     from itwin_profile.loggers.mlflow.target import absolute_uri
+    from itwin_profile.recording.copies import fuller_copies
+    from itwin_profile.recording.reader import Recording, read_streams
     from itwin_profile.views.terminal import make_console
 
     if not recording.streams:
         raise RecordingError(f"{recording.folder} has nothing to deliver")
+    for folder in (
+        fuller_copies(recording) if seeks_copies else ()
+    ):  # First, so that what is cut off here is not taken for killed.
+        _sync(Recording(folder, read_streams(folder)), tracking_uri, experiment_name, seeks_copies=False)
     recorded = recorded_target(recording.streams)
     if not (uri := tracking_uri or (recorded and recorded.tracking_uri) or os.environ.get("MLFLOW_TRACKING_URI")):
         raise ConfigError("this job was recorded without a tracker: give --tracking-uri, or set MLFLOW_TRACKING_URI")

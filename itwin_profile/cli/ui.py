@@ -1,12 +1,9 @@
 """`ui`: opens MLflow on a job's charts."""
 
+import html
 import os
-import signal
-import socket
-import subprocess
 import sys
 import tempfile
-import time
 import webbrowser
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +21,6 @@ if TYPE_CHECKING:
     from itwin_profile.recording.reader import Recording
 
 _HOST = "127.0.0.1"
-_START_TIMEOUT_S = 180.0
 _USUAL_STORES = ("sqlite:///mllogs/mlflow/mlflow.db", "sqlite:///mlflow.db", "mlruns")
 
 
@@ -34,7 +30,7 @@ def ui(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port; by default a free one.")] = None,
 ) -> None:
     """Open MLflow on a job's charts. For a local store, this runs the server until Ctrl-C."""
-    from itwin_profile.loggers.mlflow.addresses import has_own_ui
+    from itwin_profile.loggers.mlflow.addresses import has_own_ui, home_of
     from itwin_profile.loggers.mlflow.client import connect
 
     recording = _recording(job)
@@ -50,7 +46,7 @@ def ui(
         command = own_command("sync", recording.folder, *options)
         warn(f"MLflow does not have the job {recording.job_id} yet; to deliver it: {command}")
     if has_own_ui(uri):
-        _show(uri, pages)
+        _show(home_of(uri), pages)
     else:
         _serve(uri, port, pages)
 
@@ -68,12 +64,12 @@ def _recording(job: str | None) -> "Recording | None":
 def _tracker(given: str | None, recording: "Recording | None") -> str:
     """Looking must not make an empty store."""
     from itwin_profile.delivery.finalize import recorded_target
-    from itwin_profile.loggers.mlflow.target import SQLITE, absolute_uri
+    from itwin_profile.loggers.mlflow.target import absolute_uri, store_path
 
     recorded = recording and recorded_target(recording.streams)
     chosen = given or (recorded and recorded.tracking_uri) or os.environ.get("MLFLOW_TRACKING_URI")
     for uri in map(absolute_uri, [chosen] if chosen else _USUAL_STORES):
-        path = uri.removeprefix(SQLITE).removeprefix("file://").removeprefix("file:").partition("?")[0]
+        path = store_path(uri)
         if not path.startswith("/") or Path(path).exists():
             return uri
     if recording is None:
@@ -110,57 +106,39 @@ def _pages(client: "Client", job: "Run") -> dict[str, str]:
     return pages
 
 
-def _show(server: str, pages: dict[str, str]) -> None:
-    from itwin_profile.loggers.mlflow.addresses import home_of
-
-    addresses = {name: home_of(server) + page for name, page in (pages or {"MLflow": ""}).items()}
+def _show(home: str, pages: dict[str, str]) -> None:
+    addresses = {name: home + page for name, page in (pages or {"MLflow": ""}).items()}
     print(*(f"{name}: {address}" for name, address in addresses.items()), sep="\n", flush=True)
     if sys.stdout.isatty() and {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & os.environ.keys():  # Never a text browser.
-        webbrowser.open(next(iter(addresses.values())))
+        _open_in_browser(next(iter(addresses.values())))
+
+
+def _open_in_browser(address: str) -> None:
+    """Through a private file, since any user can read a command line, and the address may have a token."""
+    with suppress_and_log("cannot open a browser"):
+        descriptor, path = tempfile.mkstemp(".html", "itwin-profile-")
+        with open(descriptor, "w", encoding="utf-8") as file:
+            file.write(f'<meta http-equiv="refresh" content="0; url={html.escape(address)}">')
+        webbrowser.open(Path(path).as_uri())
 
 
 def _serve(uri: str, port: int | None, pages: dict[str, str]) -> None:
-    try:
-        with socket.create_server((_HOST, port or 0)) as probe:
-            port = probe.getsockname()[1]
-    except OSError as error:
-        raise ProfileError(
-            f"cannot listen on port {port} ({os.strerror(error.errno or 0)}); give another --port"
-        ) from None
-    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", uri, "--workers", "1"]
-    env = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # That would start some ten more processes.
-    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    """In this process. `mlflow server` would open a port of its own, which any user of the machine could reach."""
+    from itwin_profile.cli.serving import PrivateServer
+
+    server = PrivateServer(_HOST, port or 0)
     warn(f"starting MLflow on {uri}")
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        server = subprocess.Popen(
-            [*command, "--host", _HOST, "--port", str(port)], env=env, start_new_session=True, **streams
-        )  # type: ignore[call-overload]
-        try:
-            if _wait_until_up(server, f"http://{_HOST}:{port}"):
-                _show(f"http://{_HOST}:{port}", pages)
-                warn(f"Ctrl-C ends it. From another machine, forward the port first: ssh -L {port}:{_HOST}:{port} HOST")
-                server.wait()
-        except KeyboardInterrupt:
-            return
-        finally:
-            with suppress(ProcessLookupError):  # MLflow's command leaves its workers behind.
-                os.killpg(server.pid, signal.SIGTERM)
-            server.wait()
-        output.seek(0)
-        raise ProfileError(f"MLflow's server has stopped, or did not start. Its last words:\n{output.read()[-1500:]}")
+    from mlflow import server as mlflow_server
 
+    # As `mlflow server` sets them by default.
+    os.environ[mlflow_server.BACKEND_STORE_URI_ENV_VAR] = uri
+    os.environ[mlflow_server.ARTIFACT_ROOT_ENV_VAR] = "mlflow-artifacts:/"
+    os.environ[mlflow_server.ARTIFACTS_DESTINATION_ENV_VAR] = "./mlartifacts"
+    os.environ[mlflow_server.SERVE_ARTIFACTS_ENV_VAR] = "true"
 
-def _wait_until_up(server: "subprocess.Popen[bytes]", address: str) -> bool:
-    import requests
+    def show() -> None:
+        _show(server.address, pages)
+        forward = f"ssh -L {server.port}:{_HOST}:{server.port} HOST"
+        warn(f"Ctrl-C ends it. From another machine, forward the port first: {forward}")
 
-    deadline = time.monotonic() + _START_TIMEOUT_S
-    with requests.Session() as session:
-        session.trust_env = False  # A cluster's proxy cannot reach loopback.
-        while server.poll() is None and time.monotonic() < deadline:
-            with suppress(requests.RequestException):
-                return session.get(f"{address}/health", timeout=30).ok
-            time.sleep(0.2)
-    return False
+    server.serve(mlflow_server.app, show)

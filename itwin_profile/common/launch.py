@@ -1,8 +1,8 @@
 """What `run` hands down, through the environment, to every process below it."""
 
+import _socket
 import json
 import os
-import socket
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -32,10 +32,10 @@ class Launch:
 
 
 @cache
-def announce_measured(launch_key: str, pid: int) -> socket.socket:
+def announce_measured(launch_key: str, pid: int) -> _socket.socket:
     """Tell the launchers above that this process measures itself. Like its GPU context, that lasts until exit."""
     return announce_on_machine(launch_key, str(pid))
 
 
 def measured_pids(launch_key: str) -> set[int]:
-    return set(map(int, announced(launch_key)))
+    return {int(word) for word in announced(launch_key) if word.isdecimal()}

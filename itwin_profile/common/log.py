@@ -1,5 +1,6 @@
 """Warnings for the user, and the debug log in which every error that we survive can be traced."""
 
+import io
 import logging
 import os
 import sys
@@ -7,8 +8,10 @@ import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TextIO
 
 from itwin_profile.common.redaction import describe, redact
+from itwin_profile.common.text import for_terminal
 
 Warn = Callable[[str], None]
 DEBUG_LOG_VARIABLE = "ITWIN_PROFILE_DEBUG_LOG"
@@ -20,10 +23,18 @@ log.addHandler(logging.NullHandler())
 
 def warn(message: str) -> None:
     """Print one line to stderr. Standard output belongs to the user's program."""
-    log.debug("warning: %s", line := redact(message))
+    log.debug("warning: %s", line := for_terminal(redact(message)))
     with suppress_and_log("cannot print a warning"):  # A closed or replaced stream must not reach training.
-        sys.stderr.write(f"{_PREFIX}{line}\n")
-        sys.stderr.flush()
+        _write(sys.stderr, f"{_PREFIX}{line}\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """A file's buffer is passed by. It would keep a line that the disk refuses, and Python would then exit with 120."""
+    if type(stream) is io.TextIOWrapper and isinstance(stream.buffer, io.BufferedWriter | io.FileIO):
+        os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
+    else:
+        stream.write(text)
+        stream.flush()
 
 
 def warn_wrapped(message: str) -> None:

@@ -1,13 +1,20 @@
 """Paths that stay right when the working directory changes or is gone, and the path of our own command."""
 
+import functools
 import os
+import re
 import shlex
 import shutil
 import sys
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 from itwin_profile.common.ranks import is_ray_worker
+
+_NETWORK_FILE_SYSTEM = re.compile(
+    r"nfs|lustre|gpfs|beegfs|cifs|smb|ceph|panfs|wekafs|glusterfs|afs|dvs|pvfs|fuse\.(?!fuse-overlayfs)"
+)
 
 
 def absolute_path(path: str | os.PathLike[str]) -> str:
@@ -26,6 +33,16 @@ def _raylet_folder() -> str:
     with suppress(OSError):
         return os.readlink(f"/proc/{os.getppid()}/cwd")
     return os.path.expanduser("~")
+
+
+@functools.cache
+def is_on_network_file_system(path: str) -> bool:
+    import psutil
+
+    real = Path(os.path.realpath(path))
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and bool(_NETWORK_FILE_SYSTEM.match(nearest.fstype))
 
 
 def own_command(*words: object) -> str:

@@ -19,7 +19,7 @@ import sysconfig
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from multiprocessing import context, current_process
 from multiprocessing import process as process_module
 from multiprocessing.connection import Connection
@@ -27,9 +27,9 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.util import spawnv_passfds
 from typing import Any, cast
 
+from itwin_profile.common.descriptors import move_high
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.threads import Lock, RLock, sleep, unpatched
-from itwin_profile.common.waiting import forget_child, hide_child
 
 # The parent's sys.path comes first, so that the child can import what the parent could. The child's own follows,
 # since a parent that is still in a .pth file has not got the user's and the system's packages yet.
@@ -39,6 +39,7 @@ _BOOTSTRAP = (
     "sys.path[:] = dict.fromkeys(pickle.load(work) + sys.path); sys.exit(pickle.load(work)._bootstrap())"
 )
 _SOCKET_TIMEOUT = struct.pack("ll", 5, 0)
+_MAX_POLL_MS = 2**31 - 1  # the system's limit, 24 days
 _start_lock = Lock()
 _waitpid = unpatched("os", "waitpid")
 _poll = unpatched("select", "poll")
@@ -57,6 +58,11 @@ def helper_search_path() -> list[str]:
     return sorted((folder for folder in sys.path if isinstance(folder, str)), key=order)
 
 
+def _without_debugger() -> AbstractContextManager[object]:
+    """debugpy and PyCharm would start themselves in each new Python, and wait there for the editor."""
+    return getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", nullcontext)()
+
+
 class _Launcher:
     """The part of multiprocessing's `Popen` protocol that a `Process` uses."""
 
@@ -67,22 +73,18 @@ class _Launcher:
         finally:
             context.set_spawning_popen(None)
         self.returncode: int | None = None
-        self.sentinel, held_by_child = os.pipe()
+        self.sentinel = -1  # Only `multiprocessing.connection.wait` would use one.
         work_in, work_out = os.pipe()  # The work goes through a pipe because it may hold a password.
         with suppress(BrokenPipeError), open(work_out, "wb") as pipe:
             try:
                 command = [sys.executable, "-c", _BOOTSTRAP, str(work_in), process.name]
                 # Not `subprocess`, which gevent replaces with one that works on the main thread alone.
-                self.pid = spawnv_passfds(
-                    os.fsencode(sys.executable), command, [work_in, held_by_child, *process.shared_descriptors]
-                )
-            except OSError:
-                os.close(self.sentinel)
-                raise
+                with _without_debugger():
+                    self.pid = spawnv_passfds(
+                        os.fsencode(sys.executable), command, [work_in, *process.shared_descriptors]
+                    )
             finally:
-                os.close(held_by_child)
                 os.close(work_in)
-            hide_child(self.pid)
             pipe.write(work)
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
@@ -109,8 +111,7 @@ class _Launcher:
     terminate = kill  # The sampler ignores SIGTERM, and multiprocessing waits without limit after sending it.
 
     def close(self) -> None:
-        os.close(self.sentinel)
-        forget_child(self.pid)
+        pass
 
 
 class FreshProcess(BaseProcess):
@@ -169,7 +170,8 @@ class ConnectedProcess:
                 ours.setsockopt(socket.SOL_SOCKET, option, _SOCKET_TIMEOUT)
             self._process = FreshProcess(name, target, (theirs.fileno(), *args), [theirs.fileno()])
             self._process.start()
-            self._connection = Connection(ours.detach())
+            self._connection = Connection(move_high(ours.detach()))
+            self.pid = cast(int, self._process.pid)
 
     def send(self, message: object) -> None:
         self._connection.send(message)
@@ -185,12 +187,14 @@ class ConnectedProcess:
 
     def close(self, grace_s: float = 0.0) -> None:
         self.end(grace_s)
-        self._connection.close()
+        with suppress(OSError):  # The program has closed it.
+            self._connection.close()
 
     def release(self) -> None:
         """Let it finish by itself, even after this process has gone."""
         with self._ending:
-            self._connection.close()
+            with suppress(OSError):
+                self._connection.close()
             for process in [process for process in _released if not process.is_alive()]:
                 _released.remove(process)
                 process.end()
@@ -201,11 +205,12 @@ def is_readable(connection: Connection, timeout_s: float) -> bool:
     """`Connection.poll`, at a fraction of its cost."""
     poller = _poll()
     poller.register(connection.fileno(), select.POLLIN)
-    return bool(poller.poll(1e3 * timeout_s))
+    return bool(poller.poll(min(1e3 * timeout_s, _MAX_POLL_MS)))
 
 
 def follow_parent(parent_pid: int) -> None:
     """Exit when the parent has gone. A pipe cannot tell: the parent's forked children keep it open."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A thread of ours, which blocks all, may have started this process.
 
     def watch() -> None:
         while os.getppid() == parent_pid:

@@ -13,15 +13,28 @@ HIDDEN = "***"
 _SECRET_WORD = r"(?:password|passwd|secret|token|api[_-]?key|access[_-]?key|credentials?)"
 _URL = re.compile(r"([A-Za-z][\w+.-]{0,40}://[^\s\"<>]+)")
 _QUERY_SECRET = re.compile(rf"([?&;][\w-]{{0,40}}(?:{_SECRET_WORD}|pwd|sig|signature)=)[^&;\s'\"]*", re.IGNORECASE)
-_SECRET_NAME = re.compile(rf"(?:^|[_.\-/]|(?<=[a-z])(?=[A-Z]))(?i:{_SECRET_WORD}(?:_?key)?)$")
+_START_OF_WORD = r"(?:^|[_.\-/]|(?<=[a-z])(?=[A-Z]))"
+_SECRET_NAME = re.compile(
+    rf"{_START_OF_WORD}(?i:{_SECRET_WORD}(?:_?key)?|pass(?:phrase)?|auth(?:orization)?|(?<=.)pwd"
+    r"|(?:private|ssh|signing|encryption|license|account|wandb|comet|neptune|openai|hf)[_.-]?key)$"
+)
+# Many a `key` only names a column, so any other is a secret only if its value looks like one.
+_KEY_NAME = re.compile(rf"{_START_OF_WORD}(?i:key)$")
+_KEY_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{20,}$|-----BEGIN ")
+# A password may hold what otherwise ends a URL. A number after the colon is a port, if a path or http's end follows it.
+_ODD_PASSWORD = re.compile(
+    r"((?:https?://[^\s:/@\[]*:(?!\d+\b)|(?<![A-Za-z])(?!https?:)[A-Za-z][\w+.-]{0,40}://[^\s:/@\[]*:(?!\d+/)))"
+    r"((?:(?!://).){1,200})@"
+)
 _VOCABULARY_TOKEN = re.compile(r"(?:bos|eos|pad|unk|sep|cls|mask)_token$")
-_NO_SECRET = ("", "None", "False", "0", "[]", "{}")
+_NO_SECRET = ("", "None", "True", "False", "0", "[]", "{}")
 _MIN_SECRET_LENGTH = 6  # Replacing anything shorter would mangle ordinary words.
 _UNIQUE_SECRET_LENGTH = 16  # A shorter password, such as "mlflow", may also be a host's or a folder's name.
 
 
 def redact(text: str) -> str:
     """Hide the secrets of the URLs in `text`, and the values of secret environment variables."""
+    text = _ODD_PASSWORD.sub(lambda url: f"{url[1]}{HIDDEN}@" if re.search(r'[\s"<>]', url[2]) else url[0], text)
     parts = _URL.split(_QUERY_SECRET.sub(rf"\1{HIDDEN}", text))
     parts[1::2] = map(_redact_url, parts[1::2])
     for name, value in list(os.environ.items()):
@@ -72,11 +85,17 @@ def redact_params(params: Mapping[Any, Any], prefix: str = "") -> dict[str, str]
             flat[name] = str(
                 [redact_params(each) if isinstance(each, Mapping) else redact(str(each)) for each in value]
             )
-        elif _SECRET_NAME.search(name) and not _VOCABULARY_TOKEN.search(name) and str(value) not in _NO_SECRET:
+        elif _is_secret(name, str(value)):
             flat[name] = HIDDEN
         else:
             flat[name] = redact(str(value))
     return flat
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if value in _NO_SECRET or _VOCABULARY_TOKEN.search(name):
+        return False
+    return bool(_SECRET_NAME.search(name) or (_KEY_NAME.search(name) and _KEY_VALUE.match(value)))
 
 
 def describe(error: BaseException, limit: int = 300) -> str:

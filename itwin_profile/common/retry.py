@@ -1,6 +1,7 @@
 """The one policy for a destination that fails: what is tried again, how soon, and what is skipped."""
 
 import random
+import time
 from collections.abc import Callable
 
 from itwin_profile.common.log import Warn, log_error
@@ -8,6 +9,7 @@ from itwin_profile.common.redaction import describe
 from itwin_profile.errors import ProfileError
 
 _MAX_ATTEMPTS = 3  # for an error that does not say whether it will pass
+_PATIENCE_S = 900.0  # with such errors, for a logger that can catch up from the recording
 _FIRST_PAUSE_S = 0.2
 EVERYTHING = "the rest"  # what is skipped when a destination as a whole fails
 _jitter = random.Random()  # Not the global one, whose sequence the user may have seeded.
@@ -40,7 +42,8 @@ class FailurePolicy:
     def __init__(self, destination: str, warn: Warn) -> None:
         self.destination, self.warn = destination, warn
         self.skipped: set[str] = set()
-        self._unclear_failures = 0
+        self.is_patient = False
+        self._unclear_failures, self._failing_since = 0, 0.0
         self._failing: set[str] = set()
         self._warned: set[type] = set()
 
@@ -54,10 +57,13 @@ class FailurePolicy:
         except (Exception, SystemExit) as error:
             log_error(f"{self.destination}: {what} failed", error)
             if not isinstance(error, _LASTING):
+                self._failing_since = self._failing_since if self._unclear_failures else time.monotonic()
                 self._unclear_failures += 1
                 self._failing.add(what)
                 if self._unclear_failures < _MAX_ATTEMPTS:
                     raise NotYetError(describe(error)) from error
+                if self.is_patient and time.monotonic() - self._failing_since < _PATIENCE_S:
+                    raise OutageError(describe(error)) from error
             self.skip(what, error)
             return False
         if what in self._failing:  # It did pass, so the next such failure gets its attempts too.

@@ -1,11 +1,13 @@
 """Threads that a measured program does not notice.
 
 They are the system's own even after gevent or eventlet has patched `threading`. `threading.enumerate` does not
-list them, so a program that joins all its threads does not wait for ours.
+list them, so a program that joins all its threads does not wait for ours. They take no signal, so a program that blocks
+one does not get it through them.
 """
 
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -37,6 +39,8 @@ Lock: Callable[[], threading.Lock] = unpatched("_thread", "allocate_lock")
 RLock: Callable[[], threading.RLock] = unpatched("_thread", "RLock")
 sleep: Callable[[float], None] = unpatched("time", "sleep")
 _start_thread = unpatched("_thread", "start_new_thread")
+# All but those that a thread causes itself.
+_BLOCKED_SIGNALS = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
 def can_read_stacks() -> bool:
@@ -86,6 +90,7 @@ class Event:
         return self._is_set
 
     def wait(self, timeout_s: float | None = None) -> bool:
+        _unlist_own_thread()
         if not self._is_set and self._lock.acquire(timeout=-1 if timeout_s is None else max(timeout_s, 0)):
             self.set()  # For the next waiter.
         return self._is_set
@@ -104,6 +109,7 @@ class Wakeup:
 
     def wait_until(self, at: float | None) -> bool:
         """Whether it was woken before the `time.monotonic()` instant `at`."""
+        _unlist_own_thread()
         return self._lock.acquire(timeout=-1 if at is None else max(at - time.monotonic(), 0))
 
 
@@ -114,7 +120,12 @@ class Thread:
 
     def __init__(self, target: Callable[[], object]) -> None:
         self._has_ended = Event()
-        self._id = _start_thread(self._run, (target,))
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        try:  # A new thread has the mask of the one that starts it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
+            self._id = _start_thread(self._run, (target,))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def join(self, timeout_s: float) -> bool:
         """Whether it has ended."""
@@ -126,10 +137,15 @@ class Thread:
             with suppress_and_log("a thread failed"):
                 target()
         finally:
-            # `threading` lists a foreign thread for good once any code has asked for `current_thread`.
-            threading._active.pop(thread_id(), None)  # type: ignore[attr-defined]
+            _unlist_own_thread()
             self.running.discard(thread_id())
             self._has_ended.set()
+
+
+def _unlist_own_thread() -> None:
+    """`threading` lists a foreign thread for good once any code, such as `logging`, has asked for `current_thread`."""
+    if thread_id() in Thread.running:
+        threading._active.pop(thread_id(), None)  # type: ignore[attr-defined]
 
 
 def call_within(timeout_s: float, function: Callable[[], Result]) -> Result | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from itwin_profile.errors import RecordingError
 from itwin_profile.loggers.mlflow.client import Client, Run
 from itwin_profile.loggers.mlflow.target import PARENT_TAG
-from itwin_profile.recording.layout import rank_folder
+from itwin_profile.recording.layout import MAX_FILE_BYTES, rank_folder
 from itwin_profile.recording.reader import Recording, Stream, read_streams
 
 _FOLDER = "recording"
@@ -32,6 +32,8 @@ def download(client: Client, job: Run, into: Path, job_folder: Path | None = Non
     """The uploaded streams, less those that `job_folder` has at least as much of."""
     for rank in uploaded_ranks(client, job):
         sizes = client.list_artifacts(job, f"{_FOLDER}/{rank}")
+        for name in (name for name, size in sizes.items() if size > MAX_FILE_BYTES):
+            raise RecordingError(f"{rank}/{name} is larger than {MAX_FILE_BYTES // 10**9} GB, the limit of a download")
         on_disk = {path.name: path.stat().st_size for path in (job_folder / rank).glob("*.*")} if job_folder else {}
         wanted = {name.partition(".")[0] for name, size in sizes.items() if on_disk.get(name, -1) < size}
         for name in (name for name in sizes if name.partition(".")[0] in wanted):

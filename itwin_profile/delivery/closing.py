@@ -15,14 +15,18 @@ _OTHER_RANKS_S = 3.0
 
 
 def result_lines(job_folder: Path, finalizer: JobFinalizer | None) -> list[str]:
-    """Other ranks end at about the same time as the first, which is the one that prints."""
     summary = finalizer.summary if finalizer else None
     if summary is None or summary.running:
-        deadline = time.monotonic() + _OTHER_RANKS_S
-        while time.monotonic() < deadline and _has_other_live_ranks(job_folder):
-            time.sleep(0.1)
+        wait_for_other_ranks(job_folder)
         summary = summarize(open_recording(job_folder))
     return closing_lines(summary)
+
+
+def wait_for_other_ranks(job_folder: Path) -> None:
+    """They end at about the same time as the first, which is the one that gives the job's result."""
+    deadline = time.monotonic() + _OTHER_RANKS_S
+    while time.monotonic() < deadline and _has_other_live_ranks(job_folder):
+        time.sleep(0.1)
 
 
 def _has_other_live_ranks(job_folder: Path) -> bool:

@@ -1,5 +1,7 @@
 """Moves one stream to one destination: `MLflowExporter` to a worker run, `LoggerExporter` to any other logger."""
 
+import functools
+import pickle
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -15,7 +17,7 @@ from itwin_profile.loggers.base import Logger
 from itwin_profile.loggers.entries import Artifact, Entry, Metrics, Params, Tags, with_prefix
 from itwin_profile.loggers.mlflow.client import Run, connect
 from itwin_profile.loggers.mlflow.runs import MADE_TAG, RunNotThereYetError, RunTree
-from itwin_profile.loggers.mlflow.writer import RunWriter
+from itwin_profile.loggers.mlflow.writer import RunWriter, legal_key
 from itwin_profile.recording.layout import stream_ids
 
 TRACKER = "MLflow"  # its name among the destinations
@@ -48,6 +50,12 @@ class MLflowExporter:
         self.runs: RunTree | None = None
         self.exported_entries = 0
 
+    @property
+    def progress(self) -> DeliveryProgress:
+        """After an `export` that has not failed."""
+        assert self._progress is not None
+        return self._progress
+
     def export(self, has_ended: bool) -> None:
         progress, self._progress = self._progress or self._resume(has_ended), None  # After a failure, ask again.
         assert self.runs is not None
@@ -61,9 +69,35 @@ class MLflowExporter:
             job.write([entry for entry in batch if isinstance(entry, Tags) and entry.on_job_too])
             worker.write([*(self._adapt(entry, worker.run, progress.users_tags) for entry in batch), progress.to_tag()])
             self.exported_entries += len(batch)
+            if self._policy.skipped and not progress.has_refusals:
+                worker.write([(progress := replace(progress, has_refusals=True)).to_tag()])
         if self._cursor.is_at_end and not progress.is_whole:
             worker.write([(progress := replace(progress, is_whole=True)).to_tag()])
         self._progress = progress
+
+    def resend_missing(self, has_ended: bool, policy: FailurePolicy) -> None:
+        """After `export`: send the points that the run lacks although its position has passed them.
+
+        A tracker may have refused them, or been restored from a backup. One key shows whether it has lost any.
+        """
+        assert self.runs is not None
+        if self.runs.has_own_span:
+            return
+        client, run = self.runs.client, self.runs.worker
+        held_ms = functools.cache(lambda key: client.timestamps_ms(run.run_id, legal_key(key)))
+        for points in self._points(has_ended):
+            witnesses = [(next(iter(point.values)), point.timestamp_ms) for point in points]
+            if self.progress.has_refusals or any(at_ms not in held_ms(key) for key, at_ms in witnesses):
+                missing = [_without_held(point, held_ms) for point in points]
+                RunWriter(client, run, policy).write(missing)
+                self.exported_entries += sum(bool(point.values) for point in missing)
+
+    def _points(self, has_ended: bool) -> Iterator[list[Metrics]]:
+        """Each batch's, from the stream's beginning, as they are sent."""
+        start = self._cursor.start
+        for batch, _ in self._cursor.again(start).batches(has_ended):
+            sent = (with_prefix(self.progress.began_at.apply(entry), start.settings.metric_prefix) for entry in batch)
+            yield [entry for entry in sent if isinstance(entry, Metrics) and entry.values]
 
     def shutdown(self, outcome: str) -> None:
         assert self.runs is not None
@@ -85,12 +119,20 @@ class MLflowExporter:
             self.runs.worker.tags, self.runs.worker.params = now.tags, now.params
         files = self._cursor.files
         place = (self.runs.worker, files, self._cursor.start.kind, stream_ids(files.folder))
-        if (progress := find_progress(*place)) is None:
+        progress = find_progress(*place)
+        if tuple(progress.position if progress else (0, 0)) != self._cursor.position:  # A backup may have set it back.
+            self._cursor = self._cursor.again(self._cursor.start)
+        if progress is None:
             self.runs.reopen()
             return new_progress(*place, self._offset())
         if not progress.is_whole:
             self._cursor.advance(progress.position, has_ended)
         return progress
+
+
+def _without_held(point: Metrics, held_ms: Callable[[str], set[int]]) -> Metrics:
+    values = {key: value for key, value in point.values.items() if point.timestamp_ms not in held_ms(key)}
+    return point._replace(values=values)
 
 
 def _takes_our_params(run: Run) -> bool:
@@ -148,6 +190,7 @@ class LoggerExporter:
         self._calls_made = 0  # for the entry in hand, so that after a failure none is made twice
 
     def export(self, has_ended: bool) -> None:
+        self._policy.is_patient = not has_ended
         for entry in self._entries(has_ended):
             prefix = self._prefix if getattr(self._open(), "takes_metric_prefix", True) else None
             for what, call in _log_calls(self._logger, with_prefix(entry, prefix))[self._calls_made :]:
@@ -170,6 +213,14 @@ class LoggerExporter:
                 self._has_opened = True
             self._logger = logger
         return self._logger
+
+
+def load_logger(logger: Any) -> Any:
+    """A logger that the trainer has pickled becomes the copy that receives the samples."""
+    if isinstance(logger, bytes):
+        logger = pickle.loads(logger)
+        logger.is_initialized, logger.in_sampler = False, True
+    return logger
 
 
 def _log_calls(logger: Any, entry: Entry) -> list[tuple[str, Callable[[], object]]]:

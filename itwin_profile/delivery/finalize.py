@@ -15,7 +15,7 @@ from typing import TypeGuard
 from itwin_profile.analysis.results import Summary
 from itwin_profile.analysis.summary import summarize_calls
 from itwin_profile.common.arithmetic import grouped
-from itwin_profile.common.log import Warn, log_error
+from itwin_profile.common.log import Warn, log, log_error, suppress_and_log
 from itwin_profile.common.machine import machine_lock
 from itwin_profile.common.redaction import redact, without_credentials
 from itwin_profile.common.retry import FailurePolicy, RefusedError
@@ -24,6 +24,7 @@ from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.exporters import TRACKER, ArtifactExporter, MLflowExporter
 from itwin_profile.delivery.job_totals import (
     are_all_among,
+    has_report,
     link_report,
     read_shares,
     write_share,
@@ -87,6 +88,7 @@ class JobFinalizer:
             self._fallback = replace(self._fallback, experiment_name=experiment_name, experiment_id=None)
         self._runs: dict[int, RunTree] = {}
         self._view: tuple[Summary, list[Call]] | None = None  # what the job run's totals are from
+        self._outdated: set[Stream] = set()  # cut off here, though MLflow has them to their end
         self.exported_entries = 0
         self.missing_ranks: list[int] = []
 
@@ -111,6 +113,8 @@ class JobFinalizer:
                 self._policy.skip(f"rank {rank}", error)
             on_rank()
         if not (self._is_measured and self._writes_totals) or not (self._is_small or 0 in self._runs):
+            return
+        if self._outdated:
             return
         local, shares = read_streams(self._folder), read_shares(self.runs.workers())
         if are_all_among(shares, local):
@@ -174,11 +178,16 @@ class JobFinalizer:
                 calls.append(replace(load_call(stream), rank=number))
                 self._deliver_spans(calls[-1], target)
 
+        if self._outdated.intersection(streams):
+            return runs
         if last_owner and not self._is_live(last_owner[1]):
-            last_owner[0].end(last_owner[1].outcome or "killed", last_owner[1].ended_at)
+            last_owner[0].end(self._outcome_of(last_owner[1]), last_owner[1].ended_at)
         if calls:
             write_share(RunWriter(runs.client, runs.worker, self._policy), calls)
         return runs
+
+    def _outcome_of(self, stream: Stream) -> str:
+        return (self._job.outcome_of(stream) if stream.start.kind == "measurement" else stream.outcome) or "killed"
 
     def _target_of(self, stream: Stream) -> MLflowTarget:
         if stream.start.kind != "measurement":
@@ -187,7 +196,13 @@ class JobFinalizer:
 
     def _export(self, stream: Stream, runs: RunTree, offset: SeriesOffset) -> None:
         exporter = MLflowExporter(RecordingCursor.of_stream(stream), lambda: runs, lambda: offset, self._policy)
-        exporter.export(has_ended=not self._is_live(stream))
+        has_ended = not self._is_live(stream)
+        exporter.export(has_ended)
+        if exporter.progress.is_whole and stream.outcome is None:
+            self._outdated.add(stream)
+        elif self._is_sync or exporter.progress.has_refusals:
+            with suppress_and_log("cannot check the run's points"):  # Not every tracker gives a metric's history.
+                exporter.resend_missing(has_ended, self._policy if self._is_sync else FailurePolicy(TRACKER, log.debug))
         self.exported_entries += exporter.exported_entries
 
     def _deliver_spans(self, call: Call, target: MLflowTarget) -> None:
@@ -226,7 +241,8 @@ class JobFinalizer:
             self._view = (summary, calls) if write_totals(self._job_writer(), summary, calls) else None
         self.missing_ranks = summary.missing_ranks
         # The ranks end the job run as they go, but only a command, or a rank that failed, has the last word.
-        if job.outcome and (job.commands or (job.outcome == "raised" and summary.world_size > 1)):
+        is_current = self._view is not None or not self._outdated
+        if is_current and job.outcome and (job.commands or (job.outcome == "raised" and summary.world_size > 1)):
             self.runs.end_job(job.outcome, max(call.end for call in calls))
         if summary.missing_ranks or summary.running:
             return
@@ -258,13 +274,15 @@ class JobFinalizer:
                     return
 
     def _attach_report(self, folder: Path) -> None:
-        if self._view and not self._view[0].missing_ranks and find_spec("plotly") and find_spec("jinja2"):
+        if not self._view or self._view[0].missing_ranks or not (find_spec("plotly") and find_spec("jinja2")):
+            return
+        if not has_report(self._client, self.runs.job, self._view[1]):
             from itwin_profile.views.report import write_report
 
             skipped = len(self._policy.skipped)
             self._job_writer().upload(Artifact(str(write_report(*self._view, folder / REPORT_NAME))))
             if len(self._policy.skipped) == skipped:
-                link_report(self._job_writer(), self._view[0])
+                link_report(self._job_writer(), *self._view)
 
 
 def recorded_target(streams: Iterable[Stream], own_uri: str | None = None) -> MLflowTarget | None:

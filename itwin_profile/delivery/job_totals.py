@@ -10,11 +10,12 @@ from typing import Any
 from itwin_profile.analysis.gpus import summarize_gpus
 from itwin_profile.analysis.results import GPUSummary, Summary
 from itwin_profile.common.arithmetic import ratio, times, total, weighted_mean
+from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.units import format_ranks
 from itwin_profile.delivery.series import step_of
 from itwin_profile.loggers.entries import Metrics, Tags, with_prefix
-from itwin_profile.loggers.mlflow.addresses import REPORT, page_of
-from itwin_profile.loggers.mlflow.client import Run
+from itwin_profile.loggers.mlflow.addresses import REPORT, REPORT_NAME, page_of
+from itwin_profile.loggers.mlflow.client import Client, Run
 from itwin_profile.loggers.mlflow.runs import DESCRIPTION_TAG, MADE_TAG
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.events import Start
@@ -25,6 +26,7 @@ from itwin_profile.views.answer import banners
 
 _SHARE_TAG = "itwin_profile.share."
 _DESCRIBED_TAG = "itwin_profile.description"  # a checksum, which tells our description from the user's
+_REPORT_TAG = "itwin_profile.report"  # how much of the job its report takes in
 _MAX_DESCRIPTION_LENGTH = 4000
 _STEADY_FIGURES = (
     "step_time_s",
@@ -38,9 +40,8 @@ _CURVE_KEYS = ("job_gpu_power_W", "job_gpu_utilization_percent")
 _ORDER_KEY = "job_gpu_hours"  # Every job has it, so its step shows how much of the job the totals take in.
 
 
-def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool:
-    """Returns False if the run has a fuller view of the job, which then stands."""
-    footprint, gpus, prefix = summary.footprint, summary.gpus, _prefix_of(calls)
+def totals_point(summary: Summary, calls: list[Call]) -> Metrics:
+    footprint, gpus = summary.footprint, summary.gpus
     values = {
         "job_gpu_energy_J": summary.gpu_energy_J,
         "job_gpu_energy_coverage": summary.gpu_energy_coverage,
@@ -56,13 +57,20 @@ def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool
         "job_cost": footprint.cost if footprint else None,
     }
     values.update({f"job_{name}": getattr(summary.steady, name, None) for name in _STEADY_FIGURES})
-    totals, run = _point(values, _share(calls), prefix), writer.client.get_run(writer.run.run_id)
+    return _point(values, _share(calls), _prefix_of(calls))
+
+
+def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool:
+    """Returns False if the run has a fuller view of the job, which then stands."""
+    totals, prefix = totals_point(summary, calls), _prefix_of(calls)
+    run = writer.client.get_run(writer.run.run_id)
     written = run.latest.get(prefix + _ORDER_KEY)
     order = (totals.step, totals.timestamp_ms)
     if written and (written.step, written.timestamp_ms) > order:
         return False
     news = {key: value for key, value in totals.values.items() if not _has(run, key, order)}
-    writer.write([totals._replace(values=news), _tags(summary), _description(summary, run)])
+    tags = {**_tags(summary).values, **_description(summary, run).values}
+    writer.write([totals._replace(values=news), _changed(tags, run)])
     # A point cannot be taken back, so the curves wait until every rank is in them.
     if not summary.missing_ranks and not summary.running:
         until_ms = max(
@@ -77,19 +85,24 @@ def write_share(writer: RunWriter, calls: list[Call]) -> None:
     """Put a rank's energy on its worker run, from which any machine can total the job with no artifact store."""
     sensors = {trace.device["uuid"]: trace.sensor_uuid for call in calls for trace in call.gpus}
     metered = [gpu for gpu in summarize_gpus(calls) if gpu.energy_J is not None]
-    gpus = {sensors[gpu.uuid]: [gpu.energy_J, gpu.coverage * gpu.duration_s, gpu.duration_s] for gpu in metered}
+    figures = {gpu.uuid: (gpu.energy_J or 0.0, gpu.coverage * gpu.duration_s, gpu.duration_s) for gpu in metered}
+    gpus = {sensors[uuid]: [round(figure, 2) for figure in own] for uuid, own in figures.items()}  # A tag is short.
     share = {**_share(calls), "gpus": gpus, "stream": _name(calls[-1].stream)}
     tags = {"gpu_energy_method": _energy_method(metered)}
     if metered:
         tags["gpu_energy_coverage"] = f"{weighted_mean((gpu.coverage, gpu.duration_s) for gpu in metered):.3f}"
     tags[_SHARE_TAG + calls[0].stream.files.stream_id] = json.dumps(share, separators=(",", ":"))
-    writer.write([Tags(tags)])
+    writer.write([_changed(tags, writer.run)])
 
 
 def read_shares(workers: list[Run]) -> list[list[dict[str, Any]]]:
     """For each rank that has any, its shares: one for each disk that it has recorded on."""
-    tags = ([json.loads(value) for key, value in run.tags.items() if key.startswith(_SHARE_TAG)] for run in workers)
-    return list(filter(None, tags))
+    shares: list[list[dict[str, Any]]] = [[] for _ in workers]
+    for run, own in zip(workers, shares, strict=True):
+        for key in (key for key in run.tags if key.startswith(_SHARE_TAG)):
+            with suppress_and_log(f"the tracker has cut the tag {key} short"):
+                own.append(json.loads(run.tags[key]))
+    return list(filter(None, shares))
 
 
 def are_all_among(shares: list[list[dict[str, Any]]], streams: list[Stream]) -> bool:
@@ -140,8 +153,19 @@ def _prefix_of(calls: list[Call]) -> str:
     return calls[-1].stream.start.settings.metric_prefix or ""
 
 
-def link_report(writer: RunWriter, summary: Summary) -> None:
-    writer.write([_description(summary, writer.client.get_run(writer.run.run_id), has_report=True)])
+def has_report(client: Client, job: Run, calls: list[Call]) -> bool:
+    """Whether the job run has a report of these very calls."""
+    is_current = client.get_run(job.run_id).tags.get(_REPORT_TAG) == json.dumps(_share(calls))
+    return is_current and REPORT_NAME in client.list_artifacts(job, "")
+
+
+def link_report(writer: RunWriter, summary: Summary, calls: list[Call]) -> None:
+    description = _description(summary, writer.client.get_run(writer.run.run_id), has_report=True)
+    writer.write([description, Tags({_REPORT_TAG: json.dumps(_share(calls))})])
+
+
+def _changed(tags: Mapping[str, str], run: Run) -> Tags:
+    return Tags({key: value for key, value in tags.items() if run.tags.get(key) != value})
 
 
 def _description(summary: Summary, run: Run, has_report: bool = False) -> Tags:

@@ -1,6 +1,7 @@
 """What is left to do for a job after a process has stopped measuring it."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ class PendingJob(NamedTuple):
     unended: dict[tuple[int, str], str]  # by rank and stream: the outcome of each call whose end is not recorded
     prints_result: bool = False
     is_below_command: bool = False
+    loggers: Sequence[bytes] = ()  # pickled: those that take the job's totals
 
     def merged_with(self, earlier: "PendingJob") -> "PendingJob":
         return self._replace(

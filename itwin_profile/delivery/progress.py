@@ -35,6 +35,7 @@ class DeliveryProgress:
     reached: SeriesOffset = field(default_factory=SeriesOffset)
     is_whole: bool = False
     users_tags: Sequence[str] = ()  # those that the run had before we came, and that we would write too
+    has_refusals: bool = False  # whether the tracker has refused something before this position
 
     @classmethod
     def all_of(cls, run: Run) -> list["DeliveryProgress"]:

@@ -6,7 +6,7 @@ from functools import partial
 from itwin_profile.common.retry import FailurePolicy
 from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.job_totals import launch_curves
-from itwin_profile.delivery.script_runs import SpanExporter, SpanWriter, totals_point
+from itwin_profile.delivery.script_runs import SpanExporter, SpanWriter, span_totals_point
 from itwin_profile.identity.job import Job
 from itwin_profile.identity.runs import RunSpan, is_alone, run_spans
 from itwin_profile.loggers.mlflow.client import Client
@@ -49,7 +49,7 @@ def deliver_shared_spans(calls: list[Call], job_run_id: str, client: Client, pol
             earlier[span.run_id].append((usage, end - start))
             usages, lengths_s = zip(*earlier[span.run_id], strict=True)
             points = [point._replace(step=0) for point in curves if start < point.timestamp_ms / 1e3 <= end]
-            writer.write(span, points, totals_point(add_up(usages), sum(lengths_s), round(1e3 * end)))
+            writer.write(span, points, span_totals_point(add_up(usages), sum(lengths_s), round(1e3 * end)))
 
 
 def _calls_beside(lead: Call, calls: list[Call]) -> list[Call]:

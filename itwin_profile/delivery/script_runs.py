@@ -28,7 +28,7 @@ _DONE_KEY = "job_gpu_hours"
 _EARLIER_ENERGY_TAG = "itwin_profile.earlier_energy"
 
 
-def totals_point(usage: Usage, seconds: float, ended_ms: int) -> Metrics:
+def span_totals_point(usage: Usage, seconds: float, ended_ms: int) -> Metrics:
     """Under the keys of a job run, so that MLflow's table sorts trials and jobs alike."""
     values = {_DONE_KEY: usage.gpu_s / 3600}
     if usage.energy_covered_s > 0:
@@ -181,10 +181,10 @@ class SpanExporter:
         whole = add_up(usage for usage, _ in spans)
         last = {ENERGY_KEY: whole.energy_J} if whole.energy_covered_s else {}
         if not has_points:
-            means = totals_point(usage, seconds, ended_ms).values
+            means = span_totals_point(usage, seconds, ended_ms).values
             last.update({key.removeprefix("job_mean_"): means[key] for key in means if key.startswith("job_mean_")})
         points = [point for point in points if point.axis != "time" or point.timestamp_ms < ended_ms]
-        totals = totals_point(whole, sum(seconds for _, seconds in spans), ended_ms) if has_totals else None
+        totals = span_totals_point(whole, sum(seconds for _, seconds in spans), ended_ms) if has_totals else None
         self._writer.write(span, [*points, Metrics(last, int(seconds), ended_ms, "time")], totals)
 
     def _energy_J(self, at_s: float) -> float:

@@ -23,7 +23,7 @@ from itwin_profile.loggers.mlflow.client import connect, needs_sdk
 from itwin_profile.loggers.mlflow.runs import RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.recording.events import Start
-from itwin_profile.recording.layout import StreamFiles, new_id, rank_folder
+from itwin_profile.recording.layout import StreamFiles, make_job_folder, new_id, rank_folder
 from itwin_profile.recording.writer import StreamWriter
 from itwin_profile.settings import Settings
 
@@ -87,6 +87,7 @@ class TrainerLog:
     def staging_folder(self) -> Iterator[Path]:
         folder = self.files.artifacts / new_id()
         try:
+            make_job_folder(self.files.folder.parent, self._settings.private_recording)
             folder.mkdir(parents=True)
         except OSError:
             folder = Path(tempfile.mkdtemp(prefix="itwin-profile-"))

@@ -55,13 +55,18 @@ def find_missing_ranks(attempt: Sequence[Facts]) -> list[int]:
 def judge_outcome(ranks: Sequence[Facts], commands: Sequence[Facts]) -> str:
     """From the last call of each rank in the last attempt, and from the commands around them.
 
+    The command's end decides. A rank counts only if there is no command, or if it has outlived that.
     One failure makes a launcher kill the other ranks, and a killed command makes its ranks fail.
     """
     of_commands = {facts.command_outcome or facts.outcome for facts in commands}
     for outcome in ("raised", "killed"):
         if outcome in of_commands:
             return outcome
-    if "returned" in of_commands:  # A pool ends its workers by a signal.
-        ranks = [facts for facts in ranks if facts.outcome != "killed" or facts.rank.world_size > 1]
+    if of_commands == {"returned"}:
+        ranks = [facts for facts in ranks if _has_outlived(facts, max(command.ended_at for command in commands))]
     of_ranks = {facts.outcome for facts in ranks}
     return next((outcome for outcome in ("raised", "killed") if outcome in of_ranks), "returned")
+
+
+def _has_outlived(facts: Facts, ended_at: float) -> bool:
+    return facts.ended_at > ended_at + (_DEATH_NOTICED_S if facts.outcome == "killed" else 0.0)

@@ -6,7 +6,7 @@ from itwin_profile.common.ranks import Rank
 from itwin_profile.recording.events import CALL, OUTSIDE, Event
 from itwin_profile.recording.reader import Stream
 
-FACT_EVENTS = ("device", "device_dropped", "training", "first_steps", "run", "tracker", "command", "end")
+FACT_EVENTS = ("device", "device_dropped", "training", "first_steps", "run", "tracker", "command", "failure", "end")
 
 _MIN_OVERLAP_S = 2.0  # A sampler notices its trainer's death up to a second late, and clocks differ.
 _ROW_DELAY_S = 10.0  # The rows of a running process may be this far behind it.
@@ -30,6 +30,8 @@ class Facts:
     held_gpus: frozenset[str] = frozenset()  # those of them on which it was seen to hold memory
     run_events: tuple[Event, ...] = ()
     tracker_event: Event | None = None
+    launcher: tuple[str, int | None] = ("", None)  # the `process` of the nearest measured script above
+    has_unseen_status: bool = False  # whether it left by a `SystemExit` whose status we could not see
 
     @classmethod
     def of(cls, stream: Stream, ended_at: float | None = None, is_live: bool | None = None) -> "Facts":
@@ -58,6 +60,8 @@ class Facts:
             held_gpus=frozenset(device["uuid"] for device in devices if device.get("confirmed")),
             run_events=tuple(stream.events("run")),
             tracker_event=stream.last("tracker"),
+            launcher=(start.host, start.launcher_pid),
+            has_unseen_status=stream.outcome == "returned" and stream.last("failure") is not None,
         )
 
     @property

@@ -32,6 +32,12 @@ class Job:
             return stream.global_rank
         return self.numbers.get(self.facts_of(stream))
 
+    def outcome_of(self, stream: Stream) -> str | None:
+        """That of one process. Where we could not see its status, it is taken to be the job's."""
+        facts = self.facts_of(stream)
+        is_to_blame = facts.has_unseen_status and facts in self.last_attempt and self.outcome == "raised"
+        return "raised" if is_to_blame else facts.outcome
+
     @cached_property
     def gpus(self) -> set[str]:
         """The UUIDs of the job's GPUs. A launcher also measures others, in case a rank turns out to use them."""

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from itwin_profile.common.arithmetic import grouped
 from itwin_profile.identity.facts import Facts
 from itwin_profile.recording.events import CALL
 
@@ -71,9 +72,19 @@ def _is_launcher(facts: Facts, processes: list[Facts]) -> bool:
 
 
 def _scripts_that_are_the_command(scripts: list[Facts], commands: list[Facts]) -> list[Facts]:
-    """For a job in which nothing has shown that it trains."""
-    command_s = max((facts.duration_s for facts in commands), default=0.0)
-    return scripts if sum(facts.duration_s for facts in scripts) >= _MIN_SHARE_OF_COMMAND * command_s else []
+    """For a job in which nothing has shown that it trains. A script that mostly waits for others is their launcher."""
+
+    def is_mostly(whole: Sequence[Facts], parts: Sequence[Facts]) -> bool:
+        whole_s = max((facts.duration_s for facts in whole), default=0.0)
+        return sum(facts.duration_s for facts in parts) >= _MIN_SHARE_OF_COMMAND * whole_s
+
+    by_launcher = grouped(scripts, lambda facts: facts.launcher)
+    launchers = {
+        facts for facts in scripts if facts.process in by_launcher and is_mostly([facts], by_launcher[facts.process])
+    }
+    with_helpers = {facts.process for facts in scripts if facts not in launchers}
+    ranks = [facts for facts in scripts if facts not in launchers and facts.launcher not in with_helpers]
+    return ranks if is_mostly(commands, ranks) else []
 
 
 def _seniority(facts: Facts) -> tuple[float, float]:

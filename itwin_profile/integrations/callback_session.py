@@ -24,6 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., None])
 
 # An outer monitor spans fit and test, and must not feed the same folder twice.
 _specs_of: WeakKeyDictionary[MeasuredCall, set[LoggerSpec]] = WeakKeyDictionary()
+_has_finalized = False
 
 
 def never_raises(hook: Function) -> Function:
@@ -82,7 +83,7 @@ class CallbackSession:
             warn_once(f"rank {rank.global_rank} did not learn the trainer's loggers from rank 0, and only records")
         loggers = [*members(self._logger), *relays, config.mlflow]
         fed = set() if outer is None else _specs_of.setdefault(outer, set())
-        for spec in set(config.loggers) - fed:
+        for spec in {spec for spec in config.loggers if not spec.is_disabled} - fed:
             with suppress_and_warn(f"GPU metrics do not go to {spec.kind}"):
                 loggers.append(spec.logger())
                 fed.add(spec)
@@ -94,13 +95,18 @@ class CallbackSession:
             _specs_of[call] = fed
 
     def stop(self, failed: bool = False) -> None:
-        """After a failure the slow finishing is left for later, so that the error shows first."""
+        """Only a process's first job is finalized at once. Later folds would each pay for the tracker again.
+
+        After a failure that is left for later too, so that the error shows first.
+        """
+        global _has_finalized
         for name in reversed(list(self._phases)):
             self.leave(name)
         if self.is_running and self.monitor is not None:
             self.is_running = False
             self.monitor.stop(failed)
-            if not failed:
+            if not (failed or _has_finalized):
+                _has_finalized = True
                 self.monitor.finish()
 
     def enter(self, name: str) -> None:

@@ -18,6 +18,7 @@ from itwin_profile.loggers import Logger, TensorBoardLogger, WandBLogger
 from itwin_profile.loggers.base import ALL_RANKS, DEFAULT_EXPERIMENT
 from itwin_profile.loggers.csv import CSVLogger
 from itwin_profile.loggers.mlflow.target import MLflowTarget
+from itwin_profile.loggers.wandb import mode_of
 
 MAX_WAIT_S = 30.0
 _numbers = itertools.count()
@@ -33,6 +34,7 @@ class LoggerSpec:
     entity: str | None = None
     group: str | None = None
     offline: bool = False
+    is_disabled: bool = False
 
     @classmethod
     def in_folder(cls, kind: str, folder: Any) -> "LoggerSpec":
@@ -42,6 +44,8 @@ class LoggerSpec:
 
     @classmethod
     def beside_wandb_run(cls, run: Any) -> "LoggerSpec":
+        if mode_of(run) == "disabled":
+            return cls("wandb", "", is_disabled=True)
         folder, project = str(Path(run.settings.root_dir).absolute()), run.project or "uncategorized"
         return cls("wandb", folder, project, run.entity or None, run.group or run.id, bool(run.offline))
 
@@ -49,7 +53,9 @@ class LoggerSpec:
         if self.kind == "csv":
             return CSVLogger(self.folder)
         if self.kind == "tensorboard":
-            return TensorBoardLogger(self.folder, log_on_workers=ALL_RANKS)
+            board = TensorBoardLogger(self.folder, log_on_workers=ALL_RANKS)
+            board.has_folder_per_job = False
+            return board
         logger = WandBLogger(
             self.folder, self.project, "epoch", ALL_RANKS, self.offline, group=self.group, entity=self.entity
         )

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +15,7 @@ from itwin_profile.common.log import log, suppress_and_warn, warn, warn_once
 from itwin_profile.common.ranks import Rank, launcher_rank
 from itwin_profile.launch.config import LaunchConfig, entry_environment, settings_as_environment
 from itwin_profile.launch.job import DefaultTarget, begin_launch, command_target, finalize_command
-from itwin_profile.launch.mailbox import Mailbox
+from itwin_profile.launch.mailbox import Mailbox, make_mailbox_folder
 from itwin_profile.launch.signals import Child
 from itwin_profile.monitor.measured_call import MeasuredCall
 from itwin_profile.recording.events import COMMAND
@@ -27,8 +26,11 @@ _KILLING = {signal.SIGTERM, signal.SIGHUP, signal.SIGKILL, signal.SIGXCPU, signa
 
 def run_command(command: Sequence[str], settings: Settings, plan: LaunchConfig) -> int:
     """Returns the command's exit code, which is negative for a signal."""
-    with tempfile.TemporaryDirectory(prefix="itwin-profile-", ignore_cleanup_errors=True) as folder:
-        return _run(command, settings, replace(plan, mailbox=folder), Mailbox(folder))
+    mailbox = Mailbox(folder := make_mailbox_folder())
+    try:
+        return _run(command, settings, replace(plan, mailbox=folder or os.devnull), mailbox)
+    finally:
+        mailbox.remove()
 
 
 def _run(command: Sequence[str], settings: Settings, plan: LaunchConfig, mailbox: Mailbox) -> int:

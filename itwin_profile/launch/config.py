@@ -28,6 +28,7 @@ class LaunchConfig:
     # Of the nearest process above that `run` is in:
     launcher_rank: Sequence[int] = (0, 1)  # the rank and world size in its variables
     measured_pid: int | None = None  # unless that is the command's parent
+    is_below_rank: bool = False  # whether it had shown that it trains
 
     @classmethod
     def from_environment(cls) -> "LaunchConfig":

@@ -9,10 +9,10 @@ import sys
 import sysconfig
 from typing import NamedTuple
 
-from itwin_profile.common.imports import before_import
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.common.ranks import launcher_rank
-from itwin_profile.launch import hooks
+from itwin_profile.hooks.imports import before_import
+from itwin_profile.launch import process
 from itwin_profile.launch.config import LaunchConfig
 from itwin_profile.launch.shadowing import forget_shadowed
 
@@ -55,20 +55,21 @@ class Program(NamedTuple):
 
 @functools.cache
 def enter() -> None:
-    if "".join(sys.argv[-1:]).startswith("itwin-profile-"):  # One of our own helpers.
+    code = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-c"] else ""
+    if code and sys.argv[-1].startswith("itwin-profile-") and "_bootstrap()" in code:  # One of our own helpers.
         return
     with suppress_and_warn("this process is not measured"):
         program, plan, rank = Program.of_this_process(), LaunchConfig.from_environment(), launcher_rank()
         if program.is_never_a_rank or program.name.startswith("itwin_profile."):
             return
-        hooks.install(plan)
+        process.follow_libraries(plan)
         is_root = plan.command_pid == os.getppid()
         is_new_rank = rank.world_size > 1 and [rank.global_rank, rank.world_size] != list(plan.launcher_rank)
         is_top_level = plan.measured_pid in (None, os.getpid())  # The same id after an `exec`.
-        begin = functools.partial(hooks.begin, is_root=is_root, is_training=is_new_rank)
-        if is_root or (program.is_users and (is_new_rank or is_top_level)):
+        begin = functools.partial(process.begin, is_root=is_root, is_training=is_new_rank)
+        if is_root or (program.is_users and (is_new_rank or is_top_level or not plan.is_below_rank)):
             begin()
-        elif (is_new_rank or is_top_level) and "multiprocessing" not in " ".join(sys.orig_argv):
+        elif (is_new_rank or is_top_level) and "from multiprocessing." not in code:
             for framework in _FRAMEWORKS:
                 before_import(framework, begin)
         forget_shadowed(program.folder)

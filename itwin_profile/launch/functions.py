@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from itwin_profile.common.ranks import Rank, launcher_rank
-from itwin_profile.launch import hooks
+from itwin_profile.launch import process
 
 _HANDED_DOWN = ("_ITWIN_PROFILE_", "ITWIN_PROFILE_", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_")
 _SECRETS = ("_TOKEN", "_PASSWORD")  # Ray may write a pickled function to disk.
@@ -23,7 +23,7 @@ class SpawnedFunction:
 
     def __call__(self, index: int, *args: Any) -> Any:
         os.environ.update(self._variables)
-        with hooks.measured(self._parent.spawned(index, self.process_count)):
+        with process.measured(self._parent.spawned(index, self.process_count)):
             try:
                 return self.function(index, *args)
             except BaseException as error:  # The parent shows this traceback, which is to be as without us.
@@ -56,7 +56,7 @@ def _for_ray(function: Callable[..., Any], variables: dict[str, str]) -> Callabl
 
 def _call_on_ray(function: Callable[..., Any], variables: dict[str, str], args: Any, kwargs: Any) -> Any:
     os.environ.update(variables)
-    with hooks.measured(None):
+    with process.measured(None):
         return function(*args, **kwargs)
 
 

@@ -67,6 +67,7 @@ def command_target(default: DefaultTarget, rank: Rank, job: JobIdentity, mailbox
 
 def finalize_command(call: MeasuredCall, outcome: str, mailbox: Mailbox, launched_at: float) -> None:
     """After a command's own call has stopped: total the job once, with all the ranks below it on this node."""
+    mailbox.post_command_end()  # A process that ends from now on finalizes the job itself.
     own_folder, by_folder = call.job_folder, mailbox.ranks_below
     if own_folder is None:
         return

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.files import publishing
+from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.processes import is_running
 
 
@@ -43,11 +46,18 @@ class Failure:
         return f"node {self.node_rank} failed: {self.error}"
 
 
+def make_mailbox_folder() -> str | None:
+    """None where no temporary folder can be made. That costs only the closing lines."""
+    with suppress_and_log("cannot make a temporary folder"):
+        return tempfile.mkdtemp(prefix="itwin-profile-")
+    return None
+
+
 class Mailbox:
     """One node's folder of notes."""
 
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: str | Path | None) -> None:
+        self.folder = Path(folder or os.devnull)
 
     def post_process(self, job_folder: Path, global_rank: int, is_root: bool) -> None:
         """A process has begun to record there."""
@@ -66,6 +76,17 @@ class Mailbox:
             if not is_root:
                 ranks.setdefault(Path(folder), set()).add(global_rank)
         return ranks
+
+    def post_command_end(self) -> None:
+        self._post("command-end", True)
+
+    @property
+    def has_command(self) -> bool:
+        """Whether a command on this node will still finalize the job."""
+        return self.folder.is_dir() and not self._read("command-end")
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def post_result(self, result: NodeResult) -> None:
         self._post("result", asdict(result))
@@ -108,4 +129,6 @@ class Mailbox:
                 draft.write_text(json.dumps(content))
 
     def _read(self, pattern: str) -> list[Any]:
-        return [json.loads(path.read_text()) for path in self.folder.glob(f"{pattern}.json")]
+        with suppress(FileNotFoundError):  # The command has ended, and removes the folder.
+            return [json.loads(path.read_text()) for path in self.folder.glob(f"{pattern}.json")]
+        return []

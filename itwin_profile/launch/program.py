@@ -29,6 +29,8 @@ def check_program(target: str, is_module: bool, search_path: Sequence[str] = ())
 
 def is_python_program(target: str) -> bool:
     """Whether `run` takes its first word for a script of this interpreter's, and not for a command."""
+    if _names_another_python(target):
+        return False
     if target.endswith((".py", ".pyc")):
         return True
     if not os.path.exists(target) or (os.sep not in target and shutil.which(target)):
@@ -38,6 +40,19 @@ def is_python_program(target: str) -> bool:
     with suppress(OSError), open(target, "rb") as file:
         first_line = file.readline(200)
         return b"python" in first_line if first_line.startswith(b"#!") else _looks_like_python(target)
+    return False
+
+
+def _names_another_python(target: str) -> bool:
+    """Whether a shell would run this path by its `#!` line, and with another environment than ours."""
+    with suppress(OSError), open(target, "rb") as file:
+        first_line = os.fsdecode(file.readline(1000))
+        if os.sep in target and os.access(target, os.X_OK) and first_line.startswith("#!"):
+            words = [word for word in first_line[2:].split() if os.path.basename(word) != "env" and word != "-S"]
+            python = shutil.which(words[0]) if words else None
+            return python is not None and (
+                os.path.dirname(python) != os.path.dirname(sys.executable) or bool(words[1:])
+            )
     return False
 
 

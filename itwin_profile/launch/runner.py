@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from itwin_profile.launch.config import WORKER_MODULE
 from itwin_profile.launch.mailbox import Failure, Mailbox, NodeResult
-from itwin_profile.launch.nodes import Node
+from itwin_profile.launch.nodes import LOOPBACK, Node
 
 _STOP_TIMEOUT_S = 40.0  # torchrun gives its ranks 30 s.
 
@@ -28,7 +28,8 @@ class NodeRunner:
         options += [f"--master-addr={node.master_addr}", f"--master-port={node.master_port}"]
         # Without `--`, torchrun takes some of the script's flags for short forms of its own.
         program = ["--module", "--", WORKER_MODULE, self.script_path, *self.script_args]
-        return [sys.executable, "-m", "torch.distributed.run", *options, *program]
+        torchrun = "itwin_profile.launch.loopback_torchrun" if node.master_addr == LOOPBACK else "torch.distributed.run"
+        return [sys.executable, "-m", torchrun, *options, *program]
 
     def on_before_run(self) -> None:
         """`script_args` and `env` can still be changed here."""

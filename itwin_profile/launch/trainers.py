@@ -3,27 +3,22 @@
 import functools
 import re
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
-from itwin_profile.common.imports import after_import
 from itwin_profile.common.log import suppress_and_warn
+from itwin_profile.hooks.library_calls import LIGHTNING_TRAINERS, TRANSFORMERS_TRAINER, Function, wrap
 from itwin_profile.launch.config import LaunchConfig
 
-_LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _SERVER_START_TIMEOUT_S = 120
 
 
 def follow_trainers(plan: LaunchConfig) -> None:
-    for package in _LIGHTNING_PACKAGES:
-        patch = functools.partial(_patch_lightning, package, plan)
-        after_import(f"{package}.trainer.trainer", patch)
-    after_import("transformers.trainer", _patch_transformers)
+    for call in LIGHTNING_TRAINERS:
+        wrap(call, functools.partial(_with_lightning_callbacks, call.module.removesuffix(".trainer.trainer"), plan))
+    wrap(TRANSFORMERS_TRAINER, _with_transformers_callback)
 
 
-def _patch_lightning(package: str, plan: LaunchConfig, module: ModuleType) -> None:
-    build = module.Trainer.__init__
-
+def _with_lightning_callbacks(package: str, plan: LaunchConfig, build: Function) -> Function:
     @functools.wraps(build)
     def build_measured(trainer: Any, *args: Any, **kwargs: Any) -> None:
         if plan.num_nodes is not None:
@@ -44,7 +39,7 @@ def _patch_lightning(package: str, plan: LaunchConfig, module: ModuleType) -> No
             validator = import_module(f"{package}.serve").ServableModuleValidator
             _add_once(trainer, validator, port=free_port(), timeout=_SERVER_START_TIMEOUT_S)
 
-    module.Trainer.__init__ = build_measured
+    return build_measured
 
 
 def _add_once(trainer: Any, kind: type, *args: Any, **kwargs: Any) -> None:
@@ -53,9 +48,7 @@ def _add_once(trainer: Any, kind: type, *args: Any, **kwargs: Any) -> None:
         callbacks.insert(len(callbacks) - len(trainer.checkpoint_callbacks), kind(*args, **kwargs))
 
 
-def _patch_transformers(module: ModuleType) -> None:
-    build = module.Trainer.__init__
-
+def _with_transformers_callback(build: Function) -> Function:
     @functools.wraps(build)
     def build_measured(trainer: Any, *args: Any, **kwargs: Any) -> None:
         build(trainer, *args, **kwargs)
@@ -65,4 +58,4 @@ def _patch_transformers(module: ModuleType) -> None:
             if not any(isinstance(callback, GPUMonitorCallback) for callback in trainer.callback_handler.callbacks):
                 trainer.add_callback(GPUMonitorCallback())
 
-    module.Trainer.__init__ = build_measured
+    return build_measured

@@ -20,7 +20,8 @@ class Logger(ABC):
     """A destination for metrics and other items. A subclass needs only `log`.
 
     The sampler opens a copy of its own, so keep resources out of `__init__`. `log_on_workers` is one global
-    rank, a list of them, or -1 for all. `log_freq` filters only calls that carry a `batch_idx`: "epoch" drops
+    rank, a list of them, -1 for all, or None for rank 0's own items and every rank's samples.
+    `log_freq` filters only calls that carry a `batch_idx`: "epoch" drops
     them, "batch" keeps them, and a number keeps its multiples.
     """
 
@@ -32,12 +33,15 @@ class Logger(ABC):
     in_sampler: bool = False  # True on the copy that receives the samples
     stays_in_trainer: bool = False  # True keeps it out of the sampler, so that this very object gets them
     takes_metric_prefix: bool = True
+    samples_all_ranks: bool = False  # True gives it every rank's samples, whatever `log_on_workers` says
+    takes_job_totals: bool = False  # True has one more copy opened when a job of several ranks has ended
+    is_for_job: bool = False  # True on that copy
 
     def __init__(
         self,
         savedir: str | Path = DEFAULT_SAVEDIR,
         log_freq: int | str = "epoch",
-        log_on_workers: int | Sequence[int] = 0,
+        log_on_workers: int | Sequence[int] | None = 0,
         experiment_id: str | None = None,
         run_id: str | None = None,
     ) -> None:
@@ -45,6 +49,8 @@ class Logger(ABC):
         log_freq = log_freq.lower() if isinstance(log_freq, str) else log_freq
         if log_freq not in ("epoch", "batch") and not (type(log_freq) is int and log_freq > 0):
             raise ConfigError(f"log_freq must be 'epoch', 'batch' or a positive integer, not {log_freq!r}")
+        if log_on_workers is None:
+            log_on_workers, self.samples_all_ranks = 0, True
         ranks = log_on_workers if isinstance(log_on_workers, Sequence) else [log_on_workers]
         if log_on_workers != ALL_RANKS and not all(type(rank) is int and rank >= 0 for rank in ranks):
             raise ConfigError(f"log_on_workers must be a rank, a list of ranks, or -1 for all, not {log_on_workers!r}")
@@ -104,11 +110,17 @@ class Logger(ABC):
         """Called before `destroy_logger_context` when the logged work raised."""
 
     def should_log(self, batch_idx: int | None = None) -> bool:
-        if not selects_rank(self.log_on_workers, self.worker_rank):
+        is_sampled = self.in_sampler and self.samples_all_ranks
+        if not (is_sampled or selects_rank(self.log_on_workers, self.worker_rank)):
             return False
         if batch_idx is None or self.log_freq == "batch":
             return True
         return isinstance(self.log_freq, int) and batch_idx % self.log_freq == 0
+
+    @property
+    def _place(self) -> str:
+        """Whose items this copy gets, as in a folder's name."""
+        return "job" if self.is_for_job else f"rank-{self.worker_rank}"
 
     def _accepts(self, kind: str, batch_idx: int | None = None) -> bool:
         """The checks with which the built-in loggers begin `log`."""

@@ -14,11 +14,13 @@ from itwin_profile.recording.layout import new_id
 class ConsoleLogger(Logger):
     """Prints metrics and parameters, and saves other items in a new folder below `savedir`/simple-logger."""
 
+    takes_job_totals = True
+
     def __init__(
         self,
         savedir: str | Path = DEFAULT_SAVEDIR,
         log_freq: int | str = "epoch",
-        log_on_workers: int | Sequence[int] = 0,
+        log_on_workers: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__(Path(savedir) / "simple-logger", log_freq, log_on_workers)
 
@@ -49,5 +51,5 @@ class ConsoleLogger(Logger):
         self._print(" ".join(f"{key}={value:.6g}" for key, value in metrics.values.items()), metrics.step)
 
     def _print(self, text: str, step: int | None) -> None:
-        where = f"rank {self.worker_rank}" if step is None else f"rank {self.worker_rank}, step {step}"
+        where = self._place.replace("-", " ") + ("" if step is None else f", step {step}")
         print(f"[{where}] {text}\n", end="", flush=True)  # One write, so that ranks do not interleave.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.files import publishing
+from itwin_profile.common.text import for_spreadsheet
 from itwin_profile.loggers.base import ALL_RANKS, DEFAULT_SAVEDIR, Logger
 from itwin_profile.loggers.entries import Metrics
 
@@ -48,11 +49,12 @@ class CSVLogger(Logger):
         **kwargs: Any,
     ) -> None:
         if self._accepts(kind, batch_idx) and kind == "metric":
-            self._append({"step": step, "unix_time": round(time.time(), 3), identifier: float(item)})
+            self._append({"step": step, "unix_time": round(time.time(), 3), for_spreadsheet(identifier): float(item)})
 
     def log_metrics(self, metrics: Metrics) -> None:
         counter = "epoch" if metrics.axis == "epoch" else "step"
-        place = {counter: metrics.step, "unix_time": metrics.timestamp_ms / 1e3, "phase": metrics.phase}
+        phase = metrics.phase and for_spreadsheet(metrics.phase)
+        place = {counter: metrics.step, "unix_time": metrics.timestamp_ms / 1e3, "phase": phase}
         self._append({**place, **metrics.values})
 
     def _append(self, row: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from itwin_profile.common.log import warn
 from itwin_profile.common.ranks import discover_rank
+from itwin_profile.common.text import encodable
 from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.errors import ConfigError, ProfileError, import_extra
 from itwin_profile.loggers.base import ALL_RANKS, Logger
@@ -135,7 +136,7 @@ class _Readings:
             if key in latest and (name.endswith("_total") or now - latest[key].unix_time < latest[key].life_s):
                 yield self._family(name, meaning, latest[key].value * factor)
         if phase is not None:
-            yield self._family("phase_info", "The phase that the rank is in.", 1, phase=phase)
+            yield self._family("phase_info", "The phase that the rank is in.", 1, phase=encodable(phase))
         if gpu_times := [each.unix_time for key, each in latest.items() if key.startswith("gpu_")]:
             yield self._family("gpu_reading_timestamp_seconds", "When the GPUs were last read.", max(gpu_times))
 

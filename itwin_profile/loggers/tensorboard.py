@@ -16,22 +16,26 @@ from itwin_profile.loggers.files import save_item
 class TensorBoardLogger(Logger):
     """Writes to `savedir`/tensorboard/rank-<n>, with neither torch nor TensorFlow, whatever `framework` says.
 
-    Samples go to a run of their own, gpu-rank-<n>: their steps are seconds, and TensorBoard would take
+    Samples go to runs of their own, <job id>/gpu-rank-<n>: their steps are seconds, and TensorBoard would take
     them for a restart of the run in which steps are the user's.
     """
+
+    takes_job_totals = True
 
     def __init__(
         self,
         savedir: str | Path = DEFAULT_SAVEDIR,
         log_freq: int | str = "epoch",
         framework: str = "pytorch",
-        log_on_workers: int | Sequence[int] = 0,
+        log_on_workers: int | Sequence[int] | None = None,
     ) -> None:
         if str(framework).lower() not in ("pytorch", "tensorflow"):
             raise ConfigError(f"framework must be 'pytorch' or 'tensorflow', not {framework!r}")
         import_extra("tensorboard", "tensorboard")
         super().__init__(Path(savedir) / "tensorboard", log_freq, log_on_workers)
         self.framework = framework
+        self.has_folder_per_job = True  # False where `savedir` is one job's already
+        self._job_id = ""
         self._writer: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -39,12 +43,13 @@ class TensorBoardLogger(Logger):
 
     @property
     def _folder(self) -> Path:
-        return self.savedir / f"{'gpu-' if self.in_sampler else ''}rank-{self.worker_rank}"
+        return self.savedir / self._job_id / f"gpu-{self._place}" if self.in_sampler else self.savedir / self._place
 
     def create_logger_context(self, rank: int = 0, **kwargs: Any) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         super().create_logger_context(rank)
+        self._job_id = kwargs.get("job_id", "") if self.has_folder_per_job else ""
         if self.should_log() and self._writer is None:
             self._writer = EventFileWriter(str(self._folder), flush_secs=5)
 

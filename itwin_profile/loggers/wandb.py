@@ -1,5 +1,7 @@
 """Logs to Weights & Biases."""
 
+import glob
+import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +18,13 @@ from itwin_profile.recording.layout import new_id
 _TRAINERS_VARIABLES = ("WANDB_SERVICE", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_RUN_ID", "WANDB_RESUME")
 
 
+def mode_of(run: Any) -> str | None:
+    """disabled or offline, for a W&B run that sends nothing. Ours must then send nothing either."""
+    if getattr(run, "disabled", False) is True:
+        return "disabled"
+    return "offline" if run.offline else None
+
+
 class WandBLogger(Logger):
     """Makes one run per rank, and a second for its samples, all in one `group`.
 
@@ -23,12 +32,14 @@ class WandBLogger(Logger):
     advance it, and W&B would then drop what the user logs at their own, lower, steps.
     """
 
+    takes_job_totals = True
+
     def __init__(
         self,
         savedir: str | Path = DEFAULT_SAVEDIR,
         project_name: str = DEFAULT_EXPERIMENT,
         log_freq: int | str = "epoch",
-        log_on_workers: int | Sequence[int] = 0,
+        log_on_workers: int | Sequence[int] | None = None,
         offline_mode: bool = False,
         group: str | None = None,
         entity: str | None = None,
@@ -41,10 +52,12 @@ class WandBLogger(Logger):
         self.group = group
         self.entity = entity
         self._run: Any = None
+        self._users_mode: str | None = None  # for the sampler's copy: that of the user's own run
         self._exit_code = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None}
+        users_run = getattr(sys.modules.get("wandb"), "run", None)
+        return {**vars(self), "_run": None, "_users_mode": mode_of(users_run) if users_run else None}
 
     def create_logger_context(self, rank: int = 0, **kwargs: Any) -> None:
         super().create_logger_context(rank)
@@ -55,7 +68,8 @@ class WandBLogger(Logger):
             # The trainer's service dies with the trainer, and its run or its sweep's trial is not ours.
             update_environment(dict.fromkeys(_TRAINERS_VARIABLES))
             quiet = {"silent": True, "console": "off", "x_disable_stats": True, "x_disable_meta": True}
-            options = {"name": f"gpu_{rank}", "job_type": "gpu-monitor", "id": new_id(), "settings": quiet}
+            name = "gpu_job" if self.is_for_job else f"gpu_{rank}"
+            options = {"name": name, "job_type": "gpu-monitor", "id": new_id(), "settings": quiet}
         self.savedir.mkdir(parents=True, exist_ok=True)
         wandb = import_extra("wandb", "wandb")
         self._is_users_run = wandb.run is not None
@@ -64,7 +78,7 @@ class WandBLogger(Logger):
             project=self.project_name,
             entity=self.entity,
             group=self.group or kwargs.get("job_id"),
-            mode="offline" if self.offline_mode else None,
+            mode=self._users_mode or ("offline" if self.offline_mode else None),
             **options,
         )
         self.run_id, self._exit_code = self._run.id, 0
@@ -95,7 +109,9 @@ class WandBLogger(Logger):
         elif kind == "param":
             self._run.config.update(redact_params({identifier: item}), allow_val_change=True)
         else:
-            path = save_item(item, identifier, kind, Path(self._run.dir))  # W&B uploads this folder.
+            path = save_item(item, identifier, kind, Path(self._run.dir))
+            for file in filter(Path.is_file, [path, *path.rglob("*")]):  # W&B uploads only what it is told of.
+                self._run.save(glob.escape(str(file)), base_path=self._run.dir, policy="end")
             if kind in ("figure", "image") and path.suffix == ".png":
                 self._run.log({identifier: import_extra("wandb", "wandb").Image(str(path))})
 

@@ -8,17 +8,16 @@ import os
 import sys
 import weakref
 from time import monotonic
-from types import FrameType, ModuleType
 from typing import Any
 
-from itwin_profile.common.imports import after_import
 from itwin_profile.common.log import log_error, suppress_and_log
-from itwin_profile.monitor import compiled_steps, cuda_graphs
+from itwin_profile.hooks import optimizers
+from itwin_profile.hooks.library_calls import FETCH_BATCH, Function, wrap
 from itwin_profile.monitor.batches import count_tokens, loader_batch_size
+from itwin_profile.monitor.loader_workers import follow_workers
 from itwin_profile.monitor.phases import PhaseTracker, current_tracker
 from itwin_profile.recording.steps import LoaderFacts
 
-_MAX_NESTING = 8  # frames between the `step` of a subclass and that of its base
 _MIN_FED_SHARE = 0.5  # of the steps. With fewer, the DataLoader is not what feeds them.
 _LOW_PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 _FEED = "_itwin_profile_feed"
@@ -26,10 +25,9 @@ _FEED = "_itwin_profile_feed"
 
 @functools.cache
 def install() -> None:
-    after_import("torch.optim.optimizer", _follow_optimizers)
-    after_import("torch.utils.data.dataloader", _follow_loaders)
-    cuda_graphs.install()
-    cuda_graphs.on_replayed_step(_count_optimizer_step)
+    optimizers.on_step(_count_optimizer_step)
+    wrap(FETCH_BATCH, _counting_batches)
+    follow_workers()
 
 
 class _Feed:
@@ -125,35 +123,8 @@ def _count_optimizer_step(optimizer: Any) -> None:
         log_error("cannot count a step", error)
 
 
-def _follow_optimizers(optimizer_module: ModuleType) -> None:
+def _counting_batches(fetch: Function) -> Function:
     torch = sys.modules["torch"]
-
-    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if getattr(torch.compiler, "is_compiling", bool)():
-            compiled_steps.note(optimizer)
-        elif not _is_nested(sys._getframe(1)) and not cuda_graphs.add_to_capture(optimizer):
-            _count_optimizer_step(optimizer)
-
-    compiled_steps.follow(_count_optimizer_step)
-    optimizer_module.register_optimizer_step_post_hook(after_step)
-
-
-def _is_nested(caller: FrameType) -> bool:
-    """Whether this `step` runs inside another, as that of a base class does. torch hooks both."""
-    frame: FrameType | None = caller
-    for _ in range(_MAX_NESTING):
-        if frame is None or (frame := frame.f_back) is None:
-            return False
-        if frame.f_code is caller.f_code:
-            return True
-    return False
-
-
-def _follow_loaders(dataloader: ModuleType) -> None:
-    """torch has no hook for batches."""
-    from itwin_profile.monitor.loader_workers import follow_workers
-
-    torch, fetch = sys.modules["torch"], dataloader._BaseDataLoaderIter.__next__
 
     @functools.wraps(fetch)
     def fetch_and_count(iterator: Any) -> Any:
@@ -179,8 +150,7 @@ def _follow_loaders(dataloader: ModuleType) -> None:
             log_error("cannot count a batch", error)
         return batch
 
-    dataloader._BaseDataLoaderIter.__next__ = fetch_and_count
-    follow_workers(dataloader._utils.worker)
+    return fetch_and_count
 
 
 def _count_batch(iterator: Any, batch: Any, wait_s: float) -> None:

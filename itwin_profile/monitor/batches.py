@@ -1,11 +1,14 @@
 """What a batch holds, read from shapes alone so that nothing waits for the GPU. An odd batch counts as empty."""
 
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import is_dataclass
+from itertools import islice
 from typing import Any
 
 from itwin_profile.common.log import log_error
+
+_MAX_PARTS = 100  # that are looked at. This runs on the training thread, and a batch may hold a million numbers.
 
 
 def count_samples(batch: Any) -> int:
@@ -18,17 +21,27 @@ def count_samples(batch: Any) -> int:
 
 
 def _first_length(batch: Any) -> int:
-    if (shape := getattr(batch, "shape", None)) is not None:
-        return int(shape[0]) if len(shape) else 0
+    pending = [batch]  # the next to be looked at last
+    for _ in range(_MAX_PARTS):
+        if not pending:
+            break
+        part = pending.pop()
+        if (shape := getattr(part, "shape", None)) is not None:
+            if len(shape) and shape[0]:
+                return int(shape[0])
+        elif isinstance(part, list | tuple) and part and isinstance(part[0], str):
+            return len(part)
+        else:
+            pending += reversed(list(islice(_parts_of(part), _MAX_PARTS)))
+    return 0
+
+
+def _parts_of(batch: Any) -> Iterable[Any]:
     if isinstance(batch, Mapping):
-        parts = list(batch.values())
-    elif isinstance(batch, list | tuple):
-        if batch and isinstance(batch[0], str):
-            return len(batch)
-        parts = list(batch)
-    else:
-        parts = list(getattr(batch, "__dict__", {}).values()) if is_dataclass(batch) else []
-    return next(filter(None, map(_first_length, parts)), 0)
+        return batch.values()
+    if isinstance(batch, list | tuple):
+        return () if batch and isinstance(batch[0], int | float) else batch
+    return getattr(batch, "__dict__", {}).values() if is_dataclass(batch) else ()
 
 
 def count_tokens(batch: Any) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from itwin_profile.common.log import log_error, warn_once
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import thread_id
-from itwin_profile.monitor import cuda_graphs
+from itwin_profile.hooks import cuda_graphs
 from itwin_profile.monitor.torch_devices import reserved_MiB, started_cuda
 
 _MAX_PENDING = 2048  # twice the kernels that CUDA queues before it blocks the host

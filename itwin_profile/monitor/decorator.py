@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar, cast, overload
@@ -10,10 +10,13 @@ from typing import Any, TypeVar, cast, overload
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.ranks import Rank, discover_rank
 from itwin_profile.errors import ConfigError
+from itwin_profile.loggers.collection import members
+from itwin_profile.loggers.mlflow.target import is_logger
 from itwin_profile.monitor import GPUMonitor, running_call
 from itwin_profile.settings import Settings, parse_bool
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+_ABSENT = object()
 
 
 @overload
@@ -47,26 +50,40 @@ def measure_gpu_utilization(method: Method | None = None, /, **settings: Any) ->
     return cast(Method, measured)
 
 
+def _attribute(trainer: Any, name: str, default: Any) -> Any:
+    """A function's first argument may be anything, such as a dict that answers for any attribute, or raises."""
+    with suppress_and_log(f"the first argument does not tell its {name}"):
+        if not isinstance(trainer, Mapping) or name in trainer:
+            return getattr(trainer, name, default)
+    return default
+
+
+def _logger_of(trainer: Any) -> Any:
+    """Parsed arguments often have a `logger` that only names one."""
+    logger = _attribute(trainer, "logger", None)
+    return logger if all(map(is_logger, members(logger))) else None
+
+
 def _is_switched_on(trainer: Any) -> bool:
     try:
-        return parse_bool(getattr(trainer, "measure_gpu_data", True) or False)
+        return parse_bool(_attribute(trainer, "measure_gpu_data", True) or False)
     except ValueError as error:
         raise ConfigError(f"measure_gpu_data {error}") from None
 
 
 def _monitor_for(trainer: Any, settings: dict[str, Any]) -> GPUMonitor:
-    strategy = getattr(trainer, "strategy", None)
-    options = {**settings, **(getattr(trainer, "monitor_settings", None) or {})}
+    strategy = _attribute(trainer, "strategy", None)
+    options = {**settings, **(_attribute(trainer, "monitor_settings", None) or {})}
     options.update(
         rank=_rank_of(strategy), strategy=name if isinstance(name := getattr(strategy, "name", None), str) else None
     )
-    if (job := getattr(trainer, "monitored_job", None)) is not None:  # Its logger knows the runs, once they exist.
-        options.update(job=job, resolved_settings=getattr(trainer, "resolved_settings", None))
+    if (job := _attribute(trainer, "monitored_job", None)) is not None:  # Its logger knows the runs, once they exist.
+        options.update(job=job, resolved_settings=_attribute(trainer, "resolved_settings", None))
     else:
-        options["run_id"] = getattr(trainer, "mlflow_worker_run_id", None)
-        options["parent_run_id"] = getattr(trainer, "mlflow_train_run_id", None)
-    monitor = GPUMonitor(getattr(trainer, "logger", None), **options)
-    if hasattr(trainer, "gpu_monitor") and running_call() is None:
+        options["run_id"] = _attribute(trainer, "mlflow_worker_run_id", None)
+        options["parent_run_id"] = _attribute(trainer, "mlflow_train_run_id", None)
+    monitor = GPUMonitor(_logger_of(trainer), **options)
+    if _attribute(trainer, "gpu_monitor", _ABSENT) is not _ABSENT and running_call() is None:
         trainer.gpu_monitor = monitor
     return monitor
 

@@ -6,18 +6,20 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from itwin_profile.common.log import log_error, suppress_and_log, warn, warn_wrapped
+from itwin_profile.common.exiting import ExitStage, at_exit
+from itwin_profile.common.log import log_error, suppress_and_log, suppress_and_warn, warn, warn_wrapped
 from itwin_profile.common.paths import own_command
-from itwin_profile.common.processes import ConnectedProcess, collect_rarely, exit_now, follow_parent
+from itwin_profile.common.processes import collect_rarely, exit_now, follow_parent
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import Event, RLock, Thread
 from itwin_profile.delivery.pending import PendingJob, Plan, plan
 from itwin_profile.delivery.worker import INCOMPLETE, sync_notice
-from itwin_profile.loggers.mlflow.client import configure_own_process
+from itwin_profile.loggers.mlflow.client import configure_own_process, tracker_variables
+from itwin_profile.monitor.helper_process import HelperProcess
+from itwin_profile.monitor.sampler_handle import end_waiting_samplers
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.writer import record_end
 
@@ -38,17 +40,13 @@ class _Result(NamedTuple):
 _lock = RLock()
 _pending: dict[Path, PendingJob] = {}
 _postponed = Event()
-_hooked_pid = 0
 
 
 def finalize_later(job: PendingJob) -> None:
     """Queue a job, for `finalize`, for a quiet moment, or for interpreter exit."""
-    global _postponed, _hooked_pid
+    global _postponed
     _pending[job.folder] = job.merged_with(_pending.get(job.folder, job))
-    if _hooked_pid != os.getpid():
-        # Unlike atexit, this also runs in multiprocessing's children, and before it ends their daemons.
-        _hooked_pid = os.getpid()
-        Finalize(None, finalize, exitpriority=10)
+    at_exit(ExitStage.FINALIZE, finalize)
     postpone()
     _postponed = postponed = Event()
 
@@ -69,6 +67,8 @@ def finalize(job_folder: Path | None = None) -> None:
     """Finalize one job, or all that are queued, within one time limit."""
     with _lock:
         jobs = [_pending.pop(folder) for folder in list(_pending) if job_folder in (None, folder)]
+        if not _pending:
+            end_waiting_samplers()
         unfinished = {job.folder: INCOMPLETE for job in jobs if job.tracking_uri}
         with suppress(OSError, EOFError, RuntimeError):  # It has ended, or cannot start.
             if jobs:
@@ -79,7 +79,7 @@ def finalize(job_folder: Path | None = None) -> None:
 
 def _follow(jobs: list[PendingJob], unfinished: dict[Path, str]) -> None:
     deadline = time.monotonic() + max(job.timeout_s for job in jobs)
-    process = ConnectedProcess("finalizer", _main, jobs, os.getpid())
+    process = HelperProcess("finalizer", _main, jobs, tracker_variables(), os.getpid())
     try:
         while (message := process.receive(max(deadline - time.monotonic(), 0))) is not None:
             if isinstance(message, str):
@@ -97,11 +97,12 @@ def _follow(jobs: list[PendingJob], unfinished: dict[Path, str]) -> None:
         process.close()
 
 
-def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
+def _main(descriptor: int, jobs: list[PendingJob], variables: dict[str, str], parent_pid: int) -> None:
     """In the finalizer process. It sends warnings, and for each job's folder what MLflow still lacks."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     follow_parent(parent_pid)
     collect_rarely()
+    os.environ.update(variables)
     send = Connection(descriptor).send
     plans, finalizers = {}, {}
     for job in jobs:  # Every job's totals come before any job's report.
@@ -127,7 +128,17 @@ def _main(descriptor: int, jobs: list[PendingJob], parent_pid: int) -> None:
         send((folder, None if finalizer.deliver_artifacts() else _LACKS_ARTIFACTS))
     if not is_early:
         _send_result(send, printing, delivered)
+    for job in jobs:
+        if job.loggers:
+            _give_totals_to_loggers(job, send)
     exit_now()
+
+
+def _give_totals_to_loggers(job: PendingJob, send: Callable[[object], None]) -> None:
+    from itwin_profile.delivery.logger_totals import give_totals
+
+    with suppress_and_warn("the loggers do not get the job's totals", send):
+        give_totals(job.folder, job.loggers, send)
 
 
 def _deliver_totals(job: PendingJob, planned: Plan, send: Callable[[object], None]) -> "JobFinalizer | None":

@@ -8,60 +8,84 @@ import random
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from importlib import import_module
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from itwin_profile.common.descriptors import unix_socket
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.threads import Thread, sleep, stack_of, thread_id
+from itwin_profile.hooks.library_calls import LOADER_WORKER, wrap
+from itwin_profile.hooks.switch_interval import on_time
 from itwin_profile.monitor.locations import Frame, users_frame
 from itwin_profile.monitor.phases import current_tracker
-from itwin_profile.monitor.switching import on_time
 
 _SAMPLED_WORKERS = 2  # They all do the same.
 _MIN_PERIOD_S = 0.03
 _MAX_PERIOD_S = 0.5
 _SEND_PERIOD_S = 0.25
 _MAX_LINES = 100
+_MAX_MESSAGES = 200  # in one update, so that a flood cannot hold up the supervisor
+
+
+class WorkerAddress(NamedTuple):
+    """Where workers send their samples. Any user of the machine can send there, so a message begins with a secret."""
+
+    name: str
+    secret: bytes
 
 
 class WorkerSamples:
     """The trainer's end: the seconds that workers have spent fetching at each line, and those lines' texts."""
 
     def __init__(self) -> None:
-        self.address = f"\0itwin-profile-workers-{os.urandom(8).hex()}"
+        self.address: WorkerAddress | None = None
         self.seconds: dict[str, float] = {}
-        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
-        self._socket.setblocking(False)
-        with suppress(OSError):
-            self._socket.bind(self.address)
+        self._socket: _socket.socket | None = None
+
+    def open(self) -> None:
+        with suppress_and_log("cannot listen for DataLoader workers"):
+            address = WorkerAddress(f"\0itwin-profile-workers-{os.urandom(8).hex()}", os.urandom(16))
+            self._socket = unix_socket(_socket.SOCK_DGRAM)
+            self._socket.setblocking(False)
+            self._socket.bind(address.name)
+            self.address = address
 
     def receive(self) -> dict[str, str]:
         """Take in what has come, and return the text of each line that is new."""
         sources = {}
-        with suppress(OSError, ValueError, TypeError):
-            while True:
-                for location, source, seconds in json.loads(self._socket.recv(1 << 16)):
-                    if location not in self.seconds and len(self.seconds) < _MAX_LINES:
-                        self.seconds[str(location)], sources[str(location)] = 0.0, str(source)
-                    if location in self.seconds:
-                        self.seconds[location] += float(seconds)
+        for location, source, seconds in self._received_lines():
+            if location not in self.seconds and len(self.seconds) < _MAX_LINES:
+                self.seconds[location], sources[location] = 0.0, source
+            if location in self.seconds:
+                self.seconds[location] += seconds
         return sources
 
     def close(self) -> None:
-        self._socket.close()
+        with suppress(OSError):  # The program has closed it.
+            if self._socket is not None:
+                self._socket.close()
+
+    def _received_lines(self) -> Iterator[tuple[str, str, float]]:
+        if self._socket is None or self.address is None:
+            return
+        with suppress(OSError, ValueError):  # Nothing more has come, or a message was cut short.
+            for _ in range(_MAX_MESSAGES):
+                message = self._socket.recv(1 << 16)
+                if message.startswith(self.address.secret):
+                    yield from json.loads(message.removeprefix(self.address.secret))
 
 
-def follow_workers(worker: ModuleType) -> None:
+def follow_workers() -> None:
     """A loader looks its workers' function up as it starts them, by fork or by spawn."""
-    worker._worker_loop = _WorkerLoop(worker._worker_loop, None)  # type: ignore[attr-defined]
+    wrap(LOADER_WORKER, lambda loop: _WorkerLoop(loop, None))
 
 
 class _WorkerLoop:
     """torch's loop, beside a thread that samples it."""
 
-    def __init__(self, loop: Any, address: str | None) -> None:
+    def __init__(self, loop: Any, address: WorkerAddress | None) -> None:
         self._loop, self._address = loop, address
         if loop is not None:
             os.register_at_fork(before=self._note_address)
@@ -80,11 +104,11 @@ class _WorkerLoop:
         self._address = tracker.worker_address if (tracker := current_tracker()) else None
 
 
-def _sample(thread: int, address: str) -> None:
+def _sample(thread: int, address: WorkerAddress) -> None:
     began_at = sampled_at = sent_at = time.monotonic()
     seconds: Counter[tuple[str, str]] = Counter()
     scatter = random.Random()  # Not the global one, which torch has seeded for the user.
-    with closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender:
+    with closing(unix_socket(_socket.SOCK_DGRAM)) as sender:
         sender.setblocking(False)
         while getattr(sys.modules["torch.utils.data"].get_worker_info(), "id", 0) < _SAMPLED_WORKERS:
             pause_s = scatter.uniform(0, 2) * min(max((sampled_at - began_at) / 400, _MIN_PERIOD_S), _MAX_PERIOD_S)
@@ -96,8 +120,9 @@ def _sample(thread: int, address: str) -> None:
                 seconds[frame.location, frame.source] += now - sampled_at  # type: ignore[assignment]
             sampled_at = now
             if seconds and now - sent_at >= _SEND_PERIOD_S:
+                message = json.dumps([[*line, line_s] for line, line_s in seconds.items()])
                 try:
-                    sender.sendto(json.dumps([[*line, each] for line, each in seconds.items()]).encode(), address)
+                    sender.sendto(address.secret + message.encode(), address.name)
                 except BlockingIOError:
                     continue
                 sent_at, seconds = now, Counter()

@@ -11,6 +11,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
+from itwin_profile.common.text import encodable
 from itwin_profile.recording.lines import (
     BACKWARD,
     CHECKPOINTING,
@@ -45,14 +46,17 @@ _COMPUTE = {
 # These have no Python frame, so only the calling line shows them.
 _WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|synchronize|block_until_ready)\(")
 _WAITING_FUNCTIONS = {"item", "cpu", "tolist", "synchronize", "block_until_ready", "__float__", "__bool__"}
-_WRAPPERS = re.compile(r"/(tqdm/|contextlib\.py|torch/utils/_contextlib\.py|itwin_profile/monitor/)")
+_WRAPPERS = re.compile(r"/(tqdm/|contextlib\.py|torch/utils/_contextlib\.py|itwin_profile/(monitor|hooks)/)")
 # What calls the user's own autograd functions and optimisers.
 _CALLERS = {
     BACKWARD: re.compile(r"/torch/autograd/function\.py"),
     "optimizer step": re.compile(r"/torch/optim/optimizer\.py:wrapper$"),
 }
 _AUTOGRAD_ENGINE = re.compile(r"/torch/autograd/(graph|__init__)\.py|/torch/utils/hooks\.py")
-_LITERAL_OR_COMMENT = re.compile(r"""(\"{3}|'{3}|["'])(?:\\.|(?!\1).)*(?:\1|$)|\s*#.*""")
+_LITERAL_OR_COMMENT = re.compile(
+    r"""("{3}|'{3})(?:\\.|[^\\])*?(?:\1|\Z)|(["'])(?:\\.|(?!\2)[^\\\n])*\2?|#[^\n]*""", re.DOTALL
+)
+_MAX_FILE_LENGTH = 1_000_000  # A longer file is generated, and reading it would hold up training.
 _MAX_SOURCE_LENGTH = 160
 # Code that a compiler or `exec` made. Inductor and Triton name their files by hash, in a folder that users can move.
 _GENERATED = re.compile(
@@ -78,13 +82,23 @@ class Frame(NamedTuple):
 
     @property
     def location(self) -> str:
-        return f"{_short_name(self.code.co_filename)}:{self.line}"
+        return f"{encodable(_short_name(self.code.co_filename))}:{self.line}"
 
     @property
     def source(self) -> str:
         """The line's text. String literals and comments may hold secrets, and are left out."""
-        text = linecache.getline(self.code.co_filename, self.line).strip()[: 10 * _MAX_SOURCE_LENGTH]
-        return _LITERAL_OR_COMMENT.sub(lambda found: '"..."' if found[1] else "", text)[:_MAX_SOURCE_LENGTH]
+        lines = _without_literals("".join(linecache.getlines(self.code.co_filename)))
+        return encodable(lines[self.line - 1].strip()[:_MAX_SOURCE_LENGTH]) if 0 < self.line <= len(lines) else ""
+
+
+@lru_cache(maxsize=32)
+def _without_literals(source: str) -> list[str]:
+    """A file's lines. Only the whole file shows whether a line begins inside a string."""
+
+    def hide(found: re.Match[str]) -> str:
+        return "" if found[0].startswith("#") else "\n".join(['"..."'] * (found[0].count("\n") + 1))
+
+    return _LITERAL_OR_COMMENT.sub(hide, source).split("\n") if len(source) <= _MAX_FILE_LENGTH else []
 
 
 def _short_name(filename: str) -> str:

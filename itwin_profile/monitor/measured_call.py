@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
+from itwin_profile.common.exiting import ExitStage, at_exit, cancel_at_exit
 from itwin_profile.common.launch import Launch, announce_measured
 from itwin_profile.common.log import Warn, WarnOnce, warn
 from itwin_profile.common.ranks import JobIdentity, Rank, is_ray_worker
@@ -16,13 +16,13 @@ from itwin_profile.common.threads import sleep, thread_id
 from itwin_profile.delivery.exporters import TRACKER, LoggerExporter
 from itwin_profile.delivery.pending import PendingJob
 from itwin_profile.delivery.worker import FAILED_RANK_WAIT_S, ExportWorker, flush, sync_notice
+from itwin_profile.hooks.sigterm import hold_sigterm
 from itwin_profile.loggers.mlflow.target import MLflowTarget, other_loggers
 from itwin_profile.monitor import finalizer
 from itwin_profile.monitor.local_loggers import CollectLogger, OnCollect, RelayQueue, pickle_for_sampler
 from itwin_profile.monitor.observer import TrainerObserver
 from itwin_profile.monitor.runs import ScriptRuns
 from itwin_profile.monitor.supervisor import Supervisor
-from itwin_profile.monitor.termination import hold_sigterm
 from itwin_profile.recording.events import CALL, OUTSIDE, SCRIPT
 from itwin_profile.recording.job_id import identify_job
 from itwin_profile.recording.layout import new_id
@@ -66,6 +66,7 @@ class MeasuredCall:
         subject: str = CALL,
         tree: int | None = None,
         launch: Launch | None = None,
+        launcher_pid: int | None = None,
         training_thread: int | None = None,
         find_default_target: Callable[[], MLflowTarget | None] | None = None,
         say: Warn = warn,
@@ -74,13 +75,14 @@ class MeasuredCall:
             settings, strategy = replace(settings, idle_causes=False, auto_steps=False, cuda_events=False), OUTSIDE
         self.settings, self.rank, self.job = settings, rank, job
         self._strategy, self._subject, self._tree = strategy or rank.strategy, subject, tree
-        self._launch = launch or Launch.from_environment()
+        self._launch, self._launcher_pid = launch or Launch.from_environment(), launcher_pid
         self._pid, self._thread_id = os.getpid(), training_thread or thread_id()
         self._warn = WarnOnce(say if rank.world_size == 1 else lambda text: say(f"rank {rank.global_rank}: {text}"))
         self.observer = TrainerObserver(settings, rank, subject, self._thread_id)
         self.runs = ScriptRuns(self._thread_id, self.observer.add_run_edge, find_default_target)
         self._supervisor = Supervisor(settings, self._configure, self.observer, self.runs, self._warn)
         self._loggers: list[Any] = []
+        self._loggers_of_totals: list[bytes] = []  # pickled
         self._workers: list[ExportWorker] = []  # of the destinations that stay in this process
         self._is_running = False
         self.has_handed_over = False  # whether its sampler finalizes the job
@@ -90,7 +92,7 @@ class MeasuredCall:
         self._is_running = True
         _running[self._thread_id] = self
         _unstopped.add(self)
-        self._at_exit = Finalize(None, self.stop, exitpriority=20)
+        at_exit(ExitStage.STOP_CALL, self.stop)
         finalizer.postpone()
         try:
             self.observer.install(self._warn)
@@ -101,21 +103,25 @@ class MeasuredCall:
             self._supervisor.start()
             if self._tree is None:
                 hold_sigterm(_stop_all_as_killed)
-        except RuntimeError as error:  # No thread can be started.
+        except (RuntimeError, OSError) as error:  # The process can have no more threads, or open no more files.
             self._warn(f"cannot monitor ({error}); training goes on")
         except BaseException:
             self.stop("raised")
             raise
 
-    def stop(self, outcome: str = "returned", is_quiet: bool = False, finalizes: bool = True) -> None:
+    def stop(
+        self, outcome: str = "returned", is_quiet: bool = False, finalizes: bool = True, is_hurried: bool = False
+    ) -> None:
         """Returns once the last samples are delivered, or after `flush_timeout`.
 
-        A rank that has failed does not wait, since the others hold their GPUs until it exits.
+        A process that `is_hurried` does not wait, and its sampler does the rest. So does a rank that has failed, since
+        the others hold their GPUs until it exits.
         """
         if not self._is_running or self._pid != os.getpid():
             return
         self._is_running = False
-        self.has_handed_over = outcome == "raised" and self.rank.world_size > 1 and self._tree is None
+        holds_up_others = outcome == "raised" and self.rank.world_size > 1 and self._tree is None
+        self.has_handed_over = is_hurried or holds_up_others
         try:
             self._report(self._stop_sampling(outcome, self.has_handed_over), is_quiet)
             if finalizes and not self.has_handed_over:
@@ -142,7 +148,9 @@ class MeasuredCall:
             unended = {} if done else {(self.rank.global_rank, config.call_id): outcome}
             timeout_s, is_below_command = self.settings.finish_timeout, self._subject == SCRIPT
             finalizer.finalize_later(
-                PendingJob(folder, ranks, uri, timeout_s, unended, prints_result, is_below_command)
+                PendingJob(
+                    folder, ranks, uri, timeout_s, unended, prints_result, is_below_command, self._loggers_of_totals
+                )
             )
 
     def finish(self) -> None:
@@ -202,13 +210,14 @@ class MeasuredCall:
             tree=self._tree,
             subject=self._subject,
             launch_key=launch_key,
+            launcher_pid=self._launcher_pid,
             visibility=self.observer.torch_devices.visibility,
         )
 
     def _stop_sampling(self, outcome: str, hands_over: bool) -> list[str]:
         """Returns the destinations that did not get everything."""
         _running.pop(self._thread_id, None)
-        self._at_exit.cancel()
+        cancel_at_exit(self.stop)
         if outcome != "killed":
             self.runs.close_all()
         deadline = time.monotonic() + (FAILED_RANK_WAIT_S if hands_over else self.settings.flush_timeout)
@@ -229,6 +238,8 @@ class MeasuredCall:
         self._loggers.append(logger)
         if (pickled := pickle_for_sampler(logger)) is not None:
             self._supervisor.attach(Attach(name, pickled))
+            if logger.takes_job_totals and self.rank.global_rank == 0 and self.rank.world_size > 1:
+                self._loggers_of_totals.append(pickled)
         else:
             self._feed_here(name, logger, RelayQueue(), min(self.settings.logged_interval_s, 1.0))
 

@@ -6,11 +6,13 @@ import time
 from collections import deque
 from dataclasses import replace
 
+from itwin_profile import hooks
 from itwin_profile.common.log import Warn, suppress_and_log
 from itwin_profile.common.ranks import Rank, process_group
 from itwin_profile.common.threads import can_read_stacks
-from itwin_profile.monitor import auto_steps, cuda_graphs
-from itwin_profile.monitor.garbage_collection import CollectionTimer
+from itwin_profile.hooks import cuda_graphs
+from itwin_profile.hooks.garbage_collection import CollectionTimer
+from itwin_profile.monitor import auto_steps
 from itwin_profile.monitor.gpu_timer import GPUTimer
 from itwin_profile.monitor.loader_workers import WorkerSamples
 from itwin_profile.monitor.locations import describe_failure
@@ -42,19 +44,21 @@ class TrainerObserver:
         self._run_edges: deque[RunEdge] = deque(maxlen=_MAX_UNSENT)
         self._recent_epochs: deque[Span] = deque(maxlen=_MAX_RECENT_EPOCHS)
         self._steps_told = -1
-        self._failure: dict[str, str] | None = None
+        self.failure: dict[str, str] | None = None  # as `describe_failure` gives it
 
     # On the training thread
 
     def install(self, warn: Warn) -> None:
         """Before the sampler starts."""
-        if self._settings.cuda_events:
+        hooks.disabled.update(self._settings.disabled_hooks)
+        if self._settings.cuda_events and "cuda_graphs" not in hooks.disabled:  # An event could spoil a capture.
             cuda_graphs.install()
             self._phases.timer = GPUTimer(self._training_thread)
         if self._settings.idle_causes and not can_read_stacks():
             warn("this Python has no interpreter lock, so stacks cannot be sampled and idle time gets no cause")
         self._phases.open()
         if self._settings.idle_causes:
+            self._workers.open()
             self._phases.worker_address = self._workers.address
         if self._settings.auto_steps:
             auto_steps.install()
@@ -78,8 +82,8 @@ class TrainerObserver:
         if self._phases.timer is not None:
             self._phases.timer.close()
         ended_at = time.monotonic()
-        if outcome == "raised":
-            self._failure = describe_failure(sys.exc_info()[1] or getattr(sys, "last_value", None))
+        if outcome == "raised" and self.failure is None:
+            self.failure = describe_failure(sys.exc_info()[1] or getattr(sys, "last_value", None))
         self._phases.close()
         self._collections.stop()
         return ended_at
@@ -106,13 +110,22 @@ class TrainerObserver:
             sources={**self._stack.take_sources(), **self._workers.receive()},
             worker_lines=dict(self._workers.seconds),
             has_unmeasured_ranks=self._has_unmeasured_ranks(),
+            has_spawned_ranks=self._subject == CALL and self._stack.has_seen_spawn,
         )
 
     def bare_update(self, now: float) -> Update:
         """The steps and phases alone, which is all that is asked for after a failure of our own."""
         progress = self._phases.collect(now)
         self._recent_epochs.extend(span for span in progress.ended if span.path[-1] == EPOCH)
-        return Update(now, progress, [], [], [], training_since=self.training_since, failure=self._failure)
+        return Update(
+            now,
+            progress,
+            [],
+            [],
+            [],
+            training_since=self.training_since,
+            failure=self.failure if self._phases.is_closed else None,
+        )
 
     def with_recent_epochs(self, update: Update) -> Update:
         """For a new sampler. The one that died may not have recorded the last epochs."""

@@ -5,14 +5,16 @@ This is the only code on the training loop's hot path.
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
+from itwin_profile.common.text import encodable
 from itwin_profile.common.threads import RLock
-from itwin_profile.monitor import cuda_graphs
+from itwin_profile.hooks import cuda_graphs
 from itwin_profile.monitor.gpu_timer import GPUTimer
 from itwin_profile.monitor.steps import StepCounter
 from itwin_profile.monitor.torch_devices import reserved_MiB, started_cuda
@@ -54,7 +56,7 @@ class PhaseTracker:
         self.counter = StepCounter(auto_steps)
         self.timer: GPUTimer | None = None
         self.auto_steps: Any = None  # the state of `auto_steps.py`
-        self.worker_address: str | None = None  # to which DataLoader workers send their stack samples
+        self.worker_address: Any = None  # to which DataLoader workers send their stack samples
         self.ended: list[Span] = []
         self._nodes: list[_Node] = []
 
@@ -70,7 +72,9 @@ class PhaseTracker:
     def child(self, parent: _Node, name: str) -> _Node:
         """A phase inside itself, as in a recursion, is the same phase. Names such as f"step {i}" have a limit."""
         is_full = len(self._nodes) >= MAX_PHASES or len(parent.path) >= MAX_DEPTH
-        name, node = OTHER_PHASES if is_full and str(name) not in parent.path else str(name), parent
+        name, node = encodable(str(name)), parent
+        if is_full and name not in parent.path:
+            name = OTHER_PHASES
         while name in node.path[:-1] and node.parent:
             node = node.parent
         if name not in parent.children and node.path[-1:] != (name,):
@@ -169,6 +173,15 @@ def _remove_outer(name: str) -> Any:
     return entry
 
 
+def _is_being_compiled() -> bool:
+    """True only for torch's compiler, which then leaves a mark out of its graph, with no break and no guard."""
+    return bool(getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", _never)())
+
+
+def _never() -> bool:
+    return False
+
+
 def _synchronize() -> None:
     """Wait for each GPU that the job uses. During a graph's capture nothing runs, and a wait would spoil it."""
     if cuda := started_cuda():
@@ -191,7 +204,7 @@ class phase:  # noqa: N801 - used as a function is
         self._entry: Any = None
 
     def __enter__(self) -> None:
-        if not _open_trackers:
+        if _is_being_compiled() or not _open_trackers:
             return
         tracker = _this_thread.tracker
         if (tracker is None or tracker.is_closed) and (tracker := _oldest_tracker()) is None:
@@ -213,7 +226,7 @@ class phase:  # noqa: N801 - used as a function is
         _innermost.set(entry)
 
     def __exit__(self, *exception: object) -> None:
-        if not _open_trackers:
+        if _is_being_compiled() or not _open_trackers:
             return
         if (entry := _innermost.get()) is not None and entry[0] == self._name:
             _innermost.set(entry[3])
@@ -249,7 +262,7 @@ def step(samples: int = 0, tokens: int = 0, flops: float = 0) -> None:
 
     The first call takes over from the automatic count.
     """
-    if not _open_trackers or (tracker := current_tracker()) is None:
+    if _is_being_compiled() or not _open_trackers or (tracker := current_tracker()) is None:
         return
     # Tensors and NumPy scalars must not reach the sampler.
     samples, tokens, flops = int(samples or 0), int(tokens or 0), float(flops or 0.0)

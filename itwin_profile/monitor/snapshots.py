@@ -13,9 +13,9 @@ from itwin_profile.backends.registry import check_backend
 from itwin_profile.backends.snapshots import IDLE_EXIT_S, HostSnapshot, Snapshot, SnapshotReply, SnapshotRequest, serve
 from itwin_profile.backends.visibility import visibility
 from itwin_profile.common.log import warn_once
-from itwin_profile.common.processes import ConnectedProcess
 from itwin_profile.common.ranks import discover_rank
 from itwin_profile.common.units import BYTES_PER_MIB
+from itwin_profile.monitor.helper_process import HelperProcess
 from itwin_profile.monitor.torch_devices import TorchDevices
 from itwin_profile.recording.metrics import METRICS, logged_values
 from itwin_profile.recording.samples import Row, or_absent
@@ -29,7 +29,7 @@ class _Client:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._reader: ConnectedProcess | None = None
+        self._reader: HelperProcess | None = None
         self._made_for: object = None
         self._asked_at = self._paused_until = 0.0
         self._torch_devices = TorchDevices()
@@ -53,10 +53,10 @@ class _Client:
                 self._paused_until = time.monotonic() + _PAUSE_AFTER_FAULT_S
         return SnapshotReply([], [], "the GPU driver does not answer")
 
-    def _reader_for(self, settings: Settings) -> ConnectedProcess:
+    def _reader_for(self, settings: Settings) -> HelperProcess:
         if (settings, visibility()) != self._made_for or time.monotonic() - self._asked_at > 0.9 * IDLE_EXIT_S:
             self._close()
-        self._reader = self._reader or ConnectedProcess("reader", serve, settings, os.getpid())
+        self._reader = self._reader or HelperProcess("reader", serve, settings, os.getpid())
         self._made_for, self._asked_at = (settings, visibility()), time.monotonic()
         return self._reader
 

@@ -5,8 +5,8 @@ import random
 import time
 from contextlib import nullcontext
 
-from itwin_profile.monitor.garbage_collection import CollectionTimer
-from itwin_profile.monitor.switching import on_time
+from itwin_profile.hooks.garbage_collection import CollectionTimer
+from itwin_profile.hooks.switch_interval import on_time
 from itwin_profile.monitor.training_stack import TrainingStack
 from itwin_profile.recording.lines import COMPILATION, DENSE_SAMPLE_PERIOD_S, GARBAGE_COLLECTION, START_UP, CodeLocation
 from itwin_profile.sampler.protocol import StackSample

@@ -4,21 +4,18 @@ The training thread only ever waits for this one, and only for a bounded time.
 """
 
 import math
-import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from itwin_profile.common.log import Warn, log_error, suppress_and_log
-from itwin_profile.common.processes import ConnectedProcess
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import Event, Thread, Wakeup
 from itwin_profile.loggers.entries import Entry
-from itwin_profile.loggers.mlflow.client import credentials
 from itwin_profile.monitor.observer import TrainerObserver
 from itwin_profile.monitor.runs import ScriptRuns
+from itwin_profile.monitor.sampler_handle import SamplerHandle
 from itwin_profile.recording.warmup import next_tick
-from itwin_profile.sampler.main import run_sampler
 from itwin_profile.sampler.protocol import (
     Attach,
     Begin,
@@ -40,26 +37,11 @@ _STARTING_SLOWDOWN = 8  # A sampler that still imports, perhaps from a network d
 _DRIVER_HUNG_AFTER_S = 30.0
 _FIRST_BACKOFF_S = 0.1
 _MAX_BACKOFF_S = 30.0
+_RELAUNCH_PAUSE_S = 1.0  # after a sampler could not be started
 _MIN_UPDATE_PERIOD_S = 0.25
 _RELAY_PERIOD_S = 0.1  # for loggers that stay in the trainer
 _STOP_MARGIN_S = 1.2  # beyond flush_timeout, for closing the recording
 _HAND_OVER_S = 2.0
-_BLOCKED_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE}
-
-
-class SamplerHandle(ConnectedProcess):
-    """One sampler process, and what it has told us."""
-
-    def __init__(self, config: SamplerConfig) -> None:
-        self.credentials = credentials()  # as it has them
-        super().__init__("sampler", run_sampler, config)
-        self.stop_flag_address: str | None = None
-        self.unanswered_updates = 0
-        self.driver_silent_s = 0.0
-        self.has_last_update = False
-        self.is_informed = config.resumes is None  # of the epochs that ended before it started
-        self.attached: set[str] = set()
-        self.track = Track(None)
 
 
 class Supervisor:
@@ -125,8 +107,6 @@ class Supervisor:
     # On the supervisor's thread
 
     def _run(self) -> None:
-        # The sampler inherits this mask, so no signal can hit it while it starts.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
         try:
             self.config = self._configure()
             self._launch_first(self.config)
@@ -141,6 +121,9 @@ class Supervisor:
             self._observer.close()
             if self._hands_over and self._sampler is not None:
                 self._sampler.release()
+            elif self.done and self.done.waits_for_next_call and self._sampler and not self.is_abandoned:
+                sampler, self._sampler = self._sampler, None
+                sampler.keep_for_next_call()
             else:
                 self._drop_sampler(grace_s=0.5 if self.done else 0.0)
 
@@ -157,7 +140,10 @@ class Supervisor:
                 self._end_call(self.config, self._observer.bare_update(self._ended_at))
 
     def _launch_first(self, config: SamplerConfig) -> None:
-        sampler = self._launch(config)
+        if (sampler := self._try_to_launch(config)) is None:
+            self._is_ready.set()
+            self._has_begun.wait()
+            return
         with suppress(OSError, EOFError):  # It is replaced like one that dies later.
             while sampler.stop_flag_address is None and not self._has_begun.is_set():
                 self._receive(sampler, 0.02)
@@ -171,8 +157,17 @@ class Supervisor:
     def _launch(self, config: SamplerConfig) -> SamplerHandle:
         if self.is_abandoned and not self._hands_over:
             raise TimeoutError("the call is over")
-        self._sampler = SamplerHandle(config)
+        self._sampler = SamplerHandle.for_call(config)
         return self._sampler
+
+    def _try_to_launch(self, config: SamplerConfig) -> SamplerHandle | None:
+        """The machine may be out of processes, memory or descriptors for a moment."""
+        try:
+            return self._launch(config)
+        except OSError as error:
+            log_error("cannot start the sampler", error)
+            self._warn(f"cannot start the sampler ({error.strerror}); trying again, and training goes on")
+            return None
 
     def _supervise(self, replacement: SamplerConfig) -> None:
         interval_s, origin = self._settings.probing_interval, self.begin.at
@@ -184,8 +179,8 @@ class Supervisor:
             update_due = origin + next_tick(now - origin, period_s, self._settings.warmup_time)
             update = self._observer.update(now)
             if self._sampler is None and now >= restart_due:
-                self._launch(replacement)
-                launched_at = now
+                self._try_to_launch(replacement)
+                launched_at, restart_due = now, now + _RELAUNCH_PAUSE_S
             if self._sampler is not None and (fault := self._exchange(self._sampler, update, period_s)):
                 self._warn(f"the sampler {fault}; restarting it, and training goes on")
                 self._drop_sampler()
@@ -253,11 +248,10 @@ class Supervisor:
     def _send_update(self, sampler: SamplerHandle, update: Update) -> None:
         if not sampler.is_informed:
             update, sampler.is_informed = self._observer.with_recent_epochs(update), True
-        before, sampler.credentials = sampler.credentials, (now := credentials())
-        changed = {name: now.get(name) for name in {*before, *now} if before.get(name) != now.get(name)}
-        sampler.send(update._replace(credentials=changed))
+        sampler.send(update)
 
     def _send_attachments(self, sampler: SamplerHandle) -> None:
+        sampler.send_variables()
         track = Track(None if self._runs.is_withdrawn else self._runs.target)
         if track != sampler.track:
             sampler.send(track)

@@ -10,7 +10,7 @@ from typing import Any
 
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.errors import ConfigError, RecordingError
-from itwin_profile.recording.layout import FORMAT_VERSION, MAX_LINE_BYTES
+from itwin_profile.recording.layout import FORMAT_VERSION, MAX_LINE_BYTES, MAX_RANKS
 from itwin_profile.recording.profile import from_known_keys
 from itwin_profile.recording.schema import is_valid
 from itwin_profile.recording.warmup import EPSILON_S, MIN_AFTER_WARMUP_S
@@ -19,6 +19,7 @@ from itwin_profile.settings import SETTING_NAMES, Settings
 Event = dict[str, Any]
 OUTSIDE = "measured from outside"  # in place of the strategy of processes that we are not in
 UNKNOWN_RANKS = "unknown_ranks"  # the kind of incident which says that the job may have more ranks
+OUTLIVED = "outlived"  # the kind of incident which says that an unmeasured process went on after the command
 TRAINING_THREAD = 0  # as the `thread` of a `run` event
 
 # What a stream measures:
@@ -43,6 +44,7 @@ class Start:
     min_after_warmup_s: float = MIN_AFTER_WARMUP_S
     subject: str = CALL
     format: int = FORMAT_VERSION
+    launcher_pid: int | None = None  # the nearest measured script above, on the same host
 
     def to_event(self) -> Event:
         return {"event": "start", **asdict(self)}
@@ -62,6 +64,7 @@ class Start:
             event.get("min_after_warmup_s", EPSILON_S),
             event.get("subject", CALL),
             event.get("format", 1),
+            event.get("launcher_pid"),
         )
 
 
@@ -100,6 +103,9 @@ def read_start(path: Path) -> Start | None:
         raise RecordingError(
             f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade itwin-profile"
         )
+    with suppress(TypeError, KeyError):
+        if event["rank"]["world_size"] > MAX_RANKS:
+            raise RecordingError(f"{path} is of a job with over {MAX_RANKS:,} ranks, the limit of a recording")
     if not is_valid(event) or event["event"] != "start":
         raise RecordingError(f"{path} is damaged: it does not begin as a recording does")
     try:

@@ -10,7 +10,7 @@ from typing import BinaryIO, Protocol
 
 from itwin_profile.common.threads import Lock, Thread, Wakeup
 from itwin_profile.errors import RecordingError
-from itwin_profile.recording.layout import part_path, parts_of
+from itwin_profile.recording.layout import make_job_folder, part_path, parts_of
 
 # About two days of samples. Past it, new data is dropped until the disk takes writes again.
 MAX_UNWRITTEN_BYTES = 32 << 20
@@ -59,6 +59,7 @@ class AppendBuffer:
 
     def __init__(self, path: Path, written_bytes: int = 0, part_bytes: int = _NEVER_BYTES) -> None:
         self.path = path
+        self.is_private = True
         self._part_bytes = part_bytes
         self._written_bytes = written_bytes
         self._unwritten = bytearray()
@@ -122,7 +123,8 @@ class AppendBuffer:
             os.close(descriptor)
 
     def _create(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_job_folder(path.parent.parent, self.is_private)
+        path.parent.mkdir(exist_ok=True)
         with path.open("ab") as file:
             if self._kept_open is not None:
                 self._kept_open.seek(0)

@@ -1,5 +1,6 @@
 """How the ranks of a job agree on its id, with no collective and no shared disk."""
 
+import glob
 import os
 import re
 import sys
@@ -20,7 +21,7 @@ from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.machine import digest, hold_on_machine
 from itwin_profile.common.processes import ConnectedProcess
 from itwin_profile.common.ranks import JobIdentity, Rank, is_spawned, launcher_rank, process_group
-from itwin_profile.recording.layout import new_id, rank_folder
+from itwin_profile.recording.layout import make_job_folder, new_id, rank_folder
 from itwin_profile.settings import Settings
 
 _STORE_TIMEOUT = timedelta(seconds=2)
@@ -48,7 +49,8 @@ def identify_job(
     if (base := _slurm_launch(env) or _other_launch(rank, env)) is None:
         return JobIdentity(prefix + new_id(), name=name)
     attempt = f"{env.get('SLURM_RESTART_COUNT') or 0}.{env.get('TORCHELASTIC_RESTART_COUNT') or 0}"
-    job_id, replaces_worker = _number(prefix + base, Path(settings.savedir), rank, attempt, env)
+    base = _requeued_step(prefix + base, Path(settings.savedir), rank, env) or prefix + base
+    job_id, replaces_worker = _number(base, settings, rank, attempt, env)
     is_first = attempt == "0.0" and not replaces_worker
     return JobIdentity(job_id, _process_start_time() if is_first else None, env.get("SLURM_CLUSTER_NAME"), name)
 
@@ -85,6 +87,25 @@ def _slurm_launch(env: Mapping[str, str]) -> str | None:
     if _is_under_mpirun(env):  # It starts the first node's ranks in the batch step, and the others in a new one.
         return f"slurm-{job}.mpi"
     return f"slurm-{job}.{_rendezvous(env) if _spans_steps(env) else env.get('SLURM_STEP_ID', 'batch')}"
+
+
+def _requeued_step(base: str, savedir: Path, rank: Rank, env: Mapping[str, str]) -> str | None:
+    """The id of the one step that a requeue cut off, if the script now does that work under another number."""
+    job, _, step = base.rpartition(".")
+    if env.get("SLURM_RESTART_COUNT", "0") == "0" or not step.isdecimal() or (savedir / base).exists():
+        return None
+    from itwin_profile.recording.reader import read_streams
+
+    cut_off = []
+    with suppress_and_log("cannot read the job's earlier attempts"):
+        for folder in savedir.glob(f"{glob.escape(job)}.*"):
+            # With the first and the last rank here the disk is shared, and every rank comes to the same answer.
+            if folder.suffix[1:].isdecimal() and rank_folder(folder, rank.world_size - 1).exists():
+                claims = rank_folder(folder, 0).glob("attempt-*")
+                is_earlier = any(claim.stem != f"attempt-{env['SLURM_RESTART_COUNT']}" for claim in claims)
+                if is_earlier and any(stream.outcome != "returned" for stream in read_streams(folder, 0)):
+                    cut_off.append(folder.name)
+    return cut_off[0] if len(cut_off) == 1 else None
 
 
 def _is_under_mpirun(env: Mapping[str, str]) -> bool:
@@ -145,11 +166,12 @@ def _propose_to_agent(key: str, job_id: str, address: str, port: str) -> str:
     return bytes(store.compare_set(key, "", job_id)).decode()
 
 
-def _number(base: str, savedir: Path, rank: Rank, attempt: str, env: Mapping[str, str]) -> tuple[str, bool]:
+def _number(base: str, settings: Settings, rank: Rank, attempt: str, env: Mapping[str, str]) -> tuple[str, bool]:
     """Number the jobs of one launch: `base`, `base-2`... A requeued attempt counts from 1 again.
 
     Also returns whether this process takes the place of a worker that torchrun has ended.
     """
+    savedir = Path(settings.savedir)
     is_in_slurm = "SLURM_JOB_ID" in env  # One step may hold several groups, which need not share a savedir.
     task = env.get("SLURM_TASK_PID") or env.get("MLFLOW_TRACKING_URI") or savedir
     while True:
@@ -158,13 +180,15 @@ def _number(base: str, savedir: Path, rank: Rank, attempt: str, env: Mapping[str
         job_id = base if number == 1 else f"{base}-{number}"
         if is_in_slurm and rank.world_size == 1 and not hold_on_machine(f"{job_id} {attempt} {task}"):
             continue
+        folder = rank_folder(savedir / job_id, rank.global_rank)
+        with suppress(OSError):  # The recording reports a disk that refuses.
+            make_job_folder(folder.parent, settings.private_recording)
         if (
             is_in_slurm
             and rank.world_size > 1
             and not _is_first_group(savedir / job_id / f".group-{attempt}", rank, env)
         ):
             continue
-        folder = rank_folder(savedir / job_id, rank.global_rank)
         claim, worker = folder / f"attempt-{attempt}", _torchrun_worker(env)
         try:
             folder.mkdir(parents=True, exist_ok=True)

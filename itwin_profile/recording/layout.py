@@ -7,6 +7,7 @@ from pathlib import Path
 
 FORMAT_VERSION = 2
 EVENTS_SUFFIX = ".events.jsonl"
+RESCUE_PREFIX = "itwin-profile-"  # of the temporary folder that gets a stream which its own disk would not take
 PART_BYTES = 10**9  # A binary file rolls over at this size, which any file system and artifact store takes.
 # The limits of a recording, far above any real job's.
 MAX_FILE_BYTES = 5 * 10**9
@@ -23,6 +24,11 @@ def new_id() -> str:
 
 def rank_folder(job_folder: Path, global_rank: int) -> Path:
     return job_folder / f"rank-{global_rank:05d}"
+
+
+def make_job_folder(folder: Path, is_private: bool) -> None:
+    """A recording has the job's params and lines of its code, so by default only its owner can open it."""
+    folder.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
 
 
 @dataclass(frozen=True)

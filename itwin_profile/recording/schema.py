@@ -136,6 +136,7 @@ _EVENTS: dict[str, Check] = {
         min_after_warmup_s=_AMOUNT,
         subject=_TEXT,
         format=_COUNT,
+        launcher_pid=_or_null(_COUNT),
     ),
     "backend": _record({"simulated": _BOOL}),
     "device": _record(

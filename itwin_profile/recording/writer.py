@@ -12,7 +12,7 @@ from itwin_profile.common.log import Warn
 from itwin_profile.recording import events, samples
 from itwin_profile.recording.events import Event
 from itwin_profile.recording.files import AppendBuffer, FileSource, FlushThread
-from itwin_profile.recording.layout import PART_BYTES, StreamFiles, parts_of
+from itwin_profile.recording.layout import PART_BYTES, RESCUE_PREFIX, StreamFiles, parts_of
 from itwin_profile.recording.samples import read_last_interval
 from itwin_profile.recording.tallies import RECORD
 
@@ -33,6 +33,8 @@ class StreamWriter:
         self._flusher = FlushThread(self._buffers, self._report)
 
     def start(self, start: events.Start) -> None:
+        for buffer in self._buffers:
+            buffer.is_private = start.settings.private_recording
         if not self.events.size:
             self._append(self.events, events.encode(start.to_event()))
 
@@ -68,7 +70,7 @@ class StreamWriter:
 
     def _rescue(self) -> StreamFiles:
         job, rank = self.files.folder.parts[-2:]
-        folder = Path(tempfile.mkdtemp(prefix="itwin-profile-"), job, rank)
+        folder = Path(tempfile.mkdtemp(prefix=RESCUE_PREFIX), job, rank)
         folder.mkdir(parents=True)
         for buffer in self._buffers:
             (folder / buffer.path.name).write_bytes(buffer.read(0, buffer.size))

@@ -7,15 +7,17 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Protocol
 
 from itwin_profile.common.log import warn
 from itwin_profile.common.processes import is_readable
 from itwin_profile.common.ranks import discover_rank
 from itwin_profile.recording.layout import new_id
-from itwin_profile.sampler.protocol import Attach, Begin, Notice, Ready, SamplerConfig, Track
+from itwin_profile.sampler.protocol import Attach, Begin, Done, Notice, Ready, SamplerConfig, Track
 from itwin_profile.settings import Settings
 
+PARENT_CHECK_S = 1.0
 _MAX_UNSENT = 100_000
 _UNHEARD_AFTER_S = 5.0
 _FLAG_CHECK_S = 0.05
@@ -29,6 +31,11 @@ class Channel(Protocol):
 
     @property
     def is_trainer_gone(self) -> bool: ...
+
+    @property
+    def is_trainer_replaced(self) -> bool:
+        """Whether its process lives on with another program, after an `exec`."""
+
     def receive(self, timeout_s: float) -> Any:
         """The next message, or None."""
 
@@ -44,17 +51,36 @@ class TrainerChannel:
         self.config, self.stop_flag_address = config, stop_flag_address
         self._connection = Connection(descriptor)
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._is_closed = False
+        self._is_closed = self._waits_for_next_call = False
+        self._program = _running_program(config.trainer_pid)
         self._heard_at = time.monotonic()
         self._sender = threading.Thread(target=self._send_all, name="itwin-profile-channel", daemon=True)
         self._sender.start()
 
     @property
     def is_trainer_gone(self) -> bool:
-        # The connection alone cannot tell: forked DataLoader workers keep the trainer's end open.
-        return self._is_closed or os.getppid() != self.config.trainer_pid
+        # The connection alone cannot tell: forked workers keep the trainer's end open, and a program may close it.
+        if os.getppid() != self.config.trainer_pid:
+            return True
+        return self._is_closed and (not self._program or _running_program(self.config.trainer_pid) != self._program)
+
+    @property
+    def is_trainer_replaced(self) -> bool:
+        is_parent = os.getppid() == self.config.trainer_pid
+        return is_parent and _running_program(self.config.trainer_pid) not in (b"", self._program)
+
+    def wait_for_next_call(self) -> bool:
+        """If we have said that we would. True once `config` is that of a new call."""
+        while self._waits_for_next_call and not (self._is_closed or self.is_trainer_gone):
+            if isinstance(message := self.receive(PARENT_CHECK_S), SamplerConfig):
+                self.config, self._waits_for_next_call = message, False
+                return True
+        return False
 
     def receive(self, timeout_s: float) -> Any:
+        if self._is_closed:
+            time.sleep(min(timeout_s, _FLAG_CHECK_S))
+            return None
         try:
             if is_readable(self._connection, timeout_s):
                 self._heard_at = time.monotonic()
@@ -64,6 +90,7 @@ class TrainerChannel:
         return None
 
     def send(self, message: object) -> None:
+        self._waits_for_next_call |= isinstance(message, Done) and message.waits_for_next_call
         if self._outbox.qsize() < _MAX_UNSENT:
             self._outbox.put(message)
 
@@ -84,10 +111,18 @@ class TrainerChannel:
                 self._connection.send(message)
 
 
+def _running_program(pid: int) -> bytes:
+    """Bytes that the kernel writes anew at each `exec`. Empty for a process that is ending."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/auxv").read_bytes()
+    return b""
+
+
 class LocalChannel:
     """For a sampler in a caller's own process, which hears nothing but the stop flag. It says what a trainer would."""
 
     stop_flag_address = ""
+    is_trainer_replaced = False
 
     def __init__(
         self,

@@ -1,7 +1,6 @@
 """The sampler's export workers: one for MLflow, and one for each other member of the `LoggersCollection`."""
 
 import functools
-import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from typing import Any
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.retry import FailurePolicy
 from itwin_profile.delivery.cursor import Position, RecordingCursor
-from itwin_profile.delivery.exporters import TRACKER, LoggerExporter
+from itwin_profile.delivery.exporters import TRACKER, LoggerExporter, load_logger
 from itwin_profile.delivery.pending import PendingJob, plan
 from itwin_profile.delivery.series import SeriesOffset, offset_on_disk
 from itwin_profile.delivery.worker import INCOMPLETE, TRACKER_PERIOD_S, ExportWorker, flush, sync_notice
@@ -55,7 +54,7 @@ class ExportManager:
             self._recorder.on_statistics = _Relay(name, self._channel).log_metrics
         else:
             entries = partial(self._entries, name, cursor, position)
-            load = partial(_load_logger, _Relay(name, self._channel) if destination is None else destination)
+            load = partial(load_logger, _Relay(name, self._channel) if destination is None else destination)
             feeder = LoggerExporter(
                 entries,
                 load,
@@ -161,10 +160,3 @@ class _Relay(Logger):
 
     def log_metrics(self, metrics: Metrics) -> None:
         self._channel.send(Relayed(self._name, metrics))
-
-
-def _load_logger(logger: Any) -> Any:
-    if isinstance(logger, bytes):
-        logger = pickle.loads(logger)
-        logger.is_initialized, logger.in_sampler = False, True
-    return logger

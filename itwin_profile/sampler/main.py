@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from itwin_profile.common.log import WarnOnce, suppress_and_warn
 from itwin_profile.common.processes import collect_rarely, exit_now, update_environment
-from itwin_profile.sampler.channel import Channel, LocalChannel, TrainerChannel
+from itwin_profile.recording.events import CALL
+from itwin_profile.sampler.channel import PARENT_CHECK_S, Channel, LocalChannel, TrainerChannel
 from itwin_profile.sampler.protocol import (
     Attach,
     Begin,
@@ -25,6 +26,7 @@ from itwin_profile.sampler.protocol import (
     StopFlag,
     Track,
     Update,
+    Variables,
     serve_stop_flag,
 )
 
@@ -34,12 +36,12 @@ if TYPE_CHECKING:
 
 # These come to a whole process group, or Slurm step. The trainer decides what they mean, and we follow it.
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_PARENT_CHECK_S = 1.0
 _TIME_TO_REPORT_S = 0.4  # of flush_timeout, kept for saying what was not delivered
 
 
 _FLAG_TIMEOUT_S = 1.0  # after the last update. A trainer with green threads cannot reach the Manager.
 _TRAINER_EXIT_S = 3.0
+_HUNG_DRIVER_S = 1.0  # A thread is then left in the driver, so the next call needs a new process.
 _terminated = threading.Event()
 
 
@@ -54,8 +56,16 @@ def run_sampler(descriptor: int, config: SamplerConfig) -> None:
     collect_rarely()
     stop_flag, address = serve_stop_flag()
     channel, exit_code = TrainerChannel(descriptor, config, address), 1
+    inherited = dict(os.environ)
     with suppress_and_warn("the sampler failed", channel.warn):
-        profile_gpu_utilization(stop_flag, config.rank.local_rank, config.rank.global_rank, None, link=channel)
+        while True:
+            rank = channel.config.rank
+            # The loggers and the settings come over the channel.
+            profile_gpu_utilization(stop_flag, rank.local_rank, rank.global_rank, None, link=channel)
+            if not channel.wait_for_next_call():
+                break
+            stop_flag.value = False
+            update_environment({**dict.fromkeys(os.environ), **inherited})
         exit_code = 0
     channel.close()
     exit_now(exit_code)
@@ -96,7 +106,7 @@ def _wait_for_training(recorder: "Recorder", channel: Channel) -> Begin | None:
             pass
     channel.send(Ready(channel.stop_flag_address))
     while begin is None and not channel.is_trainer_gone:
-        begin = channel.receive(_PARENT_CHECK_S)
+        begin = channel.receive(PARENT_CHECK_S)
     return begin
 
 
@@ -108,12 +118,13 @@ def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin:
     due, flag_due, outcome = 0.0, math.inf, "killed"
     with suppress(EOFError, ConnectionError, FileNotFoundError, KeyboardInterrupt):  # A caller's own Manager has gone.
         while not stop_flag.value and not channel.is_trainer_gone and time.monotonic() < flag_due:
-            message = channel.receive(0.001 if last else min(max(due - time.monotonic(), 0), _PARENT_CHECK_S))
+            message = channel.receive(0.001 if last else min(max(due - time.monotonic(), 0), PARENT_CHECK_S))
             if isinstance(message, Attach | Track):
                 exports.attach(message)
+            elif isinstance(message, Variables):
+                update_environment(message.values)
             elif isinstance(message, Update):
                 recorder.observe(message)
-                update_environment(message.credentials)
                 if message.outcome:
                     last, flag_due = message, time.monotonic() + _FLAG_TIMEOUT_S
                 channel.send(recorder.heartbeat(has_last_update=bool(last)))
@@ -122,6 +133,9 @@ def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin:
         outcome = "killed" if channel.is_trainer_gone else "returned"
     while last is None and isinstance(message := channel.receive(0), Attach | Track):  # The call was over at once.
         exports.attach(message)
+    if last is None and channel.is_trainer_replaced:
+        recorder.event_log.event("exec")
+        outcome = "returned"
     outcome = str(last.outcome) if last else outcome
     _end(channel, recorder, exports, last, "killed" if _terminated.is_set() else outcome)
 
@@ -131,7 +145,9 @@ def _end(channel: Channel, recorder: "Recorder", exports: "ExportManager", last:
     if last and not last.hands_over:
         job_folder = recorder.end(ended_at, outcome)
         undelivered = exports.flush(outcome, ended_at + settings.flush_timeout - _TIME_TO_REPORT_S)
-        return channel.send(Done(job_folder, recorder.brief(), undelivered))
+        is_sound = outcome != "killed" and not undelivered and recorder.devices.driver_silent_s < _HUNG_DRIVER_S
+        waits = is_sound and exports.has_tracker and channel.config.subject == CALL
+        return channel.send(Done(job_folder, recorder.brief(), undelivered, waits))
     # No trainer will finalize the job. Slurm kills us with the trainer, which therefore waits a moment for the total.
     is_urgent = last is not None and "SLURM_JOB_ID" in os.environ
     exports.take_over(is_urgent)

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from multiprocessing import get_context
 from multiprocessing.managers import BaseManager, Value, ValueProxy  # type: ignore[attr-defined]
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -88,6 +89,7 @@ class SamplerConfig(NamedTuple):
     tree: int | None = None  # the process that is measured from outside, with all below it, in place of the trainer
     subject: str = CALL
     launch_key: str | None = None  # of the `run` above
+    launcher_pid: int | None = None  # the nearest measured script above
     visibility: Mapping[str, str] | None = None  # at the call's start, so that a new sampler numbers the GPUs alike
 
     @property
@@ -107,6 +109,12 @@ class Track(NamedTuple):
     """Deliver the call to this place in MLflow, in place of any earlier one; or with None, to none."""
 
     target: "MLflowTarget | None"
+
+
+class Variables(NamedTuple):
+    """The trainer has changed variables with which trackers are reached. None unsets one."""
+
+    values: Mapping[str, str | None]
 
 
 class RunEdge(NamedTuple):
@@ -137,13 +145,13 @@ class Update(NamedTuple):
     torch_devices: list[TorchDevice]
     outcome: str | None = None  # "returned" or "raised", in the last update
     marks: Sequence[Mark] = ()
-    credentials: Mapping[str, str | None] = {}  # variables that have changed in the trainer; None where unset
     run_edges: Sequence[RunEdge] = ()
     sources: Mapping[str, str] = {}  # the text of each line that is new
     worker_lines: Mapping[str, float] = {}  # the seconds that DataLoader workers have spent at each line
     visibility: Mapping[str, str] | None = None  # the variables that choose the visible GPUs, as the trainer has them
     training_since: float | None = None  # for a process below `run`: when it first showed that it trains
     has_unmeasured_ranks: bool = False
+    has_spawned_ranks: bool = False  # whether it has been seen to wait for ranks that it started
     failure: Mapping[str, str] | None = None  # the `error` that ended the call, and its `location` and `source`
     hands_over: bool = False  # in the last update: the trainer does not wait, and the sampler finalizes the job
 
@@ -191,6 +199,7 @@ class Done(NamedTuple):
     job_folder: Path
     brief: str
     undelivered: list[str]
+    waits_for_next_call: bool = False  # for a new `SamplerConfig`
 
 
 # The stop flag. Its Manager is served by a thread of the sampler, so it needs no process.
@@ -220,6 +229,7 @@ def serve_stop_flag() -> tuple[StopFlag, str]:
 def set_stop_flag(address: str) -> None:
     """In the trainer. The proxy is not kept: each forked DataLoader worker would call the sampler about it."""
     _FlagManager.register("stop_flag", proxytype=ValueProxy)
-    manager = _FlagManager(address)
+    # The default context would fix the program's start method. Nothing is started with this one.
+    manager = _FlagManager(address, ctx=get_context("spawn"))
     manager.connect()
     manager.stop_flag().value = True  # type: ignore[attr-defined]

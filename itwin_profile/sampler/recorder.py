@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from itwin_profile.common.log import Warn
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.recording import events
-from itwin_profile.recording.events import COMMAND, UNKNOWN_RANKS, Event, Start, read_last
+from itwin_profile.recording.events import COMMAND, OUTLIVED, UNKNOWN_RANKS, Event, Start, read_last
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.samples import Flag, read_last_interval
 from itwin_profile.recording.warmup import EPSILON_S, next_tick
@@ -43,6 +43,7 @@ _MIN_PROFILE_PERIOD_S = 2.0
 _MAX_PROFILE_PERIOD_S = 300.0
 _PROFILE_PERIOD_OVER_AGE = 0.05
 _UNMEASURED_RANKS = "the script has ranks that this job lacks; start it with `itwin-profile run` to measure each"
+_OUTLIVED = "a process of the job still used a GPU when its command ended, and the total lacks the rest of that"
 
 
 class Recorder:
@@ -80,6 +81,7 @@ class Recorder:
             config.strategy,
             self._settings,
             subject=config.subject,
+            launcher_pid=config.launcher_pid,
         )
         self.event_log.begin(start, begin.at)
         if config.tree and not config.resumes:
@@ -151,6 +153,8 @@ class Recorder:
         self._write_profile(at)
         if self._config.subject == COMMAND:
             self.event_log.event("command", outcome=outcome)
+            if outcome == "returned" and self.devices.has_running_children:
+                self.event_log.incident(OUTLIVED, _OUTLIVED, warn=True)
         self.writer.end(outcome, end_s)
         return self.writer.close().folder.parent
 

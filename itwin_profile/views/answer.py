@@ -48,7 +48,7 @@ def _ending(summary: Summary) -> Banner | None:
 
 def _failure(rank: RankSummary, summary: Summary) -> str:
     who, failure = f"rank {rank.rank}" if summary.world_size > 1 else "it", rank.failure
-    what = f"{failure.error} at {failure.location}" if failure else "an exception"
+    what = " at ".join(filter(None, [failure.error, failure.location])) if failure else "an exception"
     source = f": `{failure.source}`" if failure and failure.source else ""
     return f"After {format_duration(rank.duration_s)}, {who} raised {what}{source}."
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from itwin_profile.common.text import encodable, for_spreadsheet
 from itwin_profile.errors import ConfigError, RecordingError, import_extra
 from itwin_profile.recording.metrics import METRICS
 from itwin_profile.recording.reader import Recording, Stream
@@ -29,7 +30,7 @@ def export(recording: Recording, path: Path, file_format: str) -> int:
         raise RecordingError(f"{recording.folder} has no measurements to export")
     module = import_extra(f"pyarrow.{file_format}", "all")
     writer, rows = None, 0
-    for table in _tables(recording, for_spreadsheet=file_format == "csv"):
+    for table in _tables(recording, is_for_spreadsheet=file_format == "csv"):
         writer = writer or (module.CSVWriter if file_format == "csv" else module.ParquetWriter)(str(path), table.schema)
         writer.write_table(table)
         rows += len(table)
@@ -38,16 +39,17 @@ def export(recording: Recording, path: Path, file_format: str) -> int:
     return rows
 
 
-def _tables(recording: Recording, for_spreadsheet: bool) -> Iterator[Any]:
+def _tables(recording: Recording, is_for_spreadsheet: bool) -> Iterator[Any]:
     import pyarrow as pa
 
+    as_text = for_spreadsheet if is_for_spreadsheet else encodable
     calls_by_rank: dict[int, int] = {}
     for stream in recording.calls:
         call = calls_by_rank[stream.global_rank] = calls_by_rank.get(stream.global_rank, -1) + 1
         columns = _columns(stream, call)
         for name in _TEXT_COLUMNS:
-            texts = [_as_text(text) for text in columns[name]] if for_spreadsheet else columns[name]
-            columns[name] = pa.array(texts, pa.string())
+            plain = {text: text and as_text(text) for text in set(columns[name])}
+            columns[name] = pa.array([plain[text] for text in columns[name]], pa.string())
         yield pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()})
 
 
@@ -74,8 +76,3 @@ def _columns(stream: Stream, call: int) -> dict[str, Any]:
         **{name: np.round(rows[column].astype(float), 4) for column, name in _NUMBERS.items()},
         "gpu_throttled": np.sign(rows["throttle"]).astype(float),  # whether it was, and not why
     }
-
-
-def _as_text(text: str | None) -> str | None:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{text}" if text and (text[0] in "\t\r" or text.lstrip().startswith(("=", "+", "-", "@"))) else text

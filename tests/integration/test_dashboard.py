@@ -34,7 +34,7 @@ def open_dashboard(lab, page, *arguments):
     assert wait_until(listening, "the dashboard") == ["127.0.0.1"]
     dashboard.requests = []
     page.on("request", lambda request: dashboard.requests.append(request.url))
-    page.goto(f"http://127.0.0.1:{port}")
+    page.goto(wait_until(lambda: re.search(r"Dashboard: (\S+)\n", dashboard.stdout), "the address")[1])
     return dashboard
 
 
@@ -104,7 +104,8 @@ def test_from_a_recording(lab, page):
     wait_for_state(page, "Stopped", "Rank 1")
     assert (page.url.endswith("?job=first"), page.locator("h1").inner_text()) == (True, "first")
     assert page.evaluate("document.documentElement.scrollWidth") == 390
-    assert requests.get(page.url, headers={"Host": "example.org"}, timeout=30).status_code == 403
+    home = page.url.partition("?")[0]
+    assert {requests.get(home + path, timeout=30).status_code for path in ("", "frame", "?token=wrong")} == {403}
     end(dashboard)
     wait_for_state(page, "Disconnected")
 

@@ -6,6 +6,8 @@ import shutil
 import signal
 import sys
 
+import requests
+
 from tests.support.docs import PAGES
 from tests.support.lab import ROOT
 from tests.support.recordings import write_call
@@ -28,6 +30,8 @@ def test_the_demo_has_a_finding_and_the_command_that_it_prints_opens_its_charts(
     page.goto(re.search(r"Charts: (http://127\.0\.0\.1:\S+)", ui.stdout)[1])
     page.get_by_placeholder("Search metric charts").fill("^gpu_power_W")
     page.locator("path.js-line").first.wait_for(state="attached")
+    search = f"{page.url.partition('?')[0]}api/2.0/mlflow/experiments/search?max_results=1"
+    assert (requests.get(search, timeout=30).status_code, page.request.get(search).status) == (403, 200)
     ui.popen.send_signal(signal.SIGINT)
     assert "Traceback" not in ui.finish().stderr
     wait_until(lambda: not lab.processes(), "the end of MLflow's workers")

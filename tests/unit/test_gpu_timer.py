@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from itwin_profile.common.threads import thread_id
-from itwin_profile.monitor import cuda_events, cuda_graphs, gpu_timer
+from itwin_profile.hooks import cuda_graphs
+from itwin_profile.monitor import cuda_events, gpu_timer
 from itwin_profile.monitor.gpu_timer import GPUTimer
 from itwin_profile.recording.steps import FIRST_STEPS, StepMark, quantile_s
 

@@ -115,13 +115,16 @@ def test_a_gpu_counts_if_a_rank_has_it_or_anything_holds_it():
         ([command(60), process(2, 1, 59, outcome="killed", trains=True)], "returned", 0, []),
         ([command(60), process(2, 1, 9, outcome="raised"), *ranks(3, 10, 55)], "returned", 0, []),
         ([command(60), process(2, 1, 70, outcome=None), *ranks(3, 10, 55)], "returned", 0, []),
+        ([command(60), *ranks(2, 1, 30, 1), *ranks(3, 31, 59, 1, ["raised"])], "returned", 0, []),
+        ([command(2), process(2, 1, 60, outcome="raised", trains=True)], "raised", 0, []),
         ([command(60, None), *ranks(3, 10, 55)], None, 0, []),
         ([command(20, "killed"), *ranks(3, 1, 19, outcomes=["killed"] * 2), *ranks(5, 100, 150)], "returned", 1, []),
     ],
     ids=[
         "one rank fails, then all succeed", "it shrinks", "it grows", "the second script fails", "a rank is lost",
         "a slow rank of a failed attempt", "the command fails later", "the command is killed", "a pool's worker",
-        "a helper fails", "a helper lives on", "the command goes on", "a requeue",
+        "a helper fails", "a helper lives on", "the last trial fails", "a script in the background fails",
+        "the command goes on", "a requeue",
     ],
 )  # fmt: skip
 def test_the_outcome_is_that_of_the_command_and_the_last_attempt(processes, outcome, restarts, missing):

@@ -3,13 +3,24 @@
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from itwin_profile.backends.dcgm.prometheus import matches_any
 from itwin_profile.settings import Settings
 
 UUID_LABELS = ("UUID", "uuid")
 _NODE_LABELS = ("node", "kubernetes_node", "Hostname", "hostname")
+_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+def this_namespace() -> str | None:
+    if namespace := os.environ.get("POD_NAMESPACE"):
+        return namespace
+    with suppress(OSError):
+        return _NAMESPACE_FILE.read_text().strip() or None
+    return None
 
 
 def this_pod() -> str:
@@ -57,7 +68,7 @@ class SeriesFilter:
     @classmethod
     def from_settings(cls, settings: Settings) -> "SeriesFilter":
         given = cls(settings.pods, settings.namespace, settings.node_names, settings.gpu_uuids)
-        return given if given != cls() else cls((this_pod(),), os.environ.get("POD_NAMESPACE") or None)
+        return given if given != cls() else cls((this_pod(),), this_namespace())
 
     def __str__(self) -> str:
         parts = {"pod": self.pods, "namespace": [self.namespace], "node": self.nodes, "UUID": self.uuids}

@@ -3,12 +3,17 @@
 import json
 import os
 import re
+import socket
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from itwin_profile.common.redaction import HIDDEN, redact, root_cause
+from itwin_profile.common.threads import Thread
 from itwin_profile.errors import ConfigError, ProfileError
 from itwin_profile.settings import ENV_PREFIX, Settings
 
@@ -19,6 +24,7 @@ TOKEN_VARIABLE = f"{ENV_PREFIX}PROMETHEUS_TOKEN"
 PASSWORD_VARIABLE = f"{ENV_PREFIX}PROMETHEUS_PASSWORD"
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 _MAX_QUOTE = 200
+_MAX_ANSWER_BYTES = 32 * 10**6  # A million samples. A larger range is asked for in parts.
 
 
 class PrometheusError(ProfileError):
@@ -82,7 +88,7 @@ class Prometheus:
         status, body = self._post(form)
         try:
             answer = json.loads(body)
-        except ValueError:
+        except (ValueError, RecursionError):
             answer = None
         if status in (401, 403):
             raise self._error(
@@ -105,18 +111,10 @@ class Prometheus:
         return answer
 
     def _post(self, form: Mapping[str, str]) -> tuple[int, bytes]:
-        import requests
-
-        timeout_s = self._settings.prometheus_timeout
+        timeout_s, exchange = self._settings.prometheus_timeout, _Exchange()
+        options = {"auth": self._authorize, "verify": self._settings.prometheus_ca_file or True, "timeout": timeout_s}
         try:
-            response = requests.post(
-                f"{self.url}/api/v1/query",
-                form,
-                auth=self._authorize,
-                verify=self._settings.prometheus_ca_file or True,
-                timeout=timeout_s,
-                allow_redirects=False,  # A redirect usually leads to a login page.
-            )
+            status, body = exchange.post(f"{self.url}/api/v1/query", form, options)
         except ConfigError as error:  # A token's file can vanish while it is rotated.
             raise self._error(f"cannot be asked: {error}") from None
         except OSError as error:  # as all of requests' are
@@ -126,7 +124,9 @@ class Prometheus:
             if isinstance(cause, ssl.SSLCertVerificationError):
                 raise self._error(f"is not trusted ({cause.verify_message}); set prometheus_ca_file") from None
             raise self._error(f"cannot be reached ({self._quote(getattr(cause, 'strerror', 0) or cause)})") from None
-        return response.status_code, response.content
+        if len(body) > _MAX_ANSWER_BYTES:
+            raise self._error(f"answered with over {_MAX_ANSWER_BYTES // 10**6} MB, our limit", TooManySamplesError)
+        return status, body
 
     def _authorize(self, request: "PreparedRequest") -> "PreparedRequest":
         from requests.auth import HTTPBasicAuth
@@ -162,6 +162,41 @@ class Prometheus:
 
     def _error(self, what: str, kind: type[PrometheusError] = PrometheusError) -> PrometheusError:
         return kind(f"Prometheus at {self.url} {what}")
+
+
+class _Exchange:
+    """One request, with a deadline for the whole. `requests` limits only each wait, which a slow server renews."""
+
+    def __init__(self) -> None:
+        self._answer: Future[tuple[int, bytes]] = Future()
+        self._response: Any = None
+
+    def post(self, url: str, form: Mapping[str, str], options: dict[str, Any]) -> tuple[int, bytes]:
+        """It stops reading once the body is over the limit."""
+        import requests
+
+        # A redirect usually leads to a login page.
+        send = partial(requests.post, url, form, allow_redirects=False, stream=True, **options)
+        if not Thread(partial(self._receive, send)).join(options["timeout"]):
+            with (
+                suppress(OSError, AttributeError, ValueError),
+                socket.socket(fileno=os.dup(self._response.raw.fileno())) as own,
+            ):
+                own.shutdown(socket.SHUT_RDWR)  # which ends the thread's read
+            raise TimeoutError
+        return self._answer.result()
+
+    def _receive(self, send: Callable[[], Any]) -> None:
+        try:
+            with send() as self._response:
+                body = bytearray()
+                for chunk in self._response.iter_content(1 << 16):
+                    body += chunk
+                    if len(body) > _MAX_ANSWER_BYTES:
+                        break
+                self._answer.set_result((self._response.status_code, bytes(body)))
+        except Exception as error:
+            self._answer.set_exception(error)
 
 
 def _secret(setting: str, path: str | None, variable: str) -> str | None:

@@ -11,6 +11,7 @@ from itwin_profile.backends.base import EXPORTER_PERIOD_S, Device, Reading, Stat
 from itwin_profile.backends.dcgm.labels import UUID_LABELS, GPUPlacement, SeriesFilter
 from itwin_profile.backends.dcgm.prometheus import (
     Prometheus,
+    PrometheusError,
     QueryRefusedError,
     Series,
     TooManySamplesError,
@@ -97,14 +98,16 @@ class DCGMReader:
 
     def doubts(self) -> list[str]:
         """Where the series that matched may not be the ones that were meant."""
-        doubts = []
-        for pod in self._selection.pods if self._places else ():
-            namespaces = sorted({place.namespace for place in self._places if place.pod == pod})
-            if not namespaces:
-                doubts.append(f"found no series for pod {pod!r}")
-            elif len(namespaces) > 1:
-                doubts.append(f"pod {pod!r} is in the namespaces {', '.join(namespaces)}; set namespace to choose one")
-        return doubts
+        found = {place.pod for place in self._places}
+        return [f"found no series for pod {pod!r}" for pod in self._selection.pods if found and pod not in found]
+
+    def _refuse_namesakes(self) -> None:
+        """Another team's pod of the same name is not ours, and nothing says which of them is."""
+        for pod in self._selection.pods:
+            if len(namespaces := sorted({place.namespace for place in self._places if place.pod == pod})) > 1:
+                raise PrometheusError(
+                    f"pod {pod!r} is in the namespaces {', '.join(namespaces)}; set namespace to choose one"
+                )
 
     def _read(self, start: float, end: float) -> dict[tuple[str, str], dict[float, _Scrape]]:
         scrapes: dict[tuple[str, str], dict[float, _Scrape]] = defaultdict(lambda: defaultdict(dict))
@@ -118,6 +121,7 @@ class DCGMReader:
                 blank = _BLANK_COUNTER if field == "energy" else _BLANK
                 for at, value in samples:
                     own[at].setdefault(place, {})[field] = value * factor if 0 <= value < blank else math.nan
+        self._refuse_namesakes()
         if scrapes and (self._selection.pods or self._selection.namespace):
             self._find_other_pods(scrapes, start, end)
         return scrapes

@@ -91,6 +91,8 @@ class TorchDataLoader(LightningDataModule):
             raise ConfigError(f"{name} is empty")
         if is_training:
             check_enough_rows(rows, world_size)
+        elif batch_size := _batch_size_for_exact_shares(rows, world_size, self.batch_size):
+            return self._loader_of_exact_share(name, rows, batch_size)
         if isinstance(dataset, _Columns):
             if (key := (name, rank, world_size)) not in self._shares:
                 self._shares[key] = TensorDataset(*arrays.fetch(dataset, arrays.share_of(rows, rank, world_size)))
@@ -101,6 +103,22 @@ class TorchDataLoader(LightningDataModule):
             dataset, world_size, rank, shuffle=self.shuffle and is_training, seed=seed
         )
         return DataLoader(dataset, self.batch_size, sampler=sampler, drop_last=drop_last)
+
+    def _loader_of_exact_share(self, name: str, rows: int, batch_size: int) -> DataLoader[Any]:
+        """Each row is in one rank's share alone, so that it counts once in a score."""
+        source, (rank, world_size) = self._sources[name], self._place()
+        start, stop = rank * rows // world_size, (rank + 1) * rows // world_size
+        if not isinstance(source, _Columns):
+            share: Any = Subset(source, range(start, stop))
+        elif (share := self._shares.get(key := (name, rank, world_size))) is None:
+            share = self._shares[key] = TensorDataset(*arrays.fetch(source, slice(start, stop)))
+        return DataLoader(share, batch_size, sampler=DistributedSampler(share, 1, 0, shuffle=False))
+
+
+def _batch_size_for_exact_shares(rows: int, world_size: int, largest: int) -> int | None:
+    """Shares differ by a row, yet every rank must have as many batches. None if no size does that, or all do."""
+    fewest_rows, rest = divmod(rows, world_size)
+    return next((size for size in range(largest, 1, -1) if rest and fewest_rows % size), None)
 
 
 class _Columns(tuple[Any, ...]):

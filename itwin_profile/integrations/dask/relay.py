@@ -10,6 +10,8 @@ from typing import Any, TextIO
 
 import cloudpickle
 
+from itwin_profile.common.threads import Thread, thread_id
+
 _MAX_WAITING = 10_000
 
 
@@ -78,9 +80,8 @@ class _Diversion:
         self._unfinished = ""
 
     def write(self, text: str) -> int:
-        thread = threading.current_thread()
-        # The monitor's own thread tells of a missing GPU or an unreachable tracker.
-        if not (thread in self._relay.threads or (thread.name == "itwin-profile" and self._relay.threads)):
+        is_monitors = thread_id() in Thread.running  # Those threads tell of a missing GPU or an unreachable tracker.
+        if not (self._relay.threads and (is_monitors or threading.current_thread() in self._relay.threads)):
             return self.original.write(text)
         *lines, self._unfinished = map(_as_last_drawn, (self._unfinished + text).split("\n"))
         for line in lines:

@@ -5,20 +5,24 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.retry import OutageError, RefusedError
 from itwin_profile.errors import ProfileError
 
 _HTTP_PLUG_IN = re.compile(
     r"\[mlflow\.request_header_provider\]|\[mlflow\.tracking_store\][^\[]*^https?\s*=", re.MULTILINE
 )
-_CREDENTIAL_VARIABLE = re.compile(
-    r"MLFLOW_(TRACKING_(?!URI)|WORKSPACE)|AWS_|AZURE_|DATABRICKS_|(REQUESTS|CURL)_CA_BUNDLE|NETRC|(?i:(https?|all|no)_proxy)"
+_TRACKER_VARIABLE = re.compile(
+    r"MLFLOW_(TRACKING_(?!URI)|WORKSPACE|ALLOW_FILE_STORE|S3_)|AWS_|AZURE_|DATABRICKS_|GOOGLE_APPLICATION_"
+    r"|WANDB_(?!SERVICE|SWEEP_|RUN_ID|RESUME)|(REQUESTS|CURL)_CA_BUNDLE|NETRC|(?i:(https?|all|no)_proxy)"
 )
+_NOTEBOOK_TOKEN_AGE_S = 600  # after which Databricks is asked for it again
 # An overload or an outage, or credentials that may yet come.
 PASSING_STATUSES = frozenset([401, 403, 408, 429, *range(500, 600)])
 
@@ -94,6 +98,10 @@ class Client(Protocol):
     def get_run(self, run_id: str) -> Run: ...
     def search_runs(self, experiment_ids: list[str], query: str) -> list[Run]: ...
     def create_run(self, experiment_id: str, name: str | None, start_ms: int, tags: dict[str, str]) -> Run: ...
+
+    def timestamps_ms(self, run_id: str, key: str) -> set[int]:
+        """Those of a metric's points."""
+
     def set_status(self, run_id: str, status: str, end_ms: int | None = None) -> None: ...
     def delete_run(self, run_id: str) -> None: ...
     def log_batch(self, run_id: str, points: list[Point], params: dict[str, str], tags: dict[str, str]) -> None: ...
@@ -127,9 +135,21 @@ def is_switched_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("true", "1")
 
 
-def credentials() -> dict[str, str]:
-    """The variables with which a tracker is reached. The sampler follows the trainer's."""
-    return {name: os.environ[name] for name in os.environ if _CREDENTIAL_VARIABLE.match(name)}
+def tracker_variables() -> dict[str, str]:
+    """The variables with which a tracker is reached. Our other processes follow the trainer's."""
+    variables = {name: os.environ[name] for name in os.environ if _TRACKER_VARIABLE.match(name)}
+    if "DATABRICKS_RUNTIME_VERSION" in os.environ and "mlflow.utils.databricks_utils" in sys.modules:
+        return {**_notebook_variables(time.monotonic() // _NOTEBOOK_TOKEN_AGE_S), **variables}
+    return variables
+
+
+@functools.lru_cache(maxsize=1)
+def _notebook_variables(period: float) -> dict[str, str]:
+    """A Databricks notebook's token is in no variable, so a child process has to be given it."""
+    with suppress_and_log("Databricks does not give the notebook's token"):
+        given = sys.modules["mlflow.utils.databricks_utils"].get_databricks_env_vars("databricks")
+        return {name: value for name, value in given.items() if name != "MLFLOW_TRACKING_URI"}
+    return {}
 
 
 @functools.cache
@@ -155,6 +175,7 @@ def configure_own_process(tracking_uri: str) -> None:
     os.environ["MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"] = "false"
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
     os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"
-    os.environ["MLFLOW_LOGGING_LEVEL"] = "ERROR"
+    os.environ["MLFLOW_LOGGING_LEVEL"] = "CRITICAL"  # It would print tracebacks of errors that we report in a line.
     os.environ["MLFLOW_TRACKING_URI"] = tracking_uri  # MLflow 2 finds artifacts by this, not by the client's.
-    logging.getLogger("urllib3").setLevel(logging.ERROR)
+    for name in ("urllib3", "sqlalchemy", "mlflow"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)

@@ -31,6 +31,7 @@ from itwin_profile.loggers.mlflow.target import USER_TAG
 
 _PROXIED = "mlflow-artifacts:/"
 _DEFAULT_TIMEOUT_S = 15.0
+_PAGE_POINTS = 25_000  # as MLflow's own client asks for
 _BACKOFF_S = 0.2  # which doubles with each attempt
 
 
@@ -74,6 +75,16 @@ class RestClient:
         run = {"run_name": name, "start_time": start_ms, "user_id": tags.get(USER_TAG), "tags": _pairs(tags)}
         return Run.from_json(self._post("runs/create", experiment_id=experiment_id, **run)["run"])
 
+    def timestamps_ms(self, run_id: str, key: str) -> set[int]:
+        found, token = set[int](), None
+        while True:
+            page = self._get(
+                "metrics/get-history", run_id=run_id, metric_key=key, max_results=_PAGE_POINTS, page_token=token
+            )
+            found.update(int(point.get("timestamp", 0)) for point in page.get("metrics", []))
+            if not (token := page.get("next_page_token")):
+                return found
+
     def set_status(self, run_id: str, status: str, end_ms: int | None = None) -> None:
         self._post("runs/update", run_id=run_id, status=status, end_time=end_ms)
 
@@ -96,18 +107,26 @@ class RestClient:
         return {name: size for name, size in names.items() if name not in ("", "..")}
 
     def upload_artifact(self, run: Run, path: Path, folder: str) -> None:
-        if (target := _proxied_path(run, f"{folder}/{path.name}")) is None:
+        if (target := _proxied_path(run, f"{folder}/{path.name}")) is None or self._is_presigned_only:
             return self._sdk.upload_artifact(run, path, folder)
         with path.open("rb") as file:
             self._request("PUT", f"mlflow-artifacts/artifacts/{quote(target)}", body=file)
         return None
 
     def download_artifact(self, run: Run, name: str, into: Path) -> None:
-        if (source := _proxied_path(run, name)) is None:
+        if (source := _proxied_path(run, name)) is None or self._is_presigned_only:
             return self._sdk.download_artifact(run, name, into)
         (into / name).parent.mkdir(parents=True, exist_ok=True)
         (into / name).write_bytes(self._request("GET", f"mlflow-artifacts/artifacts/{quote(source)}").content)
         return None
+
+    @cached_property
+    def _is_presigned_only(self) -> bool:
+        """Whether the server wants files to go straight to its store. An older one does not know the question."""
+        with suppress(OSError, ValueError, AttributeError):
+            url = f"{self.tracking_uri.rstrip('/')}/api/3.0/mlflow/server-info"
+            return self._session.get(url, **_options()).json().get("artifacts_presigned_only") is True
+        return False
 
     @cached_property
     def _sdk(self) -> Client:
@@ -116,7 +135,7 @@ class RestClient:
 
         return SDKClient(self.tracking_uri)
 
-    def _get(self, call: str, **query: str) -> Any:
+    def _get(self, call: str, **query: Any) -> Any:
         return _json(self._request("GET", f"mlflow/{call}", params=query))
 
     def _post(self, call: str, **body: Any) -> Any:

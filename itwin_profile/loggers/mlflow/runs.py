@@ -71,7 +71,7 @@ class RunTree:
         """The worker runs of all ranks, as they are now."""
         if self.worker.run_id == self.job.run_id:
             return [self.client.get_run(self.job.run_id)]
-        return self.client.search_runs([self.job.experiment_id], _has_tag(PARENT_TAG, self.job.run_id))
+        return _find(self.client, [self.job.experiment_id], {PARENT_TAG: self.job.run_id})
 
     def reopen(self) -> None:
         """A resumed job is running again."""
@@ -85,7 +85,7 @@ class RunTree:
         status, own = _STATUSES.get(outcome, "KILLED"), self._own_runs()
         for run in {run.run_id: run for run in (self.worker, self.job)}.values():
             if run is self.worker and run in own:
-                self.client.set_status(run.run_id, status, round(unix_time * 1e3))
+                self._end(run, status, unix_time)
             elif run in own and (status != "FINISHED" or self._leads):
                 self._set_job_status(status, unix_time)
             # A script that is killed cannot end its own run.
@@ -95,7 +95,12 @@ class RunTree:
     def end_job(self, outcome: str, unix_time: float) -> None:
         """Give the job run the job's outcome, whatever the first rank did."""
         if MADE_TAG in self.job.tags and self.job.tags.get(JOB_TAG) == self._start.job.job_id:
-            self.client.set_status(self.job.run_id, _STATUSES.get(outcome, "KILLED"), round(unix_time * 1e3))
+            self._end(self.client.get_run(self.job.run_id), _STATUSES.get(outcome, "KILLED"), unix_time)
+
+    def _end(self, run: Run, status: str, unix_time: float) -> None:
+        if (run.status, run.end_ms) != (status, end_ms := round(unix_time * 1e3)):
+            self.client.set_status(run.run_id, status, end_ms)
+            run.status, run.end_ms = status, end_ms
 
     def _set_job_status(self, status: str, unix_time: float) -> None:
         now = self.client.get_run(self.job.run_id).status
@@ -134,15 +139,15 @@ class RunTree:
                 return first if first.tags.get(JOB_TAG) == job_id else None
         if not (target.is_default and target.parent_run_id):
             return None
-        found = _search_all(self.client, self.client.experiment_ids(), _has_tag(JOB_TAG, job_id))
+        found = _find(self.client, self.client.experiment_ids(), {JOB_TAG: job_id})
         # One of our own that has totals in the same experiment is an earlier launch's result, and stays.
         ours = [run for run in found if MADE_TAG in run.tags and self._is_this_job(run, run.experiment_id)]
         return next((run for run in ours if not run.latest or run.experiment_id != self.job.experiment_id), None)
 
     def _take_workers_from(self, former: Run) -> None:
         """Nesting is a tag, so it can be corrected. Each rank moves its own worker, and the first rank moves all."""
-        query = _has_tag(PARENT_TAG, former.run_id) if self._leads else _worker_query(former, self._number)
-        for worker in self.client.search_runs([former.experiment_id], query):
+        tags = {PARENT_TAG: former.run_id} if self._leads else _tags_of_worker(former, self._number)
+        for worker in _find(self.client, [former.experiment_id], tags):
             if RANK_TAG in worker.tags:
                 self.client.log_batch(worker.run_id, [], {}, {PARENT_TAG: self.job.run_id})
         if not self._leads:
@@ -155,7 +160,7 @@ class RunTree:
             self.client.log_batch(former.run_id, [], {}, {JOB_TAG: "none"})
 
     def _runs_of_this_job(self, experiments: list[str], own_experiment: str | None) -> list[Run]:
-        found = _search_all(self.client, experiments, _has_tag(JOB_TAG, self._start.job.job_id))
+        found = _find(self.client, experiments, {JOB_TAG: self._start.job.job_id})
         return sorted((run for run in found if self._is_this_job(run, own_experiment)), key=_claim)
 
     def _is_this_job(self, run: Run, own_experiment: str | None) -> bool:
@@ -170,7 +175,7 @@ class RunTree:
             is_recent = run.status == "RUNNING" and run.start_ms > launched_ms - _START_SKEW_MS
             if job.launched_at is None or is_recent or (run.end_ms or 0) > launched_ms:
                 return True
-        leads = self.client.search_runs([run.experiment_id], _worker_query(run, self._target.first_rank))
+        leads = _find(self.client, [run.experiment_id], _tags_of_worker(run, self._target.first_rank))
         times_ms = [
             ms for lead in leads for ms in (lead.start_ms, *(point.timestamp_ms for point in lead.latest.values()))
         ]
@@ -180,13 +185,13 @@ class RunTree:
         rank, job = self._number, self.job
 
         def find() -> list[Run]:
-            return sorted(self.client.search_runs([job.experiment_id], _worker_query(job, rank)), key=_claim)
+            return sorted(_find(self.client, [job.experiment_id], _tags_of_worker(job, rank)), key=_claim)
 
         if runs := find():
             return runs[0]
         if not self._may_make_worker:
             raise RunNotThereYetError("the trainer has not made its worker run")
-        return self._make(job.experiment_id, f"worker_{rank}", {PARENT_TAG: job.run_id, RANK_TAG: str(rank)}, find)
+        return self._make(job.experiment_id, f"worker_{rank}", _tags_of_worker(job, rank), find)
 
     def _make(self, experiment: str, name: str, tags: Mapping[str, str | None], find: Callable[[], list[Run]]) -> Run:
         """MLflow cannot make a run only if there is none. So look again, and give way to one that came first."""
@@ -206,22 +211,28 @@ def find_job_run(client: Client, job_id: str | None, target: MLflowTarget | None
     with suppress(MissingError):
         if target and target.named_run_id:
             return client.get_run(target.named_run_id)
-    query = _has_tag(JOB_TAG, job_id) if job_id else f"tags.`{JOB_TAG}` LIKE '%'"
-    runs = [run for run in _search_all(client, client.experiment_ids(), query) if RANK_TAG not in run.tags]
+    runs = [run for run in _find(client, client.experiment_ids(), {JOB_TAG: job_id}) if RANK_TAG not in run.tags]
     return max(runs, key=lambda run: run.start_ms, default=None)
 
 
 def charted_run(client: Client, job: Run) -> Run:
     """The run whose charts to show first. A lone worker has the job's curves, and none of its one-value metrics."""
-    children = client.search_runs([job.experiment_id], _has_tag(PARENT_TAG, job.run_id))
+    children = _find(client, [job.experiment_id], {PARENT_TAG: job.run_id})
     workers = [run for run in children if RANK_TAG in run.tags]
     return workers[0] if len(workers) == 1 else job
 
 
-def _search_all(client: Client, experiments: list[str], query: str) -> list[Run]:
+def _find(client: Client, experiments: list[str], tags: Mapping[str, str | None]) -> list[Run]:
+    """The runs that have these tags, where None stands for any value. GitLab ignores a search's filter."""
+    query = " and ".join(
+        f"tags.`{key}` = '{value}'" if value else f"tags.`{key}` LIKE '%'" for key, value in tags.items()
+    )
     size = _MAX_EXPERIMENTS_PER_SEARCH
     batches = (experiments[first : first + size] for first in range(0, len(experiments), size))
-    return [run for batch in batches for run in client.search_runs(batch, query)]
+    found = (run for batch in batches for run in client.search_runs(batch, query))
+    return [
+        run for run in found if all(key in run.tags and value in (None, run.tags[key]) for key, value in tags.items())
+    ]
 
 
 def experiment_of(client: Client, target: MLflowTarget, may_make: bool = True) -> str | None:
@@ -250,9 +261,5 @@ def _claim(run: Run) -> tuple[str, int, str]:
     return run.tags.get(_CLAIM_TAG, ""), run.start_ms, run.run_id
 
 
-def _has_tag(key: str, value: str) -> str:
-    return f"tags.`{key}` = '{value}'"
-
-
-def _worker_query(job: Run, rank: int) -> str:
-    return f"{_has_tag(PARENT_TAG, job.run_id)} and {_has_tag(RANK_TAG, str(rank))}"
+def _tags_of_worker(job: Run, rank: int) -> dict[str, str]:
+    return {PARENT_TAG: job.run_id, RANK_TAG: str(rank)}

@@ -13,7 +13,7 @@ from typing import Any
 from itwin_profile.common.files import publishing
 from itwin_profile.common.machine import machine_lock
 from itwin_profile.loggers.mlflow.client import Experiment, Point, Run, tracker_error
-from itwin_profile.loggers.mlflow.target import SQLITE
+from itwin_profile.loggers.mlflow.target import EMBEDDED_STORE, SQLITE
 
 
 class SDKClient:
@@ -30,13 +30,13 @@ class SDKClient:
         self._mlflow = _call(MlflowClient, tracking_uri)
 
     def find_experiment(self, name: str) -> Experiment | None:
-        found = _call(self._mlflow.get_experiment_by_name, name)
+        found = _call(self._mlflow.get_experiment_by_name, self._full_name(name))
         return found and Experiment(str(found.experiment_id), found.lifecycle_stage == "deleted")
 
     def create_experiment(self, name: str) -> str:
         """Beside a SQLite store, its artifacts go to a folder next to the file."""
         location = (self._store_file.parent / "artifacts").as_uri() if self._store_file else None
-        return str(_call(self._mlflow.create_experiment, name, location))
+        return str(_call(self._mlflow.create_experiment, self._full_name(name), location))
 
     def experiment_ids(self) -> list[str]:
         return [experiment.experiment_id for experiment in _all_pages(self._mlflow.search_experiments)]
@@ -49,6 +49,9 @@ class SDKClient:
 
     def create_run(self, experiment_id: str, name: str | None, start_ms: int, tags: dict[str, str]) -> Run:
         return _run(_call(self._mlflow.create_run, experiment_id, start_ms, tags, name))
+
+    def timestamps_ms(self, run_id: str, key: str) -> set[int]:
+        return {point.timestamp for point in _call(self._mlflow.get_metric_history, run_id, key)}
 
     def set_status(self, run_id: str, status: str, end_ms: int | None = None) -> None:
         from mlflow.entities import RunStatus
@@ -76,6 +79,17 @@ class SDKClient:
         (into / name).parent.mkdir(parents=True, exist_ok=True)
         # Some releases keep the file's folders below the destination, and some do not.
         os.replace(_call(self._mlflow.download_artifacts, run.run_id, name, str((into / name).parent)), into / name)
+
+    def _full_name(self, name: str) -> str:
+        """On Databricks an experiment's name is a path. A plain name goes into the user's own folder."""
+        if not self.tracking_uri.startswith("databricks") or name.startswith("/"):
+            return name
+        from mlflow.utils.databricks_utils import get_databricks_host_creds
+        from mlflow.utils.rest_utils import http_request_safe
+
+        credentials = _call(get_databricks_host_creds, self.tracking_uri)
+        user = _call(http_request_safe, credentials, "/api/2.0/preview/scim/v2/Me", "GET").json()["userName"]
+        return f"/Users/{user}/{name}"
 
 
 def _call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +125,8 @@ def _create_sqlite_store(path: Path) -> None:
     import sqlalchemy
     from mlflow.store.db.utils import _initialize_tables
 
-    path.parent.mkdir(parents=True, exist_ok=True)
+    # The default store gets copies of the recordings, and is as private as they are.
+    path.parent.mkdir(0o700 if path.match(EMBEDDED_STORE) else 0o777, parents=True, exist_ok=True)
     with machine_lock(str(path)):  # Only saves work: the other ranks of this machine wait for one.
         if not path.exists():
             with publishing(path, replaces=False) as draft:  # The user may just have made a store there.

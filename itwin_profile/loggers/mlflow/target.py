@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.log import warn_once
-from itwin_profile.common.paths import absolute_path, own_command
+from itwin_profile.common.paths import absolute_path, is_on_network_file_system, own_command
 from itwin_profile.common.ranks import Rank
 from itwin_profile.common.redaction import HIDDEN, redact, without_credentials
 from itwin_profile.errors import ConfigError
@@ -24,6 +24,9 @@ SQLITE = "sqlite:///"
 PARENT_TAG = "mlflow.parentRunId"
 USER_TAG = "mlflow.user"
 EMBEDDED_STORE = "mlflow/mlflow.db"  # below a logger's savedir
+_SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID", "KUBERNETES_SERVICE_HOST")
+
+_stores: dict[str, str] = {}  # where each relative URI has led
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,11 @@ class MLflowTarget:
             return "only recorded, since offline is set"
         if rank.multi_node and self.is_on_disk:
             return "only recorded, since several nodes cannot safely share a store on disk"
+        is_scripts_own = self.named_run_id or self.former_run_id  # Then this host writes to it anyway.
+        is_scheduled = any(name in os.environ for name in _SCHEDULER_VARIABLES)
+        path = self.tracking_uri.removeprefix(SQLITE)
+        if is_scheduled and not is_scripts_own and path != self.tracking_uri and is_on_network_file_system(path):
+            return "only recorded, since jobs on other nodes may write to the same SQLite file on a network disk"
         return None
 
     def early_reason_to_only_record(self, settings: Settings, rank: Rank) -> str | None:
@@ -178,18 +186,41 @@ def target_of(logger: Any) -> MLflowTarget | None:
 def other_loggers(logger: Any, rank: Rank) -> list[Any]:
     """The rank's loggers that are not for MLflow. It refuses what is no logger."""
     others = [member for member in members(logger) if target_of(member) is None]
-    for target in others:
-        if not callable(getattr(target, "log", None)):
-            raise ConfigError(f"logger must have a `log` method, as itwin_profile.loggers.Logger does, not {target!r}")
-    return [target for target in others if selects_rank(getattr(target, "log_on_workers", ALL_RANKS), rank.global_rank)]
+    for other in others:
+        if not is_logger(other):
+            raise ConfigError(f"logger must have a `log` method, as itwin_profile.loggers.Logger does, not {other!r}")
+    return [other for other in others if selects_rank(_sampled_ranks(other), rank.global_rank)]
+
+
+def is_logger(member: Any) -> bool:
+    return target_of(member) is not None or callable(getattr(member, "log", None))
+
+
+def _sampled_ranks(logger: Any) -> Any:
+    return ALL_RANKS if getattr(logger, "samples_all_ranks", False) else getattr(logger, "log_on_workers", ALL_RANKS)
 
 
 def configured_tracking_uri() -> str | None:
     """The URI that the user's own MLflow calls go to, if the user has chosen one."""
     mlflow = sys.modules.get("mlflow")
     if mlflow and (mlflow.active_run() or mlflow.is_tracking_uri_set()):
-        return absolute_uri(mlflow.get_tracking_uri())
-    return absolute_uri(uri) if (uri := os.environ.get("MLFLOW_TRACKING_URI")) else None
+        return store_uri(mlflow.get_tracking_uri())
+    return store_uri(uri) if (uri := os.environ.get("MLFLOW_TRACKING_URI")) else None
+
+
+def store_uri(uri: str) -> str:
+    """Where the user's own MLflow has that URI. A store that it has opened stays where it is after a `chdir`."""
+    uri = str(uri)
+    if absolute_uri(uri) == uri:
+        return uri
+    if uri not in _stores or not os.path.exists(store_path(_stores[uri])):
+        _stores[uri] = absolute_uri(uri)
+    return _stores[uri]
+
+
+def store_path(uri: str) -> str:
+    """The file or folder of a store on disk."""
+    return uri.removeprefix(SQLITE).removeprefix("file://").removeprefix("file:").partition("?")[0]
 
 
 def _script() -> str:
@@ -207,4 +238,6 @@ def absolute_uri(uri: str | Path) -> str:
     uri = str(uri)
     if uri.startswith(SQLITE):
         return SQLITE + absolute_path(uri.removeprefix(SQLITE))
+    if uri.startswith("file:") and not uri.startswith("file:/"):
+        return f"file:{absolute_path(uri.removeprefix('file:'))}"
     return uri if ":" in uri or uri == "databricks" else absolute_path(uri)

@@ -3,23 +3,30 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from itwin_profile.common.retry import FailurePolicy, RefusedError
 from itwin_profile.loggers.entries import Artifact, Entry, Metrics, Tags
 from itwin_profile.loggers.mlflow.client import Client, Point, Run
 
-_MAX_KEY_LENGTH = 250
-_MAX_VALUE_LENGTH = 5000
-_MAX_POINTS = 900  # in one request, which may hold 1,000 in all
 _MAX_TEXTS = 100
-_MAX_AZURE_POINTS = 250
+
+
+class _Limits(NamedTuple):
+    """What a tracker takes."""
+
+    key_length: int = 250
+    value_length: int = 5000
+    points: int = 900  # in one request, which may hold 1,000 in all
+
+
+_AZURE_LIMITS = _Limits(100, 1000, 250)
 Item = TypeVar("Item", bound=tuple[Any, ...])
 
 
-def legal_key(key: str) -> str:
+def legal_key(key: str, max_length: int = _Limits().key_length) -> str:
     """The nearest key that MLflow takes."""
-    parts = (re.sub(r"[^\w. -]", "_", part) for part in str(key)[:_MAX_KEY_LENGTH].split("/") if part.strip("."))
+    parts = (re.sub(r"[^\w. -]", "_", part) for part in str(key)[:max_length].split("/") if part.strip("."))
     return "/".join(parts).lstrip(".") or "_"
 
 
@@ -28,30 +35,30 @@ class RunWriter:
 
     def __init__(self, client: Client, run: Run, policy: FailurePolicy | None = None) -> None:
         self.client, self.run, self._policy = client, run, policy
+        self._limits = _AZURE_LIMITS if client.tracking_uri.startswith("azureml:") else _Limits()
 
     def write(self, entries: Sequence[Entry]) -> None:
         """Tags arrive last, so one of them can say that the rest has arrived. Artifacts are left to `upload`."""
         points: list[Point] = []
         params: dict[str, str] = {}
         tags: dict[str, str] = {}
-        for entry in entries:
-            if isinstance(entry, Metrics):
-                points += [
-                    Point(legal_key(key), value, entry.timestamp_ms, entry.step) for key, value in entry.values.items()
-                ]
-            elif not isinstance(entry, Artifact):
-                for key, value in ((legal_key(key), value[:_MAX_VALUE_LENGTH]) for key, value in entry.values.items()):
-                    if isinstance(entry, Tags):
-                        tags[key] = value
-                    elif self.run.params.get(key, params.get(key, value)) != value:
-                        tags[legal_key(f"changed_param.{key}")] = value  # MLflow cannot change a param.
-                    elif key not in self.run.params:
-                        params[key] = value
+        for entry in (entry for entry in entries if not isinstance(entry, Artifact)):
+            for name, value in entry.values.items():
+                key = legal_key(name, self._limits.key_length)
+                if isinstance(entry, Metrics):
+                    points.append(Point(key, entry.values[name], entry.timestamp_ms, entry.step))
+                    continue
+                text = str(value)[: self._limits.value_length]
+                if isinstance(entry, Tags):
+                    tags[key] = text
+                elif self.run.params.get(key, params.get(key, text)) != text:  # MLflow cannot change a param.
+                    tags[legal_key(f"changed_param.{key}", self._limits.key_length)] = text
+                elif key not in self.run.params:
+                    params[key] = text
         for some in _chunks(list(params.items()), _MAX_TEXTS):  # On their own: a changed one would cost the metrics.
             self._send(some, lambda items: self.client.log_batch(self.run.run_id, [], dict(items), {}))
             self.run.params.update(some)
-        is_azure = self.client.tracking_uri.startswith("azureml:")
-        *earlier, last = _chunks(points, _MAX_AZURE_POINTS if is_azure else _MAX_POINTS) or [[]]
+        *earlier, last = _chunks(points, self._limits.points) or [[]]
         first_tags, *more_tags = _chunks(list(tags.items()), _MAX_TEXTS) or [[]]
         batches: list[list[Any]] = [*earlier, [*last, *first_tags], *more_tags]
         for batch in filter(None, batches):

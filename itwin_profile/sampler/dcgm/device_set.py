@@ -29,7 +29,7 @@ _LAST_ANSWER_WAIT_S = 1.0
 class DCGMDeviceSet:
     """A `DeviceSet` on Prometheus. A single rank measures all the selected GPUs, and one of several its own."""
 
-    is_simulated = has_own_work = False
+    is_simulated = has_own_work = has_running_children = False
     driver_silent_s = 0.0  # A new sampler would not cure a silent server.
 
     def __init__(self, config: SamplerConfig, event_log: EventLog, resume: dict[int, EnergyTotals]) -> None:

@@ -1,7 +1,7 @@
 """The GPUs that this rank uses: a guess at first, corrected once the trainer shows which they are."""
 
+import _socket
 import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -10,11 +10,19 @@ from typing import Any, Protocol
 
 from itwin_profile.backends.base import Device, GPUBackend, Sensor, listed_processes, read_or_none
 from itwin_profile.backends.registry import open_backend
-from itwin_profile.backends.selection import TorchDevice, foreign_pids, select_devices, select_for_tree
+from itwin_profile.backends.selection import (
+    Selection,
+    TorchDevice,
+    foreign_pids,
+    select_devices,
+    select_for_tree,
+    with_childrens_devices,
+)
 from itwin_profile.backends.visibility import VISIBILITY_VARIABLES, visibility
+from itwin_profile.common.launch import measured_pids
 from itwin_profile.common.log import log_error, suppress_and_log
-from itwin_profile.common.machine import announce_on_machine, announced, digest
-from itwin_profile.common.processes import update_environment
+from itwin_profile.common.machine import announce_on_machine, announced, digest, is_own_announcement
+from itwin_profile.common.processes import is_running, update_environment
 from itwin_profile.common.redaction import describe
 from itwin_profile.errors import NoGPUError
 from itwin_profile.recording.events import CALL
@@ -47,6 +55,10 @@ class DeviceSet(Protocol):
     @property
     def has_own_work(self) -> bool:
         """Whether a GPU has worked, and that was not for ranks below that measure themselves."""
+
+    @property
+    def has_running_children(self) -> bool:
+        """Whether a process below the measured one, which has used a GPU and does not measure itself, still runs."""
 
     def follow_trainer(self, update: Update) -> None: ...
     def begin(self, at: float) -> None: ...
@@ -81,12 +93,16 @@ class DriverDeviceSet:
         self._confirmed: set[int] = set()
         self._torch_devices: list[TorchDevice] = []
         self._contexts_MiB: dict[Device, float | None] = {}  # the trainer's, as the driver has listed them
+        self._childrens_contexts_MiB: dict[Device, float | None] = {}  # those of them that are not its own process's
+        self._listed_children: set[int] = set()
+        self._has_spawned_ranks = False
         self._variables: Mapping[str, str] | None = None  # that choose the visible GPUs, as the trainer has them now
         self._spare = SpareGPUs(event_log)
         self._taken: set[Device] = set()  # by processes that are not of the measured tree
         self._trains = config.subject == CALL
         self._is_launcher = False  # whether processes below measure themselves, while this one uses no GPU
-        self._announcements: dict[int, socket.socket] = {}
+        self._announcements: dict[int, _socket.socket] = {}
+        self._other_jobs: set[str] = set()  # as they have announced themselves
         self._started_at = time.monotonic()
         self._stopping = threading.Event()
         if config.read_gpus:
@@ -112,8 +128,14 @@ class DriverDeviceSet:
             return bool(self._confirmed)
         return any(history.cut(time.monotonic()).busy_s > _MIN_BUSY_S for history in self.histories)
 
+    @property
+    def has_running_children(self) -> bool:
+        measured = measured_pids(self._config.launch_key) if self._config.launch_key else set()
+        return any(map(is_running, self._listed_children - measured))
+
     def follow_trainer(self, update: Update) -> None:
         with self._lock:
+            self._has_spawned_ranks = update.has_spawned_ranks
             self._torch_devices, self._variables = update.torch_devices, update.visibility
             self._trains = self._config.subject == CALL or update.training_since is not None
             self._select()
@@ -154,8 +176,9 @@ class DriverDeviceSet:
             may_change = not self._confirmed
             with suppress_and_log("cannot see who runs on the GPUs"):
                 self._follow_visibility(self._backend)
+                busy_before = len(self._spare.seen_busy)
                 may_change |= self._spare.look(self._backend, self._unmeasured())
-                if is_survey_due:
+                if is_survey_due or len(self._spare.seen_busy) > busy_before:
                     self._survey(self._backend)
             self._stopping.wait(min(survey_due - now, LOOK_PERIOD_S) if may_change else survey_due - now)
 
@@ -213,7 +236,7 @@ class DriverDeviceSet:
             for number in [*self._histories, *guessed]:
                 self._poll(number)
         if self._config.tree:
-            self._find_tree(backend, self._config.tree)
+            self._find_tree(backend, self._devices)
         with self._lock:
             self._select()
             pollers = list(self._pollers.values())
@@ -227,14 +250,11 @@ class DriverDeviceSet:
 
     def _survey(self, backend: GPUBackend) -> None:
         own_pids = self._trainer_pids() | {os.getpid()}
-        if self._config.tree:
-            own_pids |= self._find_tree(backend, self._config.tree)
-        elif not self._torch_devices:  # torch knows better: a rank often leaves an idle context on GPU 0.
-            for device in (
-                device for device in (self._devices if backend.order_doubt() else self._visible) if device.uuid
-            ):
-                listed = listed_processes(backend, device)
-                self._note_contexts(device, [MiB for pid, MiB in listed.items() if pid in own_pids])
+        # torch knows a rank's GPU better, and a list of processes takes a lock that all the machine's ranks share.
+        if not self._torch_devices or self._config.rank.world_size == 1:
+            own_pids |= self._find_tree(
+                backend, self._devices if self._config.tree or backend.order_doubt() else self._visible
+            )
         with self._lock:
             self._select()
         self._note_launcher()
@@ -261,23 +281,34 @@ class DriverDeviceSet:
             for poller in self._pollers.values():
                 poller.is_sparse = self._is_launcher
 
-    def _find_tree(self, backend: GPUBackend, root_pid: int) -> set[int]:
-        """Note the GPUs on which the driver lists processes of the tree, and return those processes."""
-        from itwin_profile.sampler.devices.tree import is_in_tree
-
+    def _find_tree(self, backend: GPUBackend, devices: list[Device]) -> set[int]:
+        """Note the GPUs on which the driver lists the measured process or its children, and return those processes."""
         found: set[int] = set()
-        for device in (device for device in self._devices if device.uuid):
+        for device in (device for device in devices if device.uuid):
             listed = listed_processes(backend, device)
-            found |= (own := {pid for pid in listed if is_in_tree(pid, root_pid, self._config.launch_key)})
-            self._note_contexts(device, [listed[pid] for pid in own])
-            if not own and any(map(_is_visible, listed)):
-                self._taken.add(device)
+            own = {pid: MiB for pid, MiB in listed.items() if self._is_own(pid)}
+            children = {pid: MiB for pid, MiB in own.items() if pid != self._config.measured_pid}
+            found |= own.keys()
+            with self._lock:
+                self._listed_children = self._listed_children | children.keys()
+                _note_contexts(self._contexts_MiB, device, own)
+                _note_contexts(self._childrens_contexts_MiB, device, children)
+                if not own and any(map(_is_visible, listed)):
+                    self._taken.add(device)
         return found
 
-    def _note_contexts(self, device: Device, sizes_MiB: list[float | None]) -> None:
-        with self._lock:
-            if sizes_MiB:
-                self._contexts_MiB[device] = max(sum(filter(None, sizes_MiB)), self._contexts_MiB.get(device) or 0.0)
+    def _is_own(self, pid: int) -> bool:
+        if pid == self._config.measured_pid:
+            return True
+        from itwin_profile.backends.host import is_other_rank
+        from itwin_profile.sampler.devices.tree import is_in_tree
+
+        config = self._config
+        # Below `run`, a rank that does not measure itself is still a part of the job.
+        is_left_to_itself = not config.tree and (config.subject == CALL or config.rank.world_size > 1)
+        return is_in_tree(pid, config.measured_pid, config.launch_key) and not (
+            is_left_to_itself and is_other_rank(pid)
+        )
 
     def _look_for_other_jobs(self, number: int, device: Device) -> None:
         """Trials of one savedir that count the same GPU. The driver may list no process, or one for several trials."""
@@ -287,19 +318,27 @@ class DriverDeviceSet:
         if number not in self._announcements:
             self._announcements[number] = announce_on_machine(topic, f"{job}-{self._config.trainer_pid}")
         if self.has_own_work:
-            others = (word.split("-") for word in announced(topic))
-            self._event_log.neighbours(number, [int(pid) for name, pid in others if name != job], is_other_job=True)
+            others = [word for word in announced(topic) if not word.startswith(job)]
+            self._other_jobs |= {word for word in set(others) - self._other_jobs if is_own_announcement(topic, word)}
+            pids = [int(word.partition("-")[2]) for word in others if word in self._other_jobs]
+            self._event_log.neighbours(number, pids, is_other_job=True)
+
+    def _choose(self) -> Selection:
+        rank = self._config.rank
+        if self._config.tree:
+            return select_for_tree(rank, self._visible, self._contexts_MiB, self._taken)
+        hidden = [device for device in self._devices if device not in self._visible]
+        own = select_devices(rank, self._visible, hidden, self._torch_devices, self._contexts_MiB)
+        if self._has_spawned_ranks and not self._childrens_contexts_MiB:  # In a container the driver lists none.
+            return with_childrens_devices(own, dict.fromkeys(self._spare.seen_busy - self._taken))
+        return with_childrens_devices(own, self._childrens_contexts_MiB)
 
     def _select(self, guesses_anew: bool = False) -> None:
         if not self._visible:
             return
-        hidden = [device for device in self._devices if device not in self._visible]
-        if tree := self._config.tree:
-            chosen = select_for_tree(self._config.rank, self._visible, self._contexts_MiB, self._taken)
-        else:
-            chosen = select_devices(self._config.rank, self._visible, hidden, self._torch_devices, self._contexts_MiB)
+        chosen, tree = self._choose(), self._config.tree
         numbers = {self._devices.index(device) for device in chosen.devices}
-        is_new_guess = (guesses_anew or bool(tree)) and numbers != set(self._pollers)
+        is_new_guess = (guesses_anew or bool(tree) or self._has_spawned_ranks) and numbers != set(self._pollers)
         if not (numbers != self._confirmed if chosen.is_confirmed else is_new_guess):
             return
         self._confirmed = numbers if chosen.is_confirmed else set()
@@ -349,6 +388,11 @@ class DriverDeviceSet:
             self._baselines.get(number),
             DeviceProfile.from_profile(self._profile, number),
         )
+
+
+def _note_contexts(most_MiB: dict[Device, float | None], device: Device, by_pid: Mapping[int, float | None]) -> None:
+    if by_pid:
+        most_MiB[device] = max(sum(filter(None, by_pid.values())), most_MiB.get(device) or 0.0)
 
 
 def _set_visibility(variables: Mapping[str, str]) -> None:

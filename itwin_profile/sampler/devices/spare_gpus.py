@@ -15,7 +15,7 @@ class SpareGPUs:
     def __init__(self, event_log: EventLog) -> None:
         self._event_log = event_log
         self._idle_until: dict[Device, float] = {}
-        self._seen_busy: set[Device] = set()
+        self.seen_busy: set[Device] = set()
         self._not_spare: set[Device] = set()
 
     def idle_until(self, device: Device) -> float | None:
@@ -23,18 +23,18 @@ class SpareGPUs:
 
     def look(self, backend: GPUBackend, devices: Iterable[Device]) -> bool:
         """Read the utilisation of those that have been idle so far. False if there are none."""
-        watched = [device for device in devices if device not in self._seen_busy]
+        watched = [device for device in devices if device not in self.seen_busy]
         for device in watched:
             if read_or_none(backend, device, Sensor.UTILIZATION) == 0:
                 self._idle_until[device] = time.monotonic()
             else:
-                self._seen_busy.add(device)
+                self.seen_busy.add(device)
         return bool(watched)
 
     def survey(self, backend: GPUBackend, devices: Iterable[Device]) -> None:
         """Record those that nobody uses, after a `look`."""
         for device in set(devices) - self._not_spare:
-            if device in self._seen_busy or listed_processes(backend, device):
+            if device in self.seen_busy or listed_processes(backend, device):
                 self.rule_out([device])
             else:
                 self._event_log.unused(device, read_or_none(backend, device, Sensor.POWER), is_idle=True)

@@ -8,9 +8,11 @@ from itwin_profile.common.launch import measured_pids
 
 
 def is_in_tree(pid: int, root_pid: int, launch_key: str | None) -> bool:
-    """Under `run`, a process that measures itself is left out, with its children."""
+    """Under `run`, a process below the root that measures itself is left out, with its children."""
     line = _ancestry(pid)
-    return root_pid in line and not (launch_key and measured_pids(launch_key).intersection(line))
+    if root_pid not in line:
+        return False
+    return not (launch_key and measured_pids(launch_key).intersection(line[: line.index(root_pid)]))
 
 
 def has_measured_descendants(root_pid: int, launch_key: str | None) -> bool:

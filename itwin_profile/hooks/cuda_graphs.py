@@ -6,11 +6,10 @@ torch has no hook for either, so three methods of `CUDAGraph` are wrapped. They 
 import functools
 import weakref
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from itwin_profile.common.imports import after_import
 from itwin_profile.common.threads import RLock, thread_id
+from itwin_profile.hooks.library_calls import BEGIN_CAPTURE, END_CAPTURE, REPLAY_GRAPH, Function, wrap
 
 # No capture begins while this is held. A question to CUDA from any thread would spoil it (pytorch pull request 104487).
 capture_lock = RLock()
@@ -21,12 +20,15 @@ _step_listeners: list[Callable[[Any], None]] = []
 
 @functools.cache
 def install() -> None:
-    after_import("torch.cuda.graphs", _wrap_graphs)
+    wrap(BEGIN_CAPTURE, _noting_begin)
+    wrap(END_CAPTURE, _noting_end)
+    wrap(REPLAY_GRAPH, _counting_steps)
 
 
 def on_replayed_step(listener: Callable[[Any], None]) -> None:
     """Call `listener` with the optimiser of each step that a replay makes."""
     _step_listeners.append(listener)
+    install()
 
 
 def is_capturing(cuda: Any) -> bool:
@@ -46,10 +48,7 @@ def add_to_capture(optimizer: Any) -> bool:
     return False
 
 
-def _wrap_graphs(graphs: ModuleType) -> None:
-    graph_class = graphs.CUDAGraph
-    capture_begin, capture_end, replay = graph_class.capture_begin, graph_class.capture_end, graph_class.replay
-
+def _noting_begin(capture_begin: Function) -> Function:
     @functools.wraps(capture_begin)
     def note_and_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
         with capture_lock:
@@ -58,6 +57,10 @@ def _wrap_graphs(graphs: ModuleType) -> None:
             _optimizers.pop(graph, None)  # A graph can be reset, and captured anew.
         return result
 
+    return note_and_begin
+
+
+def _noting_end(capture_end: Function) -> Function:
     @functools.wraps(capture_end)
     def end_and_note(graph: Any, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -66,6 +69,10 @@ def _wrap_graphs(graphs: ModuleType) -> None:
             with capture_lock:
                 _capturing_threads.pop(graph, None)
 
+    return end_and_note
+
+
+def _counting_steps(replay: Function) -> Function:
     @functools.wraps(replay)
     def replay_and_count(graph: Any, *args: Any, **kwargs: Any) -> Any:
         result = replay(graph, *args, **kwargs)
@@ -75,6 +82,4 @@ def _wrap_graphs(graphs: ModuleType) -> None:
                     listener(optimizer)
         return result
 
-    graph_class.capture_begin = note_and_begin
-    graph_class.capture_end = end_and_note
-    graph_class.replay = replay_and_count
+    return replay_and_count

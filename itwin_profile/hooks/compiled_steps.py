@@ -4,6 +4,7 @@ A hook's Python code is traced once and not run again, but the compiler replays 
 run of its graph. That assignment releases the object that was there, whose finalizer counts the step.
 """
 
+import atexit
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +37,7 @@ def note(optimizer: Any) -> None:
 def _set_tripwire() -> None:
     if not hasattr(_Tripwire, "__del__"):  # It runs inside the compiled call, and must not be compiled itself.
         _Tripwire.__del__ = sys.modules["torch"].compiler.disable(_release)  # type: ignore[attr-defined]
+        atexit.register(delattr, _Tripwire, "__del__")  # It cannot run once torch's modules are torn down.
     _holder.slot = _Tripwire()
 
 
@@ -44,6 +46,6 @@ _set_tripwire._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _release(tripwire: _Tripwire) -> None:
-    if not sys.is_finalizing() and not isinstance(optimizer := _holder.slot, _Tripwire):
+    if not isinstance(optimizer := _holder.slot, _Tripwire):
         _holder.slot = _Tripwire()
         _holder.on_step(optimizer)

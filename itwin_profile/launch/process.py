@@ -3,33 +3,32 @@
 import functools
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from itwin_profile.common.imports import after_import
+from itwin_profile.common.exiting import ExitStage, at_exit
 from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.common.ranks import Rank, discover_rank, is_ray_worker, rank_in_group
+from itwin_profile.hooks import exits, library_calls, optimizers
+from itwin_profile.hooks.exits import Exit
+from itwin_profile.hooks.imports import after_import
+from itwin_profile.hooks.library_calls import Function, wrap
 from itwin_profile.launch.config import LaunchConfig, entry_environment
-from itwin_profile.launch.exits import Exit, call_at_exit
 from itwin_profile.launch.trainers import follow_trainers
 
 if TYPE_CHECKING:
     from itwin_profile.launch.session import ScriptSession
 
-_LAUNCHERS = {
-    "torch.multiprocessing.spawn": "start_processes",
-    "ray.train.v2.api.data_parallel_trainer": "DataParallelTrainer.__init__",
-    "ray.train.data_parallel_trainer": "DataParallelTrainer.__init__",
-    "ray.tune.trainable.function_trainable": "wrap_function",
-}
 _session: "ScriptSession | None" = None
 _is_installed = False
 _has_stepped = False
+_this_thread = threading.local()  # `is_starting_run`, while it is inside `mlflow.start_run`
+_run_of_session: str | None = None  # the run whose start began the session
 
 
-def install(plan: LaunchConfig) -> None:
+def follow_libraries(plan: LaunchConfig) -> None:
     global _is_installed
     if _is_installed:
         return
@@ -37,18 +36,22 @@ def install(plan: LaunchConfig) -> None:
     os.register_at_fork(after_in_child=_forget_session)
     follow_trainers(plan)
     after_import("torch", lambda torch: os.environ.update(entry_environment()))  # Its launchers start Python.
-    after_import("torch.distributed.distributed_c10d", _follow_process_groups)
-    after_import("torch.optim.optimizer", _follow_optimizers)
-    after_import("mlflow.tracking.fluent", _follow_runs)
-    for name, path in _LAUNCHERS.items():
-        after_import(name, functools.partial(_follow_launcher, path))
+    optimizers.on_step(_note_first_step)
+    wrap(library_calls.INIT_PROCESS_GROUP, _noting_rank)
+    wrap(library_calls.START_RUN, _noting_started_run)
+    wrap(library_calls.CREATE_RUN, _noting_created_run)
+    wrap(library_calls.END_RUN, _noting_ended_run)
+    for launcher in library_calls.LAUNCHERS:
+        wrap(launcher, _measuring_its_function)
 
 
 def begin(is_root: bool = False, is_training: bool = False, rank: Rank | None = None) -> None:
     """Measure from now until the process exits, unless it is measured already."""
     with suppress_and_warn("this process is not measured"):
         if _session is None and _may_begin():
-            call_at_exit(open_session(is_root, is_training, rank).end)
+            session = open_session(is_root, is_training, rank)
+            exits.follow_script()
+            at_exit(ExitStage.END_SESSION, lambda: session.end(exits.current_exit()))
 
 
 def open_session(is_root: bool, is_training: bool, rank: Rank | None = None) -> "ScriptSession":
@@ -57,13 +60,14 @@ def open_session(is_root: bool, is_training: bool, rank: Rank | None = None) -> 
 
     _session = ScriptSession(LaunchConfig.from_environment(), is_root)
     _session.measure(rank or discover_rank(), is_training)
+    exits.before_os_exit(_end_at_once)
     return _session
 
 
 @contextmanager
 def measured(rank: Rank | None) -> Iterator[None]:
     """For a function that a launcher runs as a rank or a trial, in a process that may live on, or be killed."""
-    install(LaunchConfig.from_environment())
+    follow_libraries(LaunchConfig.from_environment())
     own = None
     with suppress_and_warn("this process is not measured"):
         if _session is None:
@@ -88,8 +92,6 @@ def _note_training(rank: Rank | None = None) -> None:
 
 def _may_begin() -> bool:
     """A pool of threads or of Ray's workers outlives its tasks. A DataLoader's worker is part of its rank."""
-    import threading
-
     data, monitor = sys.modules.get("torch.utils.data"), sys.modules.get("itwin_profile.monitor")
     is_loader_worker = getattr(data, "get_worker_info", lambda: None)() is not None
     is_in_pool = threading.get_native_id() != os.getpid() or is_ray_worker()
@@ -101,9 +103,12 @@ def _forget_session() -> None:
     _session, _has_stepped = None, False
 
 
-def _follow_process_groups(c10d: ModuleType) -> None:
-    init = c10d.init_process_group
+def _end_at_once(ending: Exit) -> None:
+    if _session is not None:
+        _session.end(ending, is_hurried=True)
 
+
+def _noting_rank(init: Function) -> Function:
     @functools.wraps(init)
     def init_and_tell(*args: Any, **kwargs: Any) -> Any:
         # Also before, since the call waits for the other ranks to start.
@@ -116,7 +121,7 @@ def _follow_process_groups(c10d: ModuleType) -> None:
             _note_training(discover_rank())
         return result
 
-    vars(c10d)["init_process_group"] = init_and_tell
+    return init_and_tell
 
 
 def _from(arguments: dict[str, Any], name: str) -> int:
@@ -124,55 +129,71 @@ def _from(arguments: dict[str, Any], name: str) -> int:
     return given if isinstance(given, int) and given >= 0 else int(variable) if variable.isdecimal() else -1
 
 
-def _follow_optimizers(optimizer: ModuleType) -> None:
-    torch = sys.modules["torch"]
-
-    def note_first_step(*arguments: object) -> None:
-        global _has_stepped
-        if not getattr(torch.compiler, "is_compiling", bool)() and not _has_stepped:
-            _has_stepped = True
-            _note_training()
-
-    optimizer.register_optimizer_step_pre_hook(note_first_step)
+def _note_first_step(optimizer: object) -> None:
+    global _has_stepped
+    if not _has_stepped and (_session is not None or _may_begin()):
+        _has_stepped = True
+        _note_training()
 
 
-def _follow_runs(fluent: ModuleType) -> None:
+def _noting_started_run(start_run: Function) -> Function:
     """Asking from our thread would not do: the active run is per thread, and may be brief."""
-    start_run, end_run = fluent.start_run, fluent.end_run
-    opened_session: list[str] = []  # the run whose start began the session
 
     @functools.wraps(start_run)
     def start_and_tell(*args: Any, **kwargs: Any) -> Any:
-        run, had_session = start_run(*args, **kwargs), _session is not None
-        begin()
-        with suppress_and_warn("cannot join the script's MLflow run"):
-            if _session is not None:
-                opened_session[:] = opened_session if had_session else [run.info.run_id]
-                _session.open_run(run.info.run_id)
+        _this_thread.is_starting_run = True
+        try:
+            run = start_run(*args, **kwargs)
+        finally:
+            _this_thread.is_starting_run = False
+        _open_run(run, client=None)
         return run
 
-    @functools.wraps(end_run)
-    def tell_and_end(*args: Any, **kwargs: Any) -> Any:
+    return start_and_tell
+
+
+def _noting_created_run(create_run: Function) -> Function:
+    @functools.wraps(create_run)
+    def create_and_tell(client: Any, *args: Any, **kwargs: Any) -> Any:
+        run = create_run(client, *args, **kwargs)
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("itwin_profile.")
+        if not is_ours and not getattr(_this_thread, "is_starting_run", False):
+            _open_run(run, client)
+        return run
+
+    return create_and_tell
+
+
+def _open_run(run: Any, client: Any) -> None:
+    global _run_of_session
+    had_session = _session is not None
+    begin()
+    with suppress_and_warn("cannot join the script's MLflow run"):
+        if _session is not None:
+            _run_of_session = _run_of_session if had_session else run.info.run_id
+            _session.open_run(run, client)
+
+
+def _noting_ended_run(set_terminated: Function) -> Function:
+    @functools.wraps(set_terminated)
+    def tell_and_end(client: Any, run_id: str, *args: Any, **kwargs: Any) -> Any:
         with suppress_and_warn("cannot follow the script's MLflow run"):
-            if _session is not None and (run := fluent.active_run()) is not None:
-                _session.close_run(run.info.run_id)
-                if run.info.run_id in opened_session and _is_pool_worker():  # It may be killed after its last trial.
+            if _session is not None:
+                _session.close_run(run_id)
+                if run_id == _run_of_session and _is_pool_worker():  # It may be killed after its last trial.
                     _session.end(Exit())
                     _forget_session()
-        return end_run(*args, **kwargs)
+        return set_terminated(client, run_id, *args, **kwargs)
 
-    vars(fluent).update(start_run=start_and_tell, end_run=tell_and_end)
+    return tell_and_end
 
 
 def _is_pool_worker() -> bool:
     return sys.modules["multiprocessing"].parent_process() is not None
 
 
-def _follow_launcher(path: str, module: ModuleType) -> None:
-    """`path` names a function or method that runs one of the script's functions in other processes."""
-    *classes, name = path.split(".")
-    owner = functools.reduce(getattr, classes, module)
-    launch = getattr(owner, name)
+def _measuring_its_function(launch: Function) -> Function:
+    """`launch` runs one of the script's functions in other processes."""
 
     @functools.wraps(launch)
     def launch_measured(*args: Any, **kwargs: Any) -> Any:
@@ -182,4 +203,4 @@ def _follow_launcher(path: str, module: ModuleType) -> None:
             args, kwargs = with_measured_function(launch, args, kwargs)
         return launch(*args, **kwargs)
 
-    setattr(owner, name, launch_measured)
+    return launch_measured

@@ -5,11 +5,15 @@ Slurm kills all that is left of a step, the sampler included, as soon as the tas
 
 import faulthandler
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable
-from multiprocessing.util import Finalize
+from pathlib import Path
 
+from itwin_profile import hooks
+from itwin_profile.common.descriptors import move_high
+from itwin_profile.common.exiting import ExitStage, at_exit
 from itwin_profile.common.threads import Event, Thread, call_within, sleep, unpatched
 
 MAX_DELAY_S = 20.0  # Slurm's own limit, KillWait, is 30 s by default.
@@ -20,9 +24,9 @@ _forking = threading.local()  # `must_unblock` while this thread forks
 def hold_sigterm(before_dying: Callable[[], None]) -> None:
     """Does nothing outside Slurm, or for a script that handles the signal itself and so decides when it ends."""
     global _is_held
-    if _is_held or "SLURM_JOB_ID" not in os.environ or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+    if _is_held or "SLURM_JOB_ID" not in os.environ or "sigterm" in hooks.disabled or _is_handled():
         return
-    arrivals, dump = os.pipe()
+    arrivals, dump = map(move_high, os.pipe())
     has_arrived = Event()
 
     def wait_and_die() -> None:
@@ -35,8 +39,15 @@ def hold_sigterm(before_dying: Callable[[], None]) -> None:
     Thread(wait_and_die)
     # This handler is in C, so it runs even inside a collective. The script does not see it, and its own replaces it.
     faulthandler.register(signal.SIGTERM, dump, all_threads=False)
-    Finalize(None, lambda: sleep(MAX_DELAY_S + 1) if has_arrived.is_set() else None, exitpriority=0)
+    at_exit(ExitStage.AWAIT_SIGTERM, lambda: sleep(MAX_DELAY_S + 1) if has_arrived.is_set() else None)
     _is_held = True
+
+
+def _is_handled() -> bool:
+    """The kernel also knows of a handler in C, such as `faulthandler`'s, which `signal.getsignal` does not show."""
+    masks = re.findall(r"^Sig(?:Cgt|Ign):\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"), re.MULTILINE)
+    is_handled_in_c = any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
+    return is_handled_in_c or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
 
 
 def _block_for_fork() -> None:

@@ -11,6 +11,8 @@ from contextlib import suppress
 from functools import partial
 from itertools import repeat
 
+from itwin_profile import hooks
+
 # A loop that allocates all the time collects some thousand times between two stack samples.
 _MAX_EDGES = 20_000
 
@@ -27,7 +29,8 @@ class CollectionTimer:
         self._callback = partial(getattr, stamps())
 
     def start(self) -> None:
-        gc.callbacks.append(self._callback)
+        if "garbage_collection" not in hooks.disabled:
+            gc.callbacks.append(self._callback)
 
     def stop(self) -> None:
         with suppress(ValueError):  # It never started, or the program has cleared the list.

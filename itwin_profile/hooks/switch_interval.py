@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from itwin_profile import hooks
 from itwin_profile.common.threads import sleep
 
 _PROMPT_INTERVAL_S = 5e-5
@@ -20,7 +21,7 @@ _usual_interval_s: list[float] = []  # while ours is in its place
 @contextmanager
 def on_time(woken_for: float) -> Iterator[None]:
     """Runs its body just after the `time.monotonic()` instant `woken_for`, wherever the other threads are by then."""
-    if is_first := not _usual_interval_s:
+    if is_first := not _usual_interval_s and "switch_interval" not in hooks.disabled:
         _usual_interval_s.append(sys.getswitchinterval())
         sys.setswitchinterval(_PROMPT_INTERVAL_S)
     try:
