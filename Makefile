@@ -14,18 +14,21 @@ export MLFLOW_DISABLE_TELEMETRY ?= true
 # Each sampler is a new interpreter. Without bytecode, which any installed package has, it compiles ours again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit test-jobs test-programs lint test-oldest test-itwinai test-schedulers benchmark
+.PHONY: demo test test-unit test-jobs test-programs lint test-oldest test-itwinai test-schedulers test-long benchmark
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py $(ARGS)
 
 # Most tests wait on other processes, so more workers than cores pay off.
 test: $(VENV)/.dev $(CUDA)/.installed
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 # No test here starts a process or a server, or sleeps.
 test-unit: $(VENV)/.dev
-	$(BIN)/pytest tests/unit $(ARGS)
+	$(BIN)/pytest --numprocesses auto tests/unit $(ARGS)
+
+test-long: $(VENV)/.dev $(CUDA)/.installed
+	$(BIN)/pytest --numprocesses 3 -m long $(ARGS)
 
 test-jobs: $(VENV)/.dev
 	DRAWN_JOBS=1000 $(BIN)/pytest --numprocesses auto tests/unit/test_rules.py -k drawn_job $(ARGS)
@@ -68,10 +71,14 @@ $(VENV)/.dev: $(VENV)/.demo
 	touch $@
 
 # The CUDA build of torch, for tests/simcuda and for real GPUs. It takes 6 GB. The pins but torch's own hold here too.
-$(CUDA)/.installed: setup.cfg constraints.txt
+$(CUDA)/.torch:
 	test -x $(CUDA)/bin/python || $(PYTHON) -m venv $(CUDA)
-	grep --invert-match '^torch==' constraints.txt > $(CUDA)/constraints.txt
 	$(CUDA)/bin/python -m pip install --quiet --no-compile torch==2.14.1
+	touch $@
+
+# After the other environment, since two installs of this package at once would share its egg-info.
+$(CUDA)/.installed: $(CUDA)/.torch setup.cfg constraints.txt | $(VENV)/.dev
+	grep --invert-match '^torch==' constraints.txt > $(CUDA)/constraints.txt
 	$(CUDA)/bin/python $(subst constraints.txt,$(CUDA)/constraints.txt,$(PIP)) --no-compile --editable '.[torch,report,lightning,transformers]'
 	$(subst $(VENV),$(CUDA),$(COMPILE))
 	touch $@

@@ -169,7 +169,7 @@ def _mfu(
 
 def _tensor_activity_percent(spans: list[Span]) -> float | None:
     means = []
-    for trace, start_s, end_s, _ in timeline.gpu_pieces(spans):
+    for trace, start_s, end_s, *_ in timeline.gpu_pieces(spans):
         is_inside = (trace["elapsed_s"] - trace["duration_s"] >= start_s) & (trace["elapsed_s"] <= end_s)
         amount, seconds = trace.integral("tensor_activity_percent", is_inside)
         means.append((ratio(amount, seconds), seconds))

@@ -249,7 +249,7 @@ class JobFinalizer:
 
         sole_id = sole_run_id(job) if self._fallback.is_default else None
         deliver_shared_spans(calls, sole_id or self.runs.job.run_id, self._client, self._policy)
-        if sole_id and sole_id != self.runs.job.run_id:  # The workers began in another experiment.
+        if sole_id and sole_id != self.runs.job.run_id:  # The ranks had ended before the script opened it.
             self._try("the totals of the script's run", partial(self._write_totals_to, sole_id, summary, calls))
 
     def _write_totals_to(self, run_id: str, summary: Summary, calls: list[Call]) -> None:

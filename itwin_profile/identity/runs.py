@@ -119,10 +119,12 @@ def is_destination_settled(job: Job, process: Facts) -> bool:
     event = process.tracker_event
     if event and not event.get("is_default"):
         return True
-    leads = [facts for facts in job.numbers if facts.rank.global_rank == 0 and facts.is_live]
-    if process.rank.global_rank > 0 and not leads:
-        return True  # It finds rank 0's run by its tag.
-    lead = leads[-1] if process.rank.global_rank > 0 else process
+    leads = [facts for facts in job.numbers if facts.rank.global_rank == 0]
+    live_leads = [facts for facts in leads if facts.is_live]
+    if process.rank.global_rank > 0 and leads and not live_leads:
+        return True
+    # A rank that sees no rank 0 may be ahead of it, or on another disk. It then waits as long as rank 0 would.
+    lead = live_leads[-1] if process.rank.global_rank > 0 and live_leads else process
     has_waited = not lead.is_live or lead.duration_s > MAX_WAIT_FOR_RUN_S
     return has_waited or lead.first_step_at is not None or bool(outermost_spans(job))
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import time
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from itwin_profile.common.log import warn
 from itwin_profile.common.ranks import JobIdentity, Rank, discover_rank
 from itwin_profile.common.threads import call_within
 from itwin_profile.identity.facts import Facts
+from itwin_profile.identity.job import Job
 from itwin_profile.launch.mailbox import Mailbox
 from itwin_profile.loggers.mlflow.logger import MLFlowLogger
 from itwin_profile.loggers.mlflow.target import MLflowTarget, configured_tracking_uri
@@ -79,6 +81,9 @@ def finalize_command(call: MeasuredCall, outcome: str, mailbox: Mailbox, launche
         by_folder.setdefault(own_folder, set())
 
     for folder, ranks in by_folder.items():
+        if outcome == "returned" and call_within(_LAST_RANKS_S, partial(_goes_on_here, folder, ranks)):
+            warn(f"the job goes on in the background, and gives its result when it ends; recorded in {folder}")
+            continue
         is_own = folder == own_folder
         prints_result = 0 in ranks or (is_own and call.rank.global_rank == 0)
         if prints_result and ranks:
@@ -99,6 +104,12 @@ def drop_if_untrained(job_folder: Path, since: float) -> bool:
         return False
     shutil.rmtree(job_folder, ignore_errors=True)
     return True
+
+
+def _goes_on_here(folder: Path, ranks: set[int]) -> bool:
+    """Whether one of the `ranks` below the command has outlived it. That one then finalizes the job."""
+    job = Job.of(stream for rank in ranks for stream in read_streams(folder, rank))
+    return any(facts.is_live and facts.process[0] == socket.gethostname() for facts in job.last_attempt)
 
 
 def _wait_for_ends(folder: Path, ranks: set[int]) -> None:

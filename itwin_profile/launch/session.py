@@ -6,6 +6,7 @@ It records what the process shows of itself. Whether that makes it a rank, a lau
 import os
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +14,11 @@ from typing import Any
 
 from itwin_profile.common.launch import Launch
 from itwin_profile.common.log import suppress_and_log, suppress_and_warn, warn
+from itwin_profile.common.processes import HELPER_PREFIX
 from itwin_profile.common.ranks import JobIdentity, Rank, discover_rank, launcher_rank
 from itwin_profile.common.threads import RLock, call_within, thread_id
 from itwin_profile.hooks.exits import Exit
+from itwin_profile.hooks.waits import hide_child
 from itwin_profile.launch.config import LaunchConfig, settings_as_environment
 from itwin_profile.launch.job import DefaultTarget, begin_launch, command_target, drop_if_untrained, finalize_command
 from itwin_profile.launch.mailbox import Failure, Mailbox, NodeResult, make_mailbox_folder
@@ -44,6 +47,8 @@ class ScriptSession:
         self._mailbox = Mailbox(self._plan.mailbox)
         self._has_replaced_itself = plan.measured_pid == self._pid  # by an `exec`
         self._launcher_pid = None if self._has_replaced_itself else plan.measured_pid
+        if self._has_replaced_itself:
+            _hide_earlier_sampler()
         self._lock = RLock()
         self._call: MeasuredCall | None = None
         self._open_runs: dict[str, MLflowTarget] = {}
@@ -188,6 +193,16 @@ class ScriptSession:
         ):  # A helper is left to the command.
             call.finalize_later(outcome, prints_result=call.rank.global_rank == 0)
             call.finish()
+
+
+def _hide_earlier_sampler() -> None:
+    """That of the program before the `exec` is still a child of this process, or its zombie is."""
+    import psutil
+
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.status() == psutil.STATUS_ZOMBIE or child.cmdline()[-1:] == [f"{HELPER_PREFIX}sampler"]:
+                hide_child(child.pid)
 
 
 def _place(rank: Rank) -> tuple[int, int]:

@@ -251,6 +251,8 @@ class phase:  # noqa: N801 - used as a function is
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
         def marked(*args: P.args, **kwargs: P.kwargs) -> R:
+            if _is_being_compiled():
+                return function(*args, **kwargs)
             with self:
                 return function(*args, **kwargs)
 

@@ -12,8 +12,9 @@ _MIN_WAITING_SHARE = 0.05  # Less is within what light kernels would explain.
 class Brief:
     """It subtracts the cuts at the call's ends, as the summary will, so that the trainer need not load NumPy."""
 
-    def __init__(self, origin: float, is_resumed: bool) -> None:
-        self._origin, self._is_resumed = origin, is_resumed
+    def __init__(self, origin: float, earlier_rows: list[Row]) -> None:
+        """`earlier_rows` are the last of a sampler that this one replaces."""
+        self._origin, self._earlier_rows = origin, earlier_rows
         self._start: Edge | None = None
 
     def settle(self, histories: list[DeviceHistory], until: float) -> None:
@@ -27,10 +28,13 @@ class Brief:
         """Each figure has its coverage where that is partial."""
         duration_s = last_rows[0].elapsed_s
         parts = [format_duration(duration_s)]
-        if self._is_resumed:  # This sampler has no cut from the call's start.
-            return f"{parts[0]}, with a restart of the sampler"
-
         energies_J = {row.device: row.energy_J for row in last_rows if or_none(row.energy_J) is not None}
+        if self._earlier_rows:  # This sampler has no cut from the call's start, and so no coverage.
+            if energies_J:
+                has_counter = any(or_none(row.counter_J) is not None for row in self._earlier_rows)
+                how = energy_method(covered_s=1.0, integrated_s=0.0 if has_counter else 1.0)
+                parts.append(f"{format_energy(sum(energies_J.values()))} of GPU energy ({how}, perhaps with a gap)")
+            return ", ".join([*parts, "with a restart of the sampler"])
         if metered := [history for history in histories if history.number in energies_J]:
             usage = self._usage(metered, duration_s)
             how = energy_method(usage.energy_covered_s, usage.integrated_s)

@@ -144,8 +144,9 @@ def _end(channel: Channel, recorder: "Recorder", exports: "ExportManager", last:
     settings, ended_at = channel.config.settings, last.at if last else time.monotonic()
     if last and not last.hands_over:
         job_folder = recorder.end(ended_at, outcome)
+        has_hung = recorder.devices.driver_silent_s > _HUNG_DRIVER_S
         undelivered = exports.flush(outcome, ended_at + settings.flush_timeout - _TIME_TO_REPORT_S)
-        is_sound = outcome != "killed" and not undelivered and recorder.devices.driver_silent_s < _HUNG_DRIVER_S
+        is_sound = outcome != "killed" and not (undelivered or has_hung)
         waits = is_sound and exports.has_tracker and channel.config.subject == CALL
         return channel.send(Done(job_folder, recorder.brief(), undelivered, waits))
     # No trainer will finalize the job. Slurm kills us with the trainer, which therefore waits a moment for the total.

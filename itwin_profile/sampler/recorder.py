@@ -92,7 +92,7 @@ class Recorder:
         self._rows, self._row_phases = RowMaker(begin.at, self._last_rows), RowPhases(self.event_log, earlier)
         self._news = TrainerNews(begin, self.event_log, tallies, earlier, self._last_profile)
         self._stalls = StallDetector(begin.at, self._settings.stall_timeout, self.event_log)
-        self._brief = Brief(begin.at, is_resumed=bool(self._last_rows))
+        self._brief = Brief(begin.at, self._last_rows)
         self._written_s = self._profile_due_s = 0.0
         if config.resumes:
             self._written_s = min(time.monotonic(), config.ended_at or math.inf) - begin.at

@@ -99,15 +99,18 @@ class TrackerExporter:
         if self._destination is not None and self._destination[0].tracking_uri != target.tracking_uri:
             with suppress_and_log("cannot end the runs that the call went to at first"):
                 self.shutdown("returned")
-        offset = self._offset_of_call if process.subject == CALL else partial(self._offset_in_job, job, process)
+        offset = self._offset_of_call
+        if process.subject != CALL:
+            offset = partial(offset_after, self._earlier_streams(job, process))
         cursor = self._cursor.again(self._cursor.start)
         self._destination = (target, number)
         self._exporter = MLflowExporter(cursor, partial(self._open_runs, target, number), offset, self._policy)
         return self._exporter
 
-    def _offset_in_job(self, job: Job, process: Facts) -> SeriesOffset:
+    def _earlier_streams(self, job: Job, process: Facts) -> list[Stream]:
+        """Those of the same rank."""
         own = (stream for stream in self._neighbours.streams if job.rank_of(stream) == job.numbers[process])
-        return offset_after(stream for stream in own if stream.start.unix_time < process.started_at)
+        return [stream for stream in own if stream.start.unix_time < process.started_at]
 
     def _usage_of(self, span: RunSpan) -> Usage | None:
         """None unless every GPU has an energy between two cuts. The finalizer then asks the timeline."""

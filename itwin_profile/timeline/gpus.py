@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from itwin_profile.common.arithmetic import grouped
+from itwin_profile.recording.profile import USUAL_POWER_PERIOD_S
 from itwin_profile.timeline.calls import Call
 from itwin_profile.timeline.traces import Trace
 from itwin_profile.timeline.usage import Usage, add_up
@@ -38,9 +39,18 @@ class Piece(NamedTuple):
     start_s: float
     end_s: float
     is_helper: bool
+    counted_J: float | None = None  # what the GPU's counter gained meanwhile, if its neighbours' ends show that
 
     def usage(self) -> Usage:
-        return self.trace.usage(self.start_s, self.end_s)
+        """The counter's figure is exact where the rows can only be divided, so it counts if they allow it."""
+        usage = self.trace.usage(self.start_s, self.end_s)
+        if self.counted_J is None:
+            return usage
+        least_J, most_J = usage.energy_range_J(self.trace.max_power_W)
+        slack_J = USUAL_POWER_PERIOD_S * self.trace.max_power_W  # The counter moves in steps.
+        if not max(least_J - slack_J, 0.0) <= self.counted_J <= most_J + slack_J:
+            return usage
+        return usage._replace(energy_J=self.counted_J, energy_covered_s=usage.sensor_s, error_J=0.0)
 
 
 def usage(spans: Iterable[Span], measure: Callable[[Piece], Usage] = Piece.usage) -> Usage:
@@ -79,7 +89,27 @@ def once_per_gpu(pieces: Iterable[Piece]) -> list[Piece]:
 
 
 def once_per_sensor(pieces: Iterable[Piece]) -> list[Piece]:
-    return _once(pieces, lambda trace: trace.sensor_uuid, lacks_readings=lambda trace: not trace.has_energy)
+    kept = _once(pieces, lambda trace: trace.sensor_uuid, lacks_readings=lambda trace: not trace.has_energy)
+    return [piece for own in grouped(kept, lambda piece: piece.trace.sensor_uuid).values() for piece in _counted(own)]
+
+
+def _counted(pieces: list[Piece]) -> list[Piece]:
+    """Of one sensor. A piece that was trimmed at another call's end takes the counter's reading there."""
+    counters_J = {}  # by Unix time, in milliseconds
+    for trace in {piece.trace for piece in pieces}:
+        for at_s, counter_J in zip((0.0, trace.duration_s), trace.counter_ends_J or (), strict=False):
+            counters_J[round(1e3 * (trace.start + at_s))] = counter_J
+
+    def with_counter(piece: Piece) -> Piece:
+        start_J, end_J = (
+            counters_J.get(round(1e3 * (piece.trace.start + at_s))) for at_s in (piece.start_s, piece.end_s)
+        )
+        is_trimmed = (piece.start_s, piece.end_s) != (0.0, piece.trace.duration_s)
+        if start_J is None or end_J is None or not is_trimmed or piece.trace.counter_ends_J is None:
+            return piece
+        return piece._replace(counted_J=end_J - start_J)
+
+    return list(map(with_counter, pieces))
 
 
 def _host_pieces(calls: Iterable[Call]) -> list[Piece]:

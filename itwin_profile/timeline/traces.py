@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -36,6 +36,7 @@ class Trace:
     columns: dict[str, Array]
     device: Event  # the recording's `device` event; empty for the host
     cuts: RecordedCuts = field(default_factory=RecordedCuts)
+    counter_ends_J: tuple[float, float] | None = None  # the GPU's energy counter at the call's start and end
 
     def __getitem__(self, column: str) -> Array:
         return self.columns[column]
@@ -217,9 +218,23 @@ def make_traces(stream: Stream, rows: Array) -> tuple[Trace, list[Trace]]:
     gpus = []
     for number, device in recorded_devices(stream, rows).items():
         names = [*_SHARED_COLUMNS, "covered_s", "integrated_s", *_GPU_METRICS]
-        trace = Trace(stream, _columns(rows, rows["device"] == number, names), device, cuts)
-        gpus.append(_with_idle_start(trace, host))
+        columns = _columns(rows, rows["device"] == number, names)
+        lacks_energy = np.isnan(columns["energy_J"])
+        if columns["covered_s"][lacks_energy].any():  # A missing energy is not 0 J.
+            columns["covered_s"] = np.where(lacks_energy, 0, columns["covered_s"])
+        gpus.append(_with_idle_start(Trace(stream, columns, device, cuts, _counter_ends_J(rows, number)), host))
     return host, gpus
+
+
+def _counter_ends_J(rows: Array, number: int) -> tuple[float, float] | None:
+    """None unless the call's energy is just what the counter gained."""
+    own = np.flatnonzero((rows["device"] == number) & ~np.isnan(rows["counter_J"]))
+    if not len(own) or not rows["flags"][own[-1]] & int(Flag.FINAL):
+        return None
+    first, last = rows[own[0]], rows[own[-1]]
+    start_J = float(first["counter_J"] - first["energy_J"])
+    is_counted = math.isclose(last["counter_J"] - start_J, last["energy_J"], rel_tol=1e-3)
+    return (start_J, float(last["counter_J"])) if is_counted else None
 
 
 def _columns(rows: Array, is_selected: Array, names: Iterable[str]) -> dict[str, Array]:
@@ -264,4 +279,4 @@ def _with_idle_start(gpu: Trace, host: Trace) -> Trace:
     columns = {
         name: np.r_[known.get(name, unknown), column].astype(column.dtype) for name, column in gpu.columns.items()
     }
-    return Trace(gpu.stream, columns, gpu.device, gpu.cuts)
+    return replace(gpu, columns=columns)

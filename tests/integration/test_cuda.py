@@ -21,6 +21,7 @@ HEALTHY = {
     "lightning": ("lightning_fit.py", 100, [], {"gpus": 2, "speed": 0.7}),
     "hugging-face": ("hf_trainer.py", 60, [], {"speed": 0.02}),
 }
+CARDS = ["h100", pytest.param("geforce", marks=pytest.mark.long)]
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def loading_s(job):
     return sum(cause.seconds for cause in job.summary.steady.idle if cause.cause == "data loading")
 
 
-@pytest.mark.parametrize("card", ENERGY_ERROR)
+@pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_script_gets_its_energy_steps_and_idle_time(cuda, name, card):
     script, steps, arguments, rig = HEALTHY[name]
@@ -51,7 +52,7 @@ def test_a_healthy_script_gets_its_energy_steps_and_idle_time(cuda, name, card):
         assert job.truth.contexts == ([1] if name == "cuda:1" else list(range(rig.get("gpus", 1))))
 
 
-@pytest.mark.parametrize("card", ENERGY_ERROR)
+@pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize(("step_s", "steps"), [(0.01, 900), (0.1, 90), (2, 8)])
 def test_an_input_bound_loop_is_found_at_any_step_time(cuda, step_s, steps, card):
     """Each step waits for its loss, so the GPU is idle for all of the loading."""

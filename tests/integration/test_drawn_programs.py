@@ -17,7 +17,7 @@ def test_a_drawn_program(seed, tmp_path, tmp_path_factory, request):
     print(shape)
     tracking_uri = None if shape.mlflow == "none" else request.getfixturevalue("shared_server").uri
     runs = {}
-    for entry in ("bare", *ENTRIES):
+    for entry in ("bare", *(ENTRIES[seed % 2 :: 2] if os.environ.get("HALF_THE_ENTRIES") else ENTRIES)):
         runs[entry] = ProgramRun(shape, entry, tmp_path / entry, tmp_path_factory.getbasetemp(), tracking_uri)
         request.addfinalizer(runs[entry].lab.close)
 

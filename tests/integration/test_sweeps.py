@@ -55,9 +55,12 @@ def test_scripts_that_a_shell_starts_in_turn(lab, server):
     assert runs[summary.job_id].data.metrics["job_gpu_energy_J"] == pytest.approx(summary.gpu_energy_J)
 
 
-def test_an_only_run_that_opens_after_the_training_takes_over_from_ours(lab, server):
+@pytest.mark.parametrize("suffix", ["", "-other"])
+def test_an_only_run_that_opens_after_the_training_takes_over_from_ours(lab, server, suffix):
     lab.gpus(watts=[200])
-    lab.cli("run", "--experiment-name", server.experiment, PROGRAMS / "run/logs_at_the_end.py")
+    lab.cli("run", "--experiment-name", server.experiment, PROGRAMS / "run/logs_at_the_end.py", suffix)
+    assert len(server.runs()) == (0 if suffix else 2)
+    server.experiment += suffix
     job, (worker,), summary = server.job(), server.workers(), lab.summary()
     assert (job.info.run_name, worker.data.tags["mlflow.parentRunId"]) == ("theirs", job.info.run_id)
     assert job.data.metrics["job_gpu_energy_J"] == pytest.approx(200 * summary.duration_s, rel=0.02)

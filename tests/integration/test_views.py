@@ -62,7 +62,8 @@ OVERLAPS = """() => {
 def test_the_pages_fit_a_phone_and_follow_the_theme_but_print_on_white(lab, page):
     names = ["x" * 100, *(f"part {number}" for number in range(9))]
     phases = [{"event": "phase", "number": number, "path": name} for number, name in enumerate(names)]
-    write_call(lab.savedir / ("job" * 30), utilization=99, extra_events=phases, columns={"phase": np.arange(20) // 2})
+    profile = {"phases": [{"path": [name], "count": 1, "seconds": 2, "usage": {}} for name in names]}
+    write_call(lab.savedir / ("job" * 30), utilization=99, extra_events=phases, profile=profile)
     failure = {"event": "failure", "error": "KeyError", "location": "a.py:1", "source": "a = b <i> c"}
     write_call(lab.folder / "failed", utilization=99, outcome="raised", extra_events=[failure])
     lab.cli("report", "-o", "healthy.html")
@@ -119,7 +120,7 @@ def test_the_mean_utilisation_is_not_that_of_a_moment_after_the_warm_up(lab):
 
 
 def test_the_terminal_shows_names_as_text(lab):
-    write_call(lab.savedir / "job", **with_phase(HOSTILE))
+    write_call(lab.savedir / "job", utilization=50, **with_phase(HOSTILE))
     text = lab.cli("summary").stdout
     assert "[red]" in text
     assert "\x1b" not in text
@@ -155,11 +156,29 @@ def test_compare_shows_scaling_by_strategy(lab, page):
     }
     for name, (size, seconds, strategy) in jobs.items():
         for rank in range(size):
-            write_call(lab.folder / name, rank, size, seconds, strategy=strategy)
+            per_step = 8000 // size // seconds  # Each has a step a second, after 30 s of start-up.
+            marks = [[30 + step, step, step * per_step, 0, 0] for step in (1, 2, 3, seconds)]
+            record = {"step_bins": {}, "first": marks[:3], "marks": marks[3:]}
+            profile = {"steps": seconds, "samples": seconds * per_step, "step_record": record}
+            write_call(lab.folder / name, rank, size, 30 + seconds, strategy=strategy, profile=profile)
     rows = json.loads(lab.cli("compare", *jobs, "--json", "-o", "compare.html").stdout)["jobs"]
     assert [(row["speedup"], row["efficiency_percent"]) for row in rows] == [(1, 100), (2, 100), (3.2, 80), (2, 50)]
     open_offline(page, lab.folder / "compare.html")
     assert page.locator(".legendtext").all_text_contents() == ["non-distributed", "ddp", "fsdp"]
+
+
+def test_compare_gives_no_efficiency_without_a_count_of_the_work(lab):
+    write_call(lab.folder / "one")
+    for rank in range(4):
+        write_call(lab.folder / "four", rank, 4)
+    rows = json.loads(lab.cli("compare", "one", "four", "--json").stdout)["jobs"]
+    assert [row["efficiency_percent"] for row in rows] == [None, None]
+
+
+def test_half_the_work_does_not_pass_the_energy_gate_by_its_total(lab):
+    write_call(lab.folder / "before", profile={"steps": 100, "tokens": 2000})
+    write_call(lab.folder / "after", seconds=15, profile={"steps": 50, "tokens": 1000})
+    assert "cannot judge" in lab.cli("compare", "before", "after", "--max-energy-increase", 5, exit_code=1).stderr
 
 
 def test_list_totals_a_sweep_without_its_simulated_jobs(lab):
@@ -174,7 +193,7 @@ def test_export_is_one_tidy_table_in_which_text_stays_text(lab):
     import pyarrow.parquet
 
     for rank in range(2):
-        write_call(lab.savedir / "job", rank, 2, seconds=3, **with_phase(FORMULA))
+        write_call(lab.savedir / "job", rank, 2, seconds=3, utilization=50, **with_phase(FORMULA, 3))
     lab.cli("export")
     lab.cli("export", "-o", "job.parquet")
     with (lab.folder / "job.csv").open(newline="") as file:

@@ -14,7 +14,7 @@ from tests.support.waiting import wait_until
 
 ENTRIES = ("run", "command", "decorator", "monitor")
 _SCRIPT = PROGRAMS / "shapes.py"
-_IDLE_W = 2.0  # So low that the truth hardly depends on when a launch begins and ends.
+_IDLE_W = 0.2  # So low that the truth hardly depends on when a launch begins and ends.
 _PLACES = (
     *("train", "train", "on_a_thread", "in_a_process", "in_a_pool", "in_a_process_executor", "in_a_thread_executor"),
     *("in_a_fork", "in_a_subprocess"),

@@ -16,13 +16,13 @@ EPOCH_START = 1_790_000_000.0
 def write_call(
     job, rank=0, world_size=1, seconds=20, power_W=300.0, utilization=90.0, start=EPOCH_START, gpu=None,
     strategy="torch-ddp", profile=None, outcome="returned", extra_events=(), simulated=False, columns=None,
-    age_s=0, **settings,
+    age_s=0, subject=events.CALL, is_confirmed=False, pid=None, **settings,
 ):  # fmt: skip
     """One rank's call, at one sample a second. `power_W` and `utilization` are numbers or arrays.
 
     With the totals of a `profile`, it is of format 1.
     """
-    files = StreamFiles(rank_folder(job, rank), f"call-{start:.0f}")
+    files = StreamFiles(rank_folder(job, rank), f"call-{start:.0f}{pid or ''}")
     files.folder.mkdir(parents=True, exist_ok=True)
     checked = Settings.resolve({"warmup_time": 0, **settings})
     place = Rank(rank, rank % 8, world_size)
@@ -32,9 +32,10 @@ def write_call(
         place,
         start,
         f"node-{rank // 8}",
-        1000 + rank,
+        pid or 1000 + rank,
         strategy,
         checked,
+        subject=subject,
         format=1 if profile else FORMAT_VERSION,
     )
     device = {
@@ -46,7 +47,7 @@ def write_call(
     written = [
         head.to_event(),
         {"event": "backend", "name": "nvidia", "simulated": simulated},
-        {"event": "device", "number": 0, **device},
+        {"event": "device", "number": 0, "confirmed": is_confirmed, **device},
         *extra_events,
         *[{"event": "end", "outcome": outcome, "elapsed_s": seconds}] * bool(outcome),
     ]

@@ -45,7 +45,7 @@ def tracker():
 
 
 @pytest.mark.parametrize(("busy_s", "idle_s"), [(4.6, 0.6), (4.6, 1.6), (2, 1), (5, 0.001), (9, 3)])
-def test_the_series_the_summary_and_the_closing_line_leave_out_the_same_warm_up(tmp_path, busy_s, idle_s):
+def test_the_warm_up_delays_the_curves_and_the_mean_covers_the_whole_call(tmp_path, busy_s, idle_s):
     run = Run(tmp_path, Job("ideal").add(busy_s, 1.0).add(idle_s), warmup_time=5)
     percents = [
         each.values["gpu_utilization_percent"]
@@ -53,16 +53,20 @@ def test_the_series_the_summary_and_the_closing_line_leave_out_the_same_warm_up(
         if "gpu_power_W" in each.values
     ]
     mean = run.summary.gpu_utilization_percent
-    assert sum(percents) / len(percents) == pytest.approx(mean, abs=6)
+    skipped_s = run.summary.warmup_s
+    assert mean == pytest.approx(100 * busy_s / (busy_s + idle_s), abs=3)
+    assert sum(percents) / len(percents) == pytest.approx(
+        100 * max(busy_s - skipped_s, 0) / (busy_s + idle_s - skipped_s), abs=8
+    )
     assert f"{mean:.0f}% utilisation" in run.closing_line
     assert len(job_curves(load_calls(run.recording), 1.0, 5.0).power_W) == len(percents)
-    assert ("after the warm-up" in run.closing_line) == (run.summary.warmup_s == 5) == (busy_s + idle_s >= 6)
+    assert (skipped_s == 5) == (busy_s + idle_s >= 6)
 
 
-def test_each_figure_says_which_span_it_covers(tmp_path):
+def test_the_verdict_and_the_utilisation_agree(tmp_path):
     summary = Run(tmp_path, Job("ideal").add(4.7).add(4.3, 1.0), warmup_time=5).summary
     assert "GPU idle 52% of the run" in summary.verdict or "GPU idle 53% of the run" in summary.verdict
-    assert dict(totals(summary))["GPU utilisation, without the first 5 s"] in ("99%", "100%")
+    assert dict(totals(summary))["GPU utilisation"] in ("47%", "48%")
 
 
 @pytest.mark.parametrize("settings", [{"warmup_time": 5}, {"warmup_time": 2.5, "log_interval": 3}, {"warmup_time": 30}])

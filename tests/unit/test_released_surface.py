@@ -24,6 +24,9 @@ def output_of(*arguments):
     return result.stdout
 
 
+CORRECTED = ("idle", "verdict", "findings")
+
+
 @pytest.mark.parametrize("name", SURFACE["names"])
 def test_every_released_call_still_works(name):
     now = surface.describe(name)
@@ -59,7 +62,7 @@ def test_a_released_recording_opens_with_the_same_figures(tmp_path, folder):
     def figures(value):
         """Less the estimates and sentences that later releases have corrected."""
         if isinstance(value, dict):
-            return {key: figures(each) for key, each in value.items() if key not in ("idle", "verdict", "findings")}
+            return {key: figures(each) for key, each in value.items() if key not in CORRECTED}
         return [figures(each) for each in value] if isinstance(value, list) else value
 
     def like(value, model):
@@ -68,6 +71,9 @@ def test_a_released_recording_opens_with_the_same_figures(tmp_path, folder):
         return [like(*pair) for pair in zip(value, model, strict=True)] if isinstance(model, list) else value
 
     released = figures(json.loads((RELEASED.parent / folder / "summary.json").read_text()))
+    for whole_call in (released, *released["ranks"], *released["gpus"]):  # Its mean now takes in the warm-up.
+        for key in [key for key in whole_call if "utilization" in key]:
+            del whole_call[key]
     backdate(job := shutil.copytree(RELEASED.parent / folder / "job", tmp_path / "job"))
     now = json.loads(output_of("summary", str(job), "--json"))
     assert like(now, released) == released

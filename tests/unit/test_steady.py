@@ -111,8 +111,8 @@ def compared(tmp_path, first, second, per=None):
 def test_a_shorter_job_that_uses_more_for_each_token_fails_the_gate(tmp_path):
     rows = compared(tmp_path, job(40), job(15, compute_s=0.113), "token")
     assert "different work" in rows[1].warnings[0]
-    assert failed_gates(rows, 5, None) == []
     (failure,) = failed_gates(rows, 5, None, per="token")
+    assert failed_gates(rows, 5, None) == [failure]
     assert "more energy per token" in failure
     assert rows[1].steady_energy_change_percent == pytest.approx(13, abs=1.5)
     assert "longer per token" in failed_gates(rows, None, None, max_slowdown=5, per="token")[0]
@@ -147,7 +147,7 @@ def test_a_region_gives_a_credited_intensity(tmp_path):
     ],
 )
 def test_a_lines_text_has_no_string_or_comment(monkeypatch, line, shown):
-    monkeypatch.setattr(linecache, "getline", lambda *place: line)
+    monkeypatch.setattr(linecache, "getlines", lambda *place: [line])
     assert Frame(types.SimpleNamespace(co_filename="train.py"), 1).source == shown
 
 

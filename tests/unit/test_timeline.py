@@ -232,3 +232,13 @@ def test_a_shared_gpu_gets_its_energy_from_the_rank_that_read_it_throughout(tmp_
 def test_the_mean_utilisation_covers_the_same_span_as_the_energy(tmp_path):
     write_call(tmp_path, seconds=7, utilization=[0] * 5 + [70] * 2, warmup_time=5)
     assert summarize(open_recording(tmp_path)).gpu_utilization_percent == pytest.approx(20)
+
+
+def test_a_launchers_time_after_its_rank_gets_none_of_the_ranks_energy(tmp_path):
+    """Its row from 4 s to 5 s has the end of the work, and the rank's end lies in the middle of that row."""
+    rank_W, launcher_W = np.array([100, 600, 600, 600]), np.array([100, 350, 600, 600, 350, 100])
+    for power_W, start_s, first_J, held in ((launcher_W, 0, 0, False), (rank_W, 0.5, 50, True)):
+        columns = {"counter_J": 5000 + first_J + np.cumsum(power_W)}
+        options = {"start": EPOCH_START + start_s, "columns": columns, "subject": SCRIPT, "is_confirmed": held}
+        write_call(tmp_path, seconds=len(power_W), power_W=power_W, pid=int(held), **options)
+    assert summarize(open_recording(tmp_path)).gpu_energy_J == pytest.approx(launcher_W.sum())

@@ -51,12 +51,12 @@ class RunTree:
 
         self.job = _undeleted(client.get_run(target.parent_run_id)) if target.parent_run_id else self._job_run()
         former = self._former_job_run()
-        if former and former.experiment_id != self.job.experiment_id:  # MLflow cannot move a run to another.
-            self.job, former = former, None
         if self._leads and self.job.tags.get(JOB_TAG) != start.job.job_id:
             client.log_batch(self.job.run_id, [], {}, {JOB_TAG: start.job.job_id})
-        if former:
+        if former and former.experiment_id == self.job.experiment_id:
             self._take_workers_from(former)
+        elif former:
+            self._leave(former)
         self.worker = self._worker_run()
 
     @property
@@ -140,9 +140,9 @@ class RunTree:
         if not (target.is_default and target.parent_run_id):
             return None
         found = _find(self.client, self.client.experiment_ids(), {JOB_TAG: job_id})
-        # One of our own that has totals in the same experiment is an earlier launch's result, and stays.
+        # One of our own that has totals is an earlier launch's result, and stays.
         ours = [run for run in found if MADE_TAG in run.tags and self._is_this_job(run, run.experiment_id)]
-        return next((run for run in ours if not run.latest or run.experiment_id != self.job.experiment_id), None)
+        return next((run for run in ours if not run.latest), None)
 
     def _take_workers_from(self, former: Run) -> None:
         """Nesting is a tag, so it can be corrected. Each rank moves its own worker, and the first rank moves all."""
@@ -158,6 +158,16 @@ class RunTree:
             self.client.delete_run(former.run_id)
         else:
             self.client.log_batch(former.run_id, [], {}, {JOB_TAG: "none"})
+
+    def _leave(self, former: Run) -> None:
+        """MLflow cannot move a run to another experiment. So each rank deletes its own, and delivers its call anew."""
+        if MADE_TAG not in former.tags:
+            return
+        for worker in _find(self.client, [former.experiment_id], _tags_of_worker(former, self._number)):
+            self.client.delete_run(worker.run_id)
+        if not _find(self.client, [former.experiment_id], {PARENT_TAG: former.run_id}):
+            with suppress(RefusedError):  # Another rank has just done it.
+                self.client.delete_run(former.run_id)
 
     def _runs_of_this_job(self, experiments: list[str], own_experiment: str | None) -> list[Run]:
         found = _find(self.client, experiments, {JOB_TAG: self._start.job.job_id})

@@ -1,6 +1,7 @@
-"""Trains until our own job run is there, and only then opens a run."""
+"""Trains until our own job run is there, and only then opens a run: logs_at_the_end.py SUFFIX_OF_EXPERIMENT"""
 
 import os
+import sys
 import time
 
 import mlflow
@@ -11,5 +12,6 @@ mlflow.set_experiment(os.environ["EXPERIMENT"])
 while len(mlflow.search_runs(output_format="list")) < 2:
     step()
     time.sleep(0.5)
+mlflow.set_experiment(os.environ["EXPERIMENT"] + sys.argv[1])
 with mlflow.start_run(run_name="theirs"):
     mlflow.log_metric("accuracy", 1)
