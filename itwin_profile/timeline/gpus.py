@@ -8,12 +8,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from itwin_profile.common.arithmetic import grouped
-from itwin_profile.recording.profile import USUAL_POWER_PERIOD_S
 from itwin_profile.timeline.calls import Call
 from itwin_profile.timeline.traces import Trace
 from itwin_profile.timeline.usage import Usage, add_up
 
 _SAME_INSTANT_S = 1e-6  # A Unix time is no finer as a float.
+# On a crowded machine, a call's first and last readings miss its ends by tenths of a second. What the call gains or
+# loses by that, its neighbour's count makes up for. A larger difference is a fault of the counter.
+_MAX_SEAM_S = 1.0
 
 
 class Span(NamedTuple):
@@ -47,7 +49,7 @@ class Piece(NamedTuple):
         if self.counted_J is None:
             return usage
         least_J, most_J = usage.energy_range_J(self.trace.max_power_W)
-        slack_J = USUAL_POWER_PERIOD_S * self.trace.max_power_W  # The counter moves in steps.
+        slack_J = _MAX_SEAM_S * self.trace.max_power_W
         if not max(least_J - slack_J, 0.0) <= self.counted_J <= most_J + slack_J:
             return usage
         return usage._replace(energy_J=self.counted_J, energy_covered_s=usage.sensor_s, error_J=0.0)

@@ -162,7 +162,7 @@ def test_a_logger_that_raises_or_blocks_leaves_the_others_alone(lab):
     result = lab.run_program("lifecycle/bad_loggers.py")
     assert result.told["foreign"] == [step for step, _ in logged(lab)]
     assert len(logged(lab)) >= 6
-    assert result.stderr.count("to Raises (OSError: no route)") == 1
+    assert result.stderr.count("cannot deliver to Raises (OSError: no route)") == 1
     assert "Blocks did not get every sample" in result.stderr
 
 

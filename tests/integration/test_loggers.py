@@ -49,9 +49,8 @@ def test_tensorboard_keeps_samples_off_the_users_step_axis(lab):
 
     lab.gpus(watts=[200])
     lab.run_program(WITH_SAMPLES, "TensorBoardLogger", "{}")
-    own, gpu = (
-        EventAccumulator(str(lab.folder / "mllogs/tensorboard" / run)).Reload() for run in ("rank-0", "gpu-rank-0")
-    )
+    runs = ("rank-0", f"{lab.summary().job_id}/gpu-rank-0")
+    own, gpu = (EventAccumulator(str(lab.folder / "mllogs/tensorboard" / run)).Reload() for run in runs)
     assert [each.step for each in own.Scalars("loss")] == [0, 1, 2]
     assert own.Tensors("note")[0].tensor_proto.string_val == [b"a note"]
     power = gpu.Scalars("gpu_power_W")

@@ -32,7 +32,7 @@ def callback(savedir):
 
 trainer = pl.Trainer(max_epochs=2, logger=[loggers.CSVLogger("logs"), Other()], callbacks=callback("all"), **QUIET)
 for stage in (trainer.fit, trainer.validate, trainer.test, trainer.predict):
-    stage(Model())
+    stage(Model(step_s=0.6))  # An epoch of under a second has a range, and no energy.
 tell(other=[watts for watts in Other.seen if watts])
 
 uri, saver = os.environ["MLFLOW_TRACKING_URI"], pl.callbacks.ModelCheckpoint("saved", every_n_train_steps=7)

@@ -10,14 +10,14 @@ pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pyto
 
 
 class Model(pl.LightningModule):
-    def __init__(self, fail_at: int = -1):
+    def __init__(self, fail_at: int = -1, step_s: float = 0.1):
         super().__init__()
-        self.layer, self.fail_at = torch.nn.Linear(2, 1), fail_at
+        self.layer, self.fail_at, self.step_s = torch.nn.Linear(2, 1), fail_at, step_s
 
     def training_step(self, batch, batch_idx):
         if self.global_step == self.fail_at:
             raise ValueError("bad batch")
-        time.sleep(0.1)
+        time.sleep(self.step_s)
         return self.layer(batch).sum()
 
     def validation_step(self, batch, batch_idx):
