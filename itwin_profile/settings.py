@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from itwin_profile import hooks
 from itwin_profile.common.carbon import REGIONS, find_region
-from itwin_profile.common.paths import absolute_path
+from itwin_profile.common.paths import absolute_path, checked_path
 from itwin_profile.errors import ConfigError, did_you_mean
 
 ENV_PREFIX = "ITWIN_PROFILE_"
@@ -62,7 +62,7 @@ def _prefix(value: Any) -> str:
 
 
 def _region(value: Any) -> str:
-    if (region := find_region("NO" if value is False else _text(value))) is None:  # YAML reads Norway's code as false.
+    if (region := find_region("NO" if value is False else _text(value))) is None:  # Others' YAML reads Norway as false.
         hint = did_you_mean(str(value).title(), (known.names[0] for known in REGIONS))
         raise ValueError(f"has no figure for {value!r}, so give carbon_intensity or another country. {hint}")
     return region.names[0]
@@ -185,7 +185,7 @@ class Settings:
         inherited = {name: os.environ.get(variable_of(name)) or None for name in SETTING_NAMES if name not in values}
         values.update(cls.parse(inherited, variable_of))
         # Absolute, because training may change the working directory.
-        values["savedir"] = _path(values.get("savedir", cls.savedir))
+        values["savedir"] = checked_path("savedir", values.get("savedir", cls.savedir))
         return cls(**values)
 
     @property

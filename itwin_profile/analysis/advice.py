@@ -31,6 +31,13 @@ def judged_span(rank: RankData) -> str:
     return "the steady state" if rank.has_steady_state else "the run"
 
 
+def in_yaml(rank: RankData, *changes: str) -> str:
+    """The sentence that follows advice, with those of the `changes` whose keys `TorchTrainer` serves in this job."""
+    served = {key for stages in rank.judged for key in stages.record.trainer_keys}
+    named = [change for change in changes if served & set(change.replace("=", " ").split())]
+    return f" In the trainer's YAML: {', or '.join(named)}." if named else ""
+
+
 def speedup_without(seconds: float, duration_s: float) -> float | None:
     speedup = ratio(duration_s, max(duration_s - seconds, 0.0))
     return speedup if speedup and 1 < speedup <= MAX_SPEEDUP else None

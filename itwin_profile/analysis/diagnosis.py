@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from itwin_profile.analysis.advice import finding, judged_span, speedup_without, whose
+from itwin_profile.analysis.advice import finding, in_yaml, judged_span, speedup_without, whose
 from itwin_profile.analysis.idle import LocationTime, rank_causes
 from itwin_profile.analysis.kinds import KINDS, matters
 from itwin_profile.analysis.ranks import RankData
@@ -122,6 +122,7 @@ def _input(rank: RankData) -> Iterator[Finding]:
         # The workers can deliver no faster than they share the loading.
         count = _advised_workers(rank, loader, idle.host_s / max(rank.judged_s - idle.seconds, 1e-6))
         advice = f"The DataLoader has no workers. Give it num_workers={count} and persistent_workers=True."
+        advice += in_yaml(rank, f"set config.num_workers_dataloader={count}")
         yield idle.finding("input_bound", evidence, advice, rank.judged_s - idle.host_s / count)
     elif not loader.is_persistent and loader.other_wait_s < 0.4 * idle.host_s:
         advice = "The DataLoader starts its workers anew for each epoch. Give it persistent_workers=True."
@@ -145,6 +146,7 @@ def _slow_workers(idle: _Idleness, evidence: str, loader: LoaderFacts) -> Findin
     advice = (
         f"{cheaper} Or raise num_workers from {loader.workers} to {count}, since this rank has {loader.cores:g} cores."
     )
+    advice += in_yaml(rank, f"set config.num_workers_dataloader={count}")
     return idle.finding(
         "input_bound", evidence, advice, max(1 - loader.workers / count, line_share) * rank.judged_s, line
     )
@@ -168,6 +170,7 @@ def _cores_in_use(rank: RankData) -> float:
 def _checkpoints(rank: RankData) -> Iterator[Finding]:
     if (idle := _Idleness(rank, lambda site: site.cause == CHECKPOINTING)).matters("checkpoint_bound"):
         advice = "Save less often, to a faster disk, or in the background (torch.distributed.checkpoint.async_save)."
+        advice += in_yaml(rank, "raise checkpoint_every")
         yield idle.finding("checkpoint_bound", idle.evidence("during checkpointing"), advice)
 
 
@@ -241,6 +244,7 @@ def _launches(rank: RankData) -> Iterator[Finding]:
             "The host launches kernels more slowly than the GPU runs them. Use a larger batch, "
             'torch.compile(mode="reduce-overhead") or CUDA graphs, and a fused optimiser.'
         )
+        advice += in_yaml(rank, "raise config.batch_size", "set config.compile=reduce-overhead")
         yield idle.finding("launch_bound", evidence, advice)
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from itwin_profile.common.ranks import is_ray_worker
+from itwin_profile.errors import ConfigError
 
 _NETWORK_FILE_SYSTEM = re.compile(
     r"nfs|lustre|gpfs|beegfs|cifs|smb|ceph|panfs|wekafs|glusterfs|afs|dvs|pvfs|fuse\.(?!fuse-overlayfs)"
@@ -19,13 +20,30 @@ _NETWORK_FILE_SYSTEM = re.compile(
 
 def absolute_path(path: str | os.PathLike[str]) -> str:
     """If the working directory has been deleted, a relative path goes below the temporary folder."""
-    expanded = os.path.expanduser(path)
+    expanded = os.path.expanduser(os.path.expandvars(path))
     if is_ray_worker() and "/artifacts/" in os.getcwd():  # Ray has moved into a folder where nobody would look.
         expanded = os.path.join(os.environ.get("TUNE_ORIG_WORKING_DIR") or _raylet_folder(), expanded)
     try:
         return os.path.abspath(expanded)
     except FileNotFoundError:
         return os.path.normpath(os.path.join(tempfile.gettempdir(), f"itwin-profile-{os.getuid()}", expanded))
+
+
+def checked_path(name: str, path: object) -> str:
+    """`absolute_path` for what a user has typed for the key `name`. It refuses what nobody means as a folder's name."""
+    if isinstance(path, bool) or not isinstance(path, str | int | os.PathLike):
+        raise ConfigError(f"{name} must be a path, not {path!r}")
+    text = os.path.expanduser(os.path.expandvars(path if isinstance(path, os.PathLike) else str(path)))
+    unset = re.match(r".*?(\$\{?\w+\}?)[^/]*", text)
+    if text.lower() in ("none", "null"):
+        raise ConfigError(f"{name} is the text {text!r}. Leave it out, or write ./{text} for a folder of that name.")
+    if re.match(r"[A-Za-z]:[^/]|\\\\|\.+\\|~\\", text) or re.search(r"[\0-\x1f]", text):
+        raise ConfigError(f"{name} is {text!r}, which is a path of Windows or has control characters. Use / in it.")
+    if text.startswith("~"):
+        raise ConfigError(f"{name} begins with {text.partition('/')[0]}, which is no user's home. Did you mean ~/?")
+    if unset and not os.path.exists(unset[0]):
+        raise ConfigError(f"{name} has the variable {unset[1]}, which is not set")
+    return absolute_path(text)
 
 
 def _raylet_folder() -> str:

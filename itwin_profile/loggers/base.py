@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from itwin_profile.common.paths import absolute_path
+from itwin_profile.common.paths import checked_path
 from itwin_profile.errors import ConfigError, did_you_mean
 from itwin_profile.loggers.entries import Metrics
 
@@ -54,7 +54,7 @@ class Logger(ABC):
         ranks = log_on_workers if isinstance(log_on_workers, Sequence) else [log_on_workers]
         if log_on_workers != ALL_RANKS and not all(type(rank) is int and rank >= 0 for rank in ranks):
             raise ConfigError(f"log_on_workers must be a rank, a list of ranks, or -1 for all, not {log_on_workers!r}")
-        self.savedir = Path(absolute_path(savedir))
+        self.savedir = Path(checked_path("savedir", savedir))
         self.log_freq = log_freq
         self.log_on_workers = log_on_workers
         self.experiment_id = experiment_id
@@ -129,6 +129,10 @@ class Logger(ABC):
         if kind not in self.supported_kinds:
             raise ConfigError(f"'{kind}' is not a kind of item. {did_you_mean(kind, self.supported_kinds)}")
         return self.should_log(batch_idx)
+
+
+def subfolder(savedir: str | Path | None, name: str) -> Path:
+    return Path(checked_path("savedir", savedir or DEFAULT_SAVEDIR), name)
 
 
 def selects_rank(log_on_workers: int | Sequence[int], rank: int) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.redaction import redact_params
-from itwin_profile.loggers.base import DEFAULT_SAVEDIR, Logger
+from itwin_profile.loggers.base import DEFAULT_SAVEDIR, Logger, subfolder
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.loggers.files import save_item
 from itwin_profile.recording.layout import new_id
@@ -22,7 +22,7 @@ class ConsoleLogger(Logger):
         log_freq: int | str = "epoch",
         log_on_workers: int | Sequence[int] | None = None,
     ) -> None:
-        super().__init__(Path(savedir) / "simple-logger", log_freq, log_on_workers)
+        super().__init__(subfolder(savedir, "simple-logger"), log_freq, log_on_workers)
 
     def create_logger_context(self, rank: int = 0, **kwargs: Any) -> None:
         super().create_logger_context(rank)

@@ -8,7 +8,7 @@ from typing import Any
 
 from itwin_profile.common.redaction import redact_params
 from itwin_profile.errors import ConfigError, import_extra
-from itwin_profile.loggers.base import DEFAULT_SAVEDIR, Logger
+from itwin_profile.loggers.base import DEFAULT_SAVEDIR, Logger, subfolder
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.loggers.files import save_item
 
@@ -32,7 +32,7 @@ class TensorBoardLogger(Logger):
         if str(framework).lower() not in ("pytorch", "tensorflow"):
             raise ConfigError(f"framework must be 'pytorch' or 'tensorflow', not {framework!r}")
         import_extra("tensorboard", "tensorboard")
-        super().__init__(Path(savedir) / "tensorboard", log_freq, log_on_workers)
+        super().__init__(subfolder(savedir, "tensorboard"), log_freq, log_on_workers)
         self.framework = framework
         self.has_folder_per_job = True  # False where `savedir` is one job's already
         self._job_id = ""

@@ -10,7 +10,7 @@ from typing import Any
 from itwin_profile.common.processes import update_environment
 from itwin_profile.common.redaction import redact_params
 from itwin_profile.errors import import_extra
-from itwin_profile.loggers.base import DEFAULT_EXPERIMENT, DEFAULT_SAVEDIR, Logger
+from itwin_profile.loggers.base import DEFAULT_EXPERIMENT, DEFAULT_SAVEDIR, Logger, subfolder
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.loggers.files import save_item
 from itwin_profile.recording.layout import new_id
@@ -46,7 +46,7 @@ class WandBLogger(Logger):
     ) -> None:
         if find_spec("wandb") is None:
             import_extra("wandb", "wandb")
-        super().__init__(Path(savedir) / "wandb", log_freq, log_on_workers)
+        super().__init__(subfolder(savedir, "wandb"), log_freq, log_on_workers)
         self.project_name = project_name
         self.offline_mode = offline_mode
         self.group = group

@@ -116,6 +116,7 @@ class PhaseTracker:
                 precision=counter.precision,
                 loader=counter.loader,
                 flops_note=counter.flops_note,
+                trainer_keys=counter.trainer_keys,
             )
             if counter.steps > FIRST_STEPS:
                 progress.steady_end = counter.last
@@ -157,6 +158,12 @@ def note_unknown_flops(reason: str) -> None:
     """Say why the steps have no count of FLOPs, and so no MFU."""
     if (tracker := current_tracker()) is not None:
         tracker.counter.flops_note = reason
+
+
+def note_trainer_keys(keys: list[str]) -> None:
+    """Say which keys of its YAML file `TorchTrainer` serves in this job, so that advice can name them."""
+    if (tracker := current_tracker()) is not None:
+        tracker.counter.trainer_keys = keys
 
 
 def _remove_outer(name: str) -> Any:

@@ -15,6 +15,7 @@ class StepCounter:
         self.is_automatic = is_automatic
         self.precision: str | None = None
         self.flops_note: str | None = None  # why there are no FLOPs
+        self.trainer_keys: list[str] = []
         self.loader: LoaderFacts | None = None
         self.batches = 0  # from any DataLoader, as a sign of life
         self._clear()

@@ -100,6 +100,7 @@ _STEP_RECORD = _record(
     ),
     gpu_times=_or_null(_record(step_bins=_BINS, phases_s=_map(_AMOUNT), loading_s=_AMOUNT, fetching_s=_AMOUNT)),
     flops_note=_NAME,
+    trainer_keys=_list(_TEXT),
 )
 _FORMAT_1_TOTALS = {
     **_PROGRESS,

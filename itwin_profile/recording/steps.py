@@ -53,6 +53,7 @@ class StepRecord:
     loader: LoaderFacts | None = None
     gpu_times: GPUTimes | None = None
     flops_note: str | None = None  # why there are no FLOPs
+    trainer_keys: list[str] = field(default_factory=list)  # of `TorchTrainer`'s YAML file, that take effect
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,23 +1,34 @@
-"""Builds a trainer and its data from a configuration with `_target_` entries."""
+"""Builds a trainer and its data from a YAML file."""
 
 import inspect
 import os
-import pkgutil
+import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from itwin_profile.common.redaction import describe
-from itwin_profile.errors import ConfigError, did_you_mean
+from itwin_profile.errors import ConfigError
 from itwin_profile.settings import SETTING_NAMES, Settings
-from itwin_profile.trainer.yaml_file import load_yaml
+from itwin_profile.trainer import itwinai_keys
+from itwin_profile.trainer.targets import (
+    TARGET,
+    call,
+    check_arguments,
+    instantiate,
+    is_target,
+    key_path,
+    parameters_of,
+    resolve,
+)
+from itwin_profile.trainer.yaml_file import Scalar, load_yaml
 
-TARGET = "_target_"
 _DEFAULT_TRAINER = "itwin_profile.trainer.TorchTrainer"
-_DATASETS = ("train_dataset", "validation_dataset")
+_DATASETS = ("train_dataset", "validation_dataset", "test_dataset")
+_PARTS = ("loss", "optimizer", "lr_scheduler", "collate_fn")  # of `config`
+_SETTING_TYPES = {setting.name: setting.type for setting in fields(Settings)}
 
 
 @dataclass(frozen=True)
@@ -29,96 +40,85 @@ class TrainingJob:
 
 
 def build_job(path: Path, overrides: Sequence[str] = ()) -> TrainingJob:
-    """The file's top level is the trainer's arguments, the monitor's settings, and the datasets."""
+    """The file's top level is the trainer's arguments, the monitor's settings, the datasets, and variables."""
     try:
-        config = load_yaml(path, overrides)
-        Settings.parse({name: config[name] for name in SETTING_NAMES if name in config})  # before torch is imported
-        sys.path += [folder for folder in (os.getcwd(), str(path.parent.absolute())) if folder not in sys.path]
-        config.setdefault(TARGET, _DEFAULT_TRAINER)
-        is_stock = config[TARGET] == _DEFAULT_TRAINER
-        _check(config, "", also_known=(*SETTING_NAMES, *_DATASETS))
-        for name in ("model", "train_dataset") if is_stock else ():
-            if not isinstance(config.get(name), dict) or TARGET not in config[name]:
-                raise ConfigError(f"{name} is missing, or has no {TARGET}; configs/quickstart.yaml shows one")
-        if isinstance(seed := config.get("random_seed", 0), int) and "torch" in sys.modules:
-            sys.modules["torch"].manual_seed(abs(seed))  # The model's first weights are drawn here.
-        datasets = {name: _instantiate(config.pop(name), name) for name in _DATASETS if name in config}
-        for name, dataset in datasets.items():
-            if isinstance(dataset, str | int | float | dict):
-                raise ConfigError(f"{name} must be a dataset, made by a {TARGET} entry, not {dataset!r}")
-        return TrainingJob(_instantiate(config, ""), datasets)
+        return _build(path, overrides)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 
 
-def _key(where: str, name: object) -> str:
-    return f"{where}.{name}" if where else str(name)
+def _build(path: Path, overrides: Sequence[str]) -> TrainingJob:
+    # What itwinai's Ray keys hold need not be valid here.
+    file = load_yaml(path, overrides, unresolved=itwinai_keys.OF_RAY)
+    if "training_pipeline" in file.values:
+        raise ConfigError(
+            "training_pipeline is itwinai's. Move its trainer's block to the top level, with the datasets."
+        )
+    settings = {
+        name: _typed(file.values[name], name, _SETTING_TYPES[name]) for name in file.values.keys() & SETTING_NAMES
+    }
+    Settings.parse(settings)  # before torch is imported
+    sys.path += [folder for folder in (os.getcwd(), str(path.parent.absolute())) if folder not in sys.path]
+
+    trainer = file.values.get(TARGET, _DEFAULT_TRAINER)
+    own_keys = parameters_of(resolve(trainer, TARGET)).by_name
+    known = {*own_keys, *SETTING_NAMES, *_DATASETS, *itwinai_keys.ARGUMENTS}
+    entries = {name: value for name, value in file.values.items() if name in known or name not in file.variables}
+    check_arguments({**entries, TARGET: trainer}, "", also_known=known)
+    arguments = {**_typed({**entries, TARGET: trainer}, ""), **settings}
+    for name in ("model", "train_dataset") if trainer == _DEFAULT_TRAINER else ():
+        if not is_target(arguments.get(name)):
+            raise ConfigError(f"{name} is missing, or has no {TARGET}; configs/quickstart.yaml shows one")
+
+    if str(seed := arguments.get("random_seed", 0)).isdecimal() and "torch" in sys.modules:
+        from itwin_profile.trainer.seeds import seed_process
+
+        seed_process(int(seed))  # The model's first weights are drawn here.
+    datasets = {name: instantiate(arguments.pop(name), name) for name in _DATASETS if name in arguments}
+    for name, dataset in datasets.items():
+        if isinstance(dataset, str | int | float | dict):
+            raise ConfigError(f"{name} must be a dataset, made by a {TARGET} entry, not {dataset!r}")
+    return TrainingJob(_make_trainer(arguments), datasets)
 
 
-def _check(node: Any, where: str, also_known: Sequence[str] = ()) -> None:
-    """Checks every name in the file before anything is built."""
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    if isinstance(node, dict) and TARGET in node:
-        known, takes_any = _parameters(_resolve(node[TARGET], where))
-        for name in node:
-            if name not in (TARGET, *known, *also_known) and not takes_any:
-                hint = did_you_mean(str(name), [*known, *also_known])
-                raise ConfigError(f"{_key(where, name)} is not a key of {node[TARGET].rpartition('.')[2]}. {hint}")
-    elif isinstance(node, dict) and where.partition(".")[0] in ("logger", "model", *_DATASETS):
-        for name in get_close_matches(TARGET, map(str, node), n=1, cutoff=0.85):
-            raise ConfigError(f"{_key(where, name)} is not a key. Did you mean '{TARGET}'?")
-    for name, child in children:
-        _check(child, _key(where, name))
+def _make_trainer(arguments: dict[str, Any]) -> Any:
+    built = {name: _build_argument(name, value) for name, value in arguments.items() if name != TARGET}
+    return call(resolve(arguments[TARGET], TARGET), "", **built)
 
 
-def _resolve(target: Any, where: str) -> Callable[..., Any]:
-    key = _key(where, TARGET)
-    if not isinstance(target, str) or "." not in target:
-        raise ConfigError(f"{key} must be a dotted name such as itwin_profile.loggers.MLFlowLogger, not {target!r}")
-    module_name, _, name = target.rpartition(".")
-    try:
-        module = pkgutil.resolve_name(module_name)
-        found = getattr(module, name, None)
-    except Exception as error:
-        raise ConfigError(f"{key}: cannot import {target} ({describe(error)})") from None
-    if not callable(found):
-        names = getattr(module, "__all__", [attribute for attribute in dir(module) if not attribute.startswith("_")])
-        raise ConfigError(f"{key}: {module_name} has no class or function '{name}'. {did_you_mean(name, names)}")
-    return found  # type: ignore[no-any-return]
+def _build_argument(name: str, value: Any) -> Any:
+    if name == "config" and isinstance(value, dict) and TARGET not in value:
+        # The trainer builds its own parts, so that it can log them as they are written.
+        return {key: each if key in _PARTS else instantiate(each, key_path(name, key)) for key, each in value.items()}
+    return instantiate(value, name, may_defer=name == "metrics")
 
 
-def _parameters(target: Callable[..., Any]) -> tuple[list[str], bool]:
-    """The names that `target` takes, and whether it takes any. A class's **kwargs go to its bases."""
-    names: list[str] = []
-    initializers = [vars(kind)["__init__"] for kind in getattr(target, "__mro__", [])[:-1] if "__init__" in vars(kind)]
-    for function in initializers or [target]:
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except (TypeError, ValueError):
-            break
-        names += [
-            parameter.name
-            for parameter in parameters
-            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        ]
-        if not any(
-            parameter.kind == parameter.VAR_KEYWORD and parameter.name != "settings" for parameter in parameters
-        ):
-            return [name for name in names if name != "self"], False
-    return names, True
-
-
-def _instantiate(node: Any, where: str) -> Any:
+def _typed(node: Any, where: str, annotation: Any = None) -> Any:
+    """Checks every name before anything is built, and reads each scalar by the type of its key."""
+    if isinstance(node, Scalar):
+        is_switch = node.text.lower() in ("true", "false")  # Unlike `no` or `on`, nobody means these as text.
+        return node.text if _is_for_text(annotation) and not is_switch else node.value
     if isinstance(node, list):
-        return [_instantiate(child, _key(where, index)) for index, child in enumerate(node)]
+        return [_typed(child, key_path(where, index), annotation) for index, child in enumerate(node)]
     if not isinstance(node, dict):
         return node
-    arguments = {name: _instantiate(child, _key(where, name)) for name, child in node.items() if name != TARGET}
-    if TARGET not in node:
-        return arguments
-    try:
-        return _resolve(node[TARGET], where)(**arguments)
-    except ConfigError as error:
-        raise ConfigError(f"{where}: {error}" if where else str(error)) from None
-    except Exception as error:
-        raise ConfigError(f"{where or 'the trainer'}: {node[TARGET]} cannot be built ({describe(error)})") from None
+    types = {}
+    if TARGET in node:
+        if where:
+            check_arguments(node, where)
+        parameters = parameters_of(resolve(node[TARGET], key_path(where, TARGET))).by_name
+        types = {name: _type_of(parameter) for name, parameter in parameters.items()}
+    elif where.partition(".")[0] in ("logger", "model", *_DATASETS):
+        for name in get_close_matches(TARGET, map(str, node), n=1, cutoff=0.85):
+            raise ConfigError(f"{key_path(where, name)} is not a key. Did you mean '{TARGET}'?")
+    return {name: _typed(child, key_path(where, name), types.get(name)) for name, child in node.items()}
+
+
+def _type_of(parameter: inspect.Parameter) -> Any:
+    return type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
+
+
+def _is_for_text(annotation: Any) -> bool:
+    """By its words, since an annotation may itself be text."""
+    words = set(re.findall(r"\w+", str(annotation)))
+    return bool(words & {"str", "Path", "PathLike"}) and not words & {"int", "float", "bool", "Any"}

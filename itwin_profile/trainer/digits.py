@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from itwin_profile.errors import import_extra
-from itwin_profile.trainer.config import one_of, whole_number
+from itwin_profile.trainer.values import one_of, whole_number
 
 _VALIDATION_EVERY = 5
 

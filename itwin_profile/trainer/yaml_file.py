@@ -1,10 +1,10 @@
 """Reads a YAML configuration, however it was saved, and refuses one that is broken or without bound."""
 
-import io
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -12,28 +12,66 @@ from omegaconf.errors import OmegaConfBaseException
 
 from itwin_profile.common.redaction import redact
 from itwin_profile.errors import ConfigError
+from itwin_profile.trainer.interpolations import check_interpolations, names_in
 
 MAX_BYTES = 1_000_000
 _MAX_NODES = 10_000
 _MAX_DEPTH = 50
-_MAX_CHARACTERS = 1_000_000
-_REFERENCE = re.compile(r"\$\{\s*([^${}:]*?)\s*\}")
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_WHOLE_NUMBER = re.compile(r"[-+]?\d+(_\d+)*")
+_WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+_BELOW_HOME_OR_VARIABLE = re.compile(r"(~[\w.-]*|\$\w+)/|~$")
 
 
-def load_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Plain containers, with `key=value` overrides applied and interpolations resolved."""
+class Scalar(NamedTuple):
+    """A number or a switch, and how it was typed. Only its key's type tells whether `1.10` is 1.1 or a name."""
+
+    value: Any
+    text: str
+
+
+class YamlFile(NamedTuple):
+    """Plain containers with `Scalar`s in them, and the top-level keys that a `${...}` refers to."""
+
+    values: dict[str, Any]
+    variables: set[str]
+
+
+class _ScalarLoader(_LOADER):  # type: ignore[misc]
+    """Gives a `Scalar` for all that has no quotes. It knows no octal numbers, numbers of base 60, or dates."""
+
+    def construct_plain(self, node: yaml.ScalarNode) -> Any:
+        text = node.value
+        if node.tag.endswith(":str") and (node.style or self.resolve(yaml.ScalarNode, text, (True, False)) != node.tag):
+            return text  # It has quotes, or the tag !!str.
+        if text == "None":
+            return None
+        if _WHOLE_NUMBER.fullmatch(text):
+            return Scalar(float(text) if node.tag.endswith(":float") else int(text), text)
+        if _WITH_EXPONENT.fullmatch(text):
+            return Scalar(float(text), text)
+        if node.tag.endswith((":str", ":timestamp")) or ":" in text:
+            return text
+        return Scalar(_LOADER.yaml_constructors[node.tag](self, node), text)
+
+
+for _kind in ("str", "int", "float", "bool", "timestamp"):
+    _ScalarLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _ScalarLoader.construct_plain)
+
+
+def load_yaml(path: Path, overrides: Sequence[str] = (), unresolved: Collection[str] = ()) -> YamlFile:
+    """With `key=value` overrides applied and interpolations resolved. An `unresolved` key only shows that it is set."""
     data = _read_bytes(path)
     try:
         _check_size(data)
         _check_keys(yaml.compose(data, _LOADER))
-        config = OmegaConf.load(io.BytesIO(data))
-        if not isinstance(config, DictConfig) or not config:
+        tree = yaml.load(data, _ScalarLoader)
+        if not isinstance(tree, dict) or not tree:
             raise ConfigError("must hold `key: value` lines, as configs/quickstart.yaml does")
-        for override in overrides:
-            _apply(config, override)
-        _check_interpolations(OmegaConf.to_container(config))
-        values: dict[str, Any] = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[assignment]
+        changes = [_parse_override(override) for override in overrides]
+        variables = names_in([tree, changes])
+        tree.update({name: "set" for name in unresolved if tree.get(name) is not None})
+        values, texts = (_resolved(tree, changes, form) for form in Scalar._fields)
     except ConfigError:
         raise
     except yaml.reader.ReaderError as error:
@@ -43,10 +81,45 @@ def load_yaml(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         hint = _hint(*["", *data.decode(errors="replace").splitlines(), "", ""][line : line + 2])
         raise ConfigError(f"line {line + 1} is not valid YAML: {error.problem}. {hint}") from None
     except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key or 'a value'}: {str(error).splitlines()[0]}") from None
-    except (yaml.YAMLError, RecursionError, ValueError, TypeError, AssertionError, OSError) as error:
+        raise ConfigError(
+            f"{error.full_key or 'a value'}: {str(error).splitlines()[0]}{_variable_hint(error)}"
+        ) from None
+    except (yaml.YAMLError, RecursionError, ValueError, TypeError, KeyError, AssertionError, OSError) as error:
         raise ConfigError(f"is not valid YAML: {' '.join(str(error).split())}") from None
-    return values
+    return YamlFile(_paired(values, texts), variables)
+
+
+def _resolved(tree: dict[Any, Any], changes: list[tuple[str, Any]], form: str) -> Any:
+    """OmegaConf holds only plain values, so it gets the file once with each field of `Scalar`."""
+    config = OmegaConf.create(_in_form(tree, form))
+    for key, value in changes:
+        _apply(config, key, _in_form(value, form))
+    check_interpolations(OmegaConf.to_container(config))
+    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+
+
+def _in_form(node: Any, form: str) -> Any:
+    if isinstance(node, dict):
+        return {_in_form(name, "value"): _in_form(child, form) for name, child in node.items()}
+    if isinstance(node, list):
+        return [_in_form(child, form) for child in node]
+    return getattr(node, form) if isinstance(node, Scalar) else node
+
+
+def _paired(value: Any, text: Any) -> Any:
+    if isinstance(value, dict) and isinstance(text, dict):
+        return {name: _paired(child, text.get(name, child)) for name, child in value.items()}
+    if isinstance(value, list) and isinstance(text, list):
+        return list(map(_paired, value, text))
+    if isinstance(value, str) and isinstance(text, str):
+        # A user's own class would else make a folder called `~`.
+        return os.path.expanduser(os.path.expandvars(text)) if _BELOW_HOME_OR_VARIABLE.match(text) else text
+    return Scalar(value, str(text)) if isinstance(value, int | float) else value
+
+
+def _variable_hint(error: OmegaConfBaseException) -> str:
+    missing = re.match(r"Interpolation key '(\w+)' not found", str(error))
+    return f". For the variable, write ${{oc.env:{missing[1]}}}" if missing and missing[1] in os.environ else ""
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -114,45 +187,19 @@ def _check_keys(node: Any, where: str = "") -> None:
             _check_keys(child, f"{where}{name}.")
 
 
-def _apply(config: DictConfig, override: str) -> None:
+def _parse_override(override: str) -> tuple[str, Any]:
     key, has_value, value = override.partition("=")
     if not has_value or not key.strip("+ "):
         raise ConfigError(f"the override '{redact(override)}' must have the form key=value")
     try:
         _check_size(value)
-        config.merge_with_dotlist([f"{key.strip('+ ')}={value}"])
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
+        return key.strip("+ "), yaml.load(value, _ScalarLoader)
+    except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
         raise ConfigError(f"the override of {key} is not valid: {str(error).splitlines()[0]}") from None
 
 
-def _check_interpolations(root: Any) -> None:
-    """Bounds what `${...}` would expand to. A reference is costed as the largest value of that name."""
-    by_name: dict[str, list[Any]] = {}
-
-    def index(value: Any) -> None:
-        children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-        for name, child in children:
-            by_name.setdefault(str(name), []).append(child)
-            index(child)
-
-    sizes: dict[int, int] = {}
-
-    def size(value: Any) -> int:
-        if id(value) not in sizes:
-            sizes[id(value)] = 0  # OmegaConf reports a cycle itself.
-            if isinstance(value, dict | list):
-                own = sum(map(size, value.values() if isinstance(value, dict) else value))
-            else:
-                text = str(value)
-                if re.search(r"\$\{[^}:]*\$\{", text):
-                    raise ConfigError(f"'{text[:60]}' builds a key from another interpolation, which is not supported")
-                names = [re.split(r"[.\[]", path.rstrip("]"))[-1] for path in _REFERENCE.findall(text)]
-                names += [path.split(".")[-1] for path in re.findall(r"\$\{oc\.(?:select|dict\.\w+):\s*([\w.]+)", text)]
-                own = len(text) + sum(max(map(size, by_name.get(name, [""]))) for name in names)
-            sizes[id(value)] = own + _MAX_CHARACTERS // _MAX_NODES
-            if own > 3 * _MAX_CHARACTERS:
-                raise ConfigError("its ${...} interpolations expand without bound; check for values that repeat others")
-        return sizes[id(value)]
-
-    index(root)
-    size(root)
+def _apply(config: DictConfig, key: str, value: Any) -> None:
+    try:
+        OmegaConf.update(config, key, value)
+    except (OmegaConfBaseException, ValueError, TypeError) as error:
+        raise ConfigError(f"the override of {key} is not valid: {str(error).splitlines()[0]}") from None

@@ -62,6 +62,72 @@ def test_overrides_interpolations_and_a_quoted_false():
     )
 
 
+def test_a_value_is_read_by_its_keys_type(tmp_path):
+    path = tmp_path / "typed.yaml"
+    typed = (
+        "job_id: 0123\nnamespace: 007\nepochs: 010\nversion: 1.10\nrun_name: ${version}\ncarbon_region: NO\npods: [01]"
+    )
+    path.write_text(QUICKSTART.read_text().replace("epochs: 40", typed))
+    overrides = ["checkpoints_location=None", "logger.tracking_uri=None", "logger.experiment_name=1e3"]
+    trainer = build_job(path, [*overrides, "config.optim_lr=3e-4", "logger.run_name=12:30"]).trainer
+    settings, logger = Settings.resolve(trainer.monitor_settings), trainer.logger
+    assert (settings.job_id, settings.namespace, settings.pods, settings.carbon_region) == (
+        "0123",
+        "007",
+        ("01",),
+        "Norway",
+    )
+    assert (trainer.epochs, trainer.run_name, trainer.checkpoints_location, trainer.config.optim_lr) == (
+        10,
+        "1.10",
+        None,
+        3e-4,
+    )
+    assert (logger.experiment_name, logger.run_name, logger.tracking_uri[:7]) == ("1e3", "12:30", "sqlite:")
+
+
+@pytest.mark.parametrize("home", ["~", "$HOME", "${oc.env:HOME}"])
+def test_every_path_finds_the_home_folder(tmp_path, monkeypatch, home):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    keys = ("checkpoints_location", "savedir", "logger.savedir", "logger.run_description")
+    overrides = [*(f"{key}={home}/a" for key in keys), f"logger.tracking_uri=sqlite:///{home}/a"]
+    trainer = build_job(QUICKSTART, overrides).trainer
+    logger, savedir = trainer.logger, Settings.resolve(trainer.monitor_settings).savedir
+    paths = (
+        trainer.checkpoints_location,
+        savedir,
+        logger.savedir.parent,
+        logger.run_description,
+        logger.tracking_uri[10:],
+    )
+    assert set(map(str, paths)) == {f"{tmp_path}/a"}
+
+
+def test_a_block_in_itwinais_manner_runs_and_its_other_keys_are_named(tmp_path, capsys):
+    path = tmp_path / "block.yaml"
+    path.write_text("""
+        classes: 3
+        adasum: False
+        config: {optimizer: sgd, optim_momentum: 0.9, pin_gpu_memory: False, use_adasum: "${adasum}", loss: nllloss}
+        ray_run_config: {_target_: ray.train.RunConfig, storage_path: "${itwinai.cwd:}/ray"}
+        ray_search_space: {batch_size: {type: choice, categories: [2, 4]}}
+        metrics:
+          recall: {_target_: torchmetrics.classification.MulticlassRecall, num_classes: "${classes}"}
+        model: {_target_: tests.support.importable.tiny_training.net}
+        train_dataset: {_target_: tests.support.importable.tiny_training.data}
+        logger: {_target_: tests.support.importable.tiny_training.Kept}
+        progress_bar: false
+    """)
+    job = build_job(path)
+    job.trainer.execute(**job.datasets)
+    assert "train_recall" in job.trainer.logger.metrics
+    assert capsys.readouterr().err.splitlines() == [
+        "itwin-profile: itwinai's ray_run_config, ray_search_space will have no effect: "
+        "this trainer does not start Ray or search for hyperparameters",
+        "itwin-profile: itwinai's use_adasum will have no effect: this trainer has no Horovod",
+    ]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -96,6 +162,15 @@ def test_overrides_interpolations_and_a_quoted_false():
         ("epochs: 40", "loop: &loop [*loop]", "expands to more than"),
         ("epochs: 40", "deep: " + "[" * 5000 + "]" * 5000, "(nesting depth|50 levels)"),
         ("epochs: 40", TEXT_BOMB, "expand without bound"),
+        ("epochs: 40", TEXT_BOMB.replace("${", "${oc.select:'").replace("}", "'}"), "expand without bound"),
+        ("epochs: 40", "epochs: " + "${" * 100_000, "interpolations"),
+        ("epochs: 40", "epochs: ${HOME}", "write ..oc.env:HOME"),
+        ("epochs: 40", "lr: 1\nseed: 2", "lr is not a key .* Nor are these: seed"),
+        ("epochs: 40", "checkpoints_location: $UNSET/ckpt", "checkpoints_location has the variable .UNSET"),
+        ("epochs: 40", r'checkpoints_location: "D:\runs\new"', "checkpoints_location .* path of Windows"),
+        ("epochs: 40", r"savedir: D:\runs", "savedir .* path of Windows"),
+        ("epochs: 40", "from_checkpoint: ~ckpt/a.pt", "from_checkpoint begins with ~ckpt"),
+        ("experiment_name: quickstart", "tracking_uri: 'None'", "logger: tracking_uri is the text 'None'"),
     ],
     ids=lambda value: value[:24],
 )

@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from itwin_profile.common.paths import checked_path
 from itwin_profile.common.ranks import Rank
 from itwin_profile.common.redaction import redact_params
 from itwin_profile.errors import ConfigError
-from itwin_profile.loggers.base import ALL_RANKS, DEFAULT_EXPERIMENT, DEFAULT_SAVEDIR, Logger
+from itwin_profile.loggers.base import ALL_RANKS, DEFAULT_EXPERIMENT, DEFAULT_SAVEDIR, Logger, subfolder
 from itwin_profile.loggers.entries import Artifact, Entry, Metrics, Params
 from itwin_profile.loggers.files import save_item, save_mlflow_model
 from itwin_profile.loggers.mlflow.client import connect
@@ -63,10 +64,12 @@ class MLFlowLogger(Logger):
         log_freq: int | str = "epoch",
         log_on_workers: int | Sequence[int] = ALL_RANKS,
     ) -> None:
-        super().__init__(Path(savedir) / "mlflow", log_freq, log_on_workers)
+        super().__init__(subfolder(savedir, "mlflow"), log_freq, log_on_workers)
         if experiment_name is None or not str(experiment_name).strip():
             raise ConfigError("experiment_name must not be empty")
         self.experiment_name = str(experiment_name)
+        if tracking_uri and (str(tracking_uri).startswith(SQLITE) or "://" not in str(tracking_uri)):
+            checked_path("tracking_uri", str(tracking_uri).removeprefix(SQLITE))
         self._tracking_uri = absolute_uri(tracking_uri) if tracking_uri else None
         self.run_description = run_description
         self.run_name = run_name
