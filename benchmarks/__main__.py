@@ -21,6 +21,7 @@ PARTS = {
     "long": peers.long_job,
     "overhead": overhead.run,
     "events": overhead.cuda_events,
+    "trainer": overhead.trainer,
     "reading": scale.reading,
     "size": scale.size,
     "memory": scale.memory,

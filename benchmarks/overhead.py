@@ -93,6 +93,28 @@ CALLS = """
     tell(own_run_s=max(call_s() for _ in range(12)), after_day_s=call_s(job_id="day"))
     os._exit(0)  # Finalizing is not what this measures.
 """
+LATER_CALLS = """
+    import os, statistics, time
+    from itwin_profile import measure_gpu_utilization
+    from itwin_profile.loggers import MLFlowLogger
+    from scripted import tell
+
+    class Trainer:
+        logger = MLFlowLogger(tracking_uri="sqlite:///mlflow.db")
+
+        @measure_gpu_utilization
+        def train(self):
+            time.sleep(0.5)
+
+    def added_s():
+        start = time.monotonic()
+        Trainer().train()
+        return time.monotonic() - start - 0.5
+
+    first_s, *later_s = (added_s() for _ in range(11))
+    tell(first_call_s=first_s, later_call_s=statistics.median(later_s))
+    os._exit(0)
+"""
 ROWS = {
     "`import itwin_profile`, ms": "root_ms",
     "The same with the decorator, ms": "decorator_ms",
@@ -104,6 +126,8 @@ ROWS = {
     "First point on the server, with two busy loops a core, s": "live_s",
     "The slowest of 12 empty calls, each on a run of its own, s": "own_run_s",
     "An empty call after one of 24 h in the same job, s": "after_day_s",
+    "Added to the first call of 0.5 s, with a new SQLite store, s": "first_call_s",
+    "Added to each later one, s": "later_call_s",
 }
 
 
@@ -116,13 +140,34 @@ def run(root, server, repeats):
             results.append(
                 {
                     key: value
-                    for script in (IMPORTS, MARKS, HOOKS, GIL_BOUND, BUSY_CORES, CALLS)
+                    for script in (IMPORTS, MARKS, HOOKS, GIL_BOUND, BUSY_CORES, CALLS, LATER_CALLS)
                     for key, value in lab.run(script).told.items()
                 }
             )
     print_table(
         ["", "Median (range)"], [[title, spread([each[key] for each in results])] for title, key in ROWS.items()]
     )
+
+
+def trainer(root, server, repeats):
+    """`TorchTrainer` beside a plain loop: on the CPU, where the host's time is all there is, and on CUDA."""
+    results = {"On the CPU": [], "On CUDA": []}
+    for _ in range(repeats):
+        with new_lab(root) as lab:
+            results["On the CPU"].append(lab.run_program("cuda/trainer_speed.py").told)
+        with new_lab(root) as lab:
+            job = CudaLab(lab).python(SCRIPTS / "trainer_speed.py")
+            results["On CUDA"].append({**job.process.told, "findings": job.kinds})
+    rows = [
+        [
+            where,
+            spread([told["plain_step_ms"] for told in own]),
+            spread([told["slower_percent"] for told in own]),
+            sorted({kind for told in own for kind in told.get("findings", ())}),
+        ]
+        for where, own in results.items()
+    ]
+    print_table(["", "A plain step, ms", "Ours is slower by, %", "Findings"], rows)
 
 
 def cuda_events(root, server, repeats):

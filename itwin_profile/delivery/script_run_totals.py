@@ -1,9 +1,9 @@
 """The script's own MLflow runs as the finalizer sees them: with the timeline, and with all the job's processes."""
 
 from collections import defaultdict
-from functools import partial
 
 from itwin_profile.common.retry import FailurePolicy
+from itwin_profile.common.units import mean
 from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.job_totals import launch_curves
 from itwin_profile.delivery.script_runs import SpanExporter, SpanWriter, span_totals_point
@@ -45,8 +45,10 @@ def deliver_shared_spans(calls: list[Call], job_run_id: str, client: Client, pol
         curves, writer = launch_curves(together, warmup_s=0.0), SpanWriter(lead.stream.start, client, policy)
         for span in spans:
             start, end = lead.start + span.start_s, lead.start + span.last_s
-            usage = gpus.usage(map(partial(_same_span, job, span), together))
-            earlier[span.run_id].append((usage, end - start))
+            parts = [_same_span(job, span, call) for call in together]
+            # Ranks enter and leave a run at slightly different times, and each one's energy is of its own span.
+            length_s = mean([part.seconds for part in parts if abs(part.seconds - (end - start)) < _MAX_SKEW_S])
+            earlier[span.run_id].append((gpus.usage(parts), length_s))
             usages, lengths_s = zip(*earlier[span.run_id], strict=True)
             points = [point._replace(step=0) for point in curves if start < point.timestamp_ms / 1e3 <= end]
             writer.write(span, points, span_totals_point(add_up(usages), sum(lengths_s), round(1e3 * end)))

@@ -55,7 +55,7 @@ def test_a_shell_script_around_helpers_and_torchrun(lab, tracker):
     ("words", "gpus"),
     [
         (["python", RANKS, "alone"], [0]),
-        (["--", "bash", "-c", f"python {PLAIN} {JOB_S}; true"], [0]),
+        (["--", "bash", "-c", f"python {PLAIN} {3 * JOB_S}; true"], [0]),
         (["--", "accelerate", "launch", "--cpu", "--num_processes", 1, RANKS, "accelerate"], [0]),
         ([RANKS, "spawn"], [0, 1]),
         (["--", "python", RANKS, "spawn"], [0, 1]),

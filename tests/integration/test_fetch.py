@@ -12,6 +12,7 @@ import pytest
 
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.dcgm.prometheus import PASSWORD_VARIABLE, TOKEN_VARIABLE, PrometheusError
+from itwin_profile.errors import ProfileError
 from itwin_profile.recording.reader import open_recording
 from itwin_profile.sampler.dcgm.importer import PrometheusImporter
 from itwin_profile.settings import Settings
@@ -151,10 +152,11 @@ def test_the_default_is_this_pod(fetch, monkeypatch):
 
 
 def test_a_pod_that_is_missing_or_ambiguous_is_named(fetch):
-    summary = fetch(pods=["twin", "typo"])
+    summary = fetch(pods=["mig-1", "typo"])
     assert not summary.complete
     assert "found no series for pod 'typo'" in summary.quality
-    assert "pod 'twin' is in the namespaces another, other; set namespace to choose one" in summary.quality
+    with pytest.raises(ProfileError, match="pod 'twin' is in the namespaces another, other; set namespace"):
+        fetch(pods=["twin"])
 
 
 def test_mig_instances_count_their_gpu_once(fetch):

@@ -91,7 +91,9 @@ def test_several_loggers_each_get_losses_and_samples(lab, store):
     result = lab.cli("train", ROOT / "configs/several-loggers.yaml", "epochs=2", "warmup_time=0", **PATIENT)
     assert all(f"{key}=" in result.stdout for key in ("train_loss", "gpu_power_W"))
     assert {"train_loss", "gpu_power_W"} <= set(store.workers()[0].data.metrics)
-    assert sorted(os.listdir(lab.folder / "mllogs/tensorboard")) == ["gpu-rank-0", "rank-0"]
+    boards = lab.folder / "mllogs/tensorboard"
+    runs = sorted(str(path.parent.relative_to(boards)) for path in boards.rglob("events.*"))
+    assert runs == [f"{lab.summary().job_id}/gpu-rank-0", "rank-0"]
 
 
 def test_a_failure_marks_the_runs_and_resuming_ends_where_an_unbroken_run_does(lab, store):
