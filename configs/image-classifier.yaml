@@ -15,9 +15,13 @@ config:
   optim_momentum: 0.9
   lr_scheduler: cosine
   gradient_clip_norm: 1.0
-metrics:
-  f1: {_target_: torchmetrics.classification.MulticlassF1Score, num_classes: 10, validate_args: false}
-  top_3: {_target_: torchmetrics.classification.MulticlassAccuracy, num_classes: 10, top_k: 3, validate_args: false}
+metrics:   # With these options, neither waits for the GPU.
+  top_1: &accuracy
+    _target_: torchmetrics.classification.MulticlassAccuracy
+    num_classes: 10
+    average: micro
+    validate_args: false
+  top_3: {<<: *accuracy, top_k: 3}
 
 model: {_target_: itwin_profile.trainer.digits.DigitsNet}
 train_dataset: {_target_: itwin_profile.trainer.digits.load_digits, split: train}

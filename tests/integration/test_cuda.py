@@ -46,9 +46,13 @@ def test_a_healthy_script_gets_its_energy_steps_and_idle_time(cuda, name, card):
         assert set(job.kinds) <= {"slow_startup"}  # A compilation or a busy machine makes that one true.
     if job.truth:
         assert [gpu.uuid for gpu in summary.gpus] == [nvidia_uuid(index) for index in job.truth.contexts]
-        assert summary.gpu_energy_J == pytest.approx(job.truth.energy_J, rel=ENERGY_ERROR[card])
-        check_rules(summary, JobTruth(job.truth.energy_J), ENERGY_ERROR[card])
-        assert summary.idle_s == pytest.approx(job.truth.idle_s, rel=0.1)
+        # The truth is of the ranks' lifetimes. Before and after them, torchrun holds idle GPUs.
+        true_J = job.truth.energy_J + job.truth.idle_W * summary.launch_s
+        assert summary.gpu_energy_J == pytest.approx(true_J, rel=ENERGY_ERROR[card])
+        check_rules(summary, JobTruth(true_J), ENERGY_ERROR[card])
+        assert (summary.launch_s > 0) == ("ranks" in rig)
+        idle_s = sum(rank.idle_s for rank in summary.ranks) / len(summary.ranks)
+        assert idle_s == pytest.approx(job.truth.idle_s, rel=0.1)
         assert job.truth.contexts == ([1] if name == "cuda:1" else list(range(rig.get("gpus", 1))))
 
 

@@ -102,7 +102,7 @@ def test_from_a_recording(lab, page):
     page.set_viewport_size({"width": 390, "height": 800})
     page.reload()
     wait_for_state(page, "Stopped", "Rank 1")
-    assert (page.url.endswith("?job=first"), page.locator("h1").inner_text()) == (True, "first")
+    assert (page.url.endswith("job=first"), page.locator("h1").inner_text()) == (True, "first")
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     home = page.url.partition("?")[0]
     assert {requests.get(home + path, timeout=30).status_code for path in ("", "frame", "?token=wrong")} == {403}

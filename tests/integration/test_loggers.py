@@ -87,3 +87,15 @@ def test_wandb_keeps_samples_off_the_users_step_axis(lab):
     assert (config["lr"], config["api_key"]) == ("0.1", "***")
     assert [row["gpu_step"] for row in gpu] == list(range(len(gpu)))
     assert gpu[4]["gpu_power_W"] == pytest.approx(200, rel=0.2)
+
+
+def test_every_rank_and_the_total_reach_tensorboard_and_the_console(lab):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    lab.gpus(2, watts=[100, 300])
+    first, second = lab.run_ranks("loggers/on_every_rank.py", 2, ITWIN_PROFILE_JOB_ID="job")
+    boards = lab.folder / "mllogs/tensorboard/job"
+    assert sorted(path.name for path in boards.iterdir()) == ["gpu-job", "gpu-rank-0", "gpu-rank-1"]
+    (total,) = EventAccumulator(str(boards / "gpu-job")).Reload().Scalars("job_gpu_energy_J")
+    assert total.value == pytest.approx(lab.summary().gpu_energy_J, rel=1e-3)
+    assert "job_gpu_energy_J=" in first.stdout + second.stdout and "gpu_power_W=" in second.stdout

@@ -23,7 +23,7 @@ def measure(lab, work=("sleep", 2), settings=FINE):
 def test_every_sensor_in_its_unit(lab, vendor):
     (board,) = lab.gpus(1, vendor, watts=[280])
     board.celsius, board.throttle, board.limit_watts = 61, 0x4, 280
-    result, series, gpu = measure(lab, ("sleep", 4), {"warmup_time": 0})
+    result, series, gpu = measure(lab, ("sleep", 8), {"warmup_time": 0})
     assert {key for key in series if key.startswith("gpu_")} == GPU_KEYS
     expected = {"power_W": 280, "utilization_percent": 80, "memory_used_MiB": 1024, "temperature_C": 61, "throttled": 1}
     assert {key: series[f"gpu_{key}"][2] for key in expected} == pytest.approx(expected, rel=0.05)
@@ -46,7 +46,7 @@ def test_warm_up_stays_out_of_the_series_but_in_the_energy(lab):
     )
     assert series["probing_interval"] == ["2"]
     assert series["gpu_power_W"][0] == pytest.approx(600, rel=0.05)
-    assert gpu.utilization_percent > 95
+    assert series["gpu_utilization_percent"][0] > 95 > gpu.utilization_percent + 15
     assert series["gpu_energy_J"][-1] == pytest.approx(result.told["true_J"], rel=0.03)
 
 

@@ -11,9 +11,9 @@ from tests.support.lab import PROGRAMS, ROOT
 PATIENT = {"ITWIN_PROFILE_FLUSH_TIMEOUT": 150, "ITWIN_PROFILE_FINISH_TIMEOUT": 150}
 # The overrides, and the steps, samples and tokens that they give on each rank.
 CONFIGS = {
-    "image-classifier": (["epochs=12", "early_stopping_patience=null"], (12 * 23, 12 * 1437, None)),
+    "image-classifier": (["epochs=12", "early_stopping_patience=null"], (12 * 23, 12 * 1437, 0)),
     "language-model": (["epochs=3"], (30, 960, 960 * 32)),
-    "gan": (["epochs=20"], (20 * 23, 20 * 1437, None)),
+    "gan": (["epochs=20"], (20 * 23, 20 * 1437, 0)),
 }
 
 

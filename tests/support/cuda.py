@@ -38,6 +38,7 @@ class Truth:
     idle_s: float  # their mean
     busy_s: float
     contexts: list[int]  # the GPUs that had one
+    idle_W: float  # of those together
 
     @classmethod
     def read(cls, path, output):
@@ -45,8 +46,9 @@ class Truth:
         rig = json.loads(path.read_text())
         lifetimes = {told["local_rank"]: told for told in map(json.loads, re.findall(r"LIFETIME (.*)", output))}
         used = [index for index, gpu in enumerate(rig["gpus"]) if gpu["contexts"]]
+        idle_W = sum(rig["gpus"][index]["idle_W"] for index in used)
         if not lifetimes:
-            return cls(np.nan, np.nan, np.nan, used)
+            return cls(np.nan, np.nan, np.nan, used, idle_W)
         energies_J, busy_s, idle_s = [], [], []
         for index in used:
             gpu, lifetime = rig["gpus"][index], lifetimes[index if len(lifetimes) > 1 else 0]
@@ -56,7 +58,7 @@ class Truth:
             energies_J.append(above_idle_J.sum() + gpu["idle_W"] * duration_s)
             busy_s.append(np.minimum(compute_s + collective_s, rig["bin_s"]).sum())
             idle_s.append(duration_s - busy_s[-1])
-        return cls(sum(energies_J), np.mean(idle_s), np.mean(busy_s), used)
+        return cls(sum(energies_J), np.mean(idle_s), np.mean(busy_s), used, idle_W)
 
 
 @dataclass(frozen=True)
