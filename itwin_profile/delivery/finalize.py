@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeGuard
@@ -165,12 +165,13 @@ class JobFinalizer:
     def _deliver_rank(self, number: int, streams: list[Stream]) -> RunTree:
         opened: dict[str, tuple[RunTree, bool]] = {}
         offset, calls, last_owner = SeriesOffset(), [], None
+        exporters = {}
         for stream in streams:
             target = self._target_of(stream)
             if repr(target) not in opened:
                 opened[repr(target)] = self._open_runs(target, stream, number)
             runs, is_owner = opened[repr(target)]
-            self._export(stream, runs, offset)
+            exporters[stream] = self._export(stream, runs, offset)
             offset = offset_after([stream], offset)
             if is_owner:
                 last_owner = (runs, stream)
@@ -178,6 +179,7 @@ class JobFinalizer:
                 calls.append(replace(load_call(stream), rank=number))
                 self._deliver_spans(calls[-1], target)
 
+        self._resend_missing(exporters)
         if self._outdated.intersection(streams):
             return runs
         if last_owner and not self._is_live(last_owner[1]):
@@ -194,16 +196,24 @@ class JobFinalizer:
             return recorded_target([stream]) or self._fallback
         return destination(self._job, self._job.facts_of(stream)) or self._fallback
 
-    def _export(self, stream: Stream, runs: RunTree, offset: SeriesOffset) -> None:
+    def _export(self, stream: Stream, runs: RunTree, offset: SeriesOffset) -> MLflowExporter:
         exporter = MLflowExporter(RecordingCursor.of_stream(stream), lambda: runs, lambda: offset, self._policy)
-        has_ended = not self._is_live(stream)
-        exporter.export(has_ended)
+        exporter.export(has_ended=not self._is_live(stream))
         if exporter.progress.is_whole and stream.outcome is None:
             self._outdated.add(stream)
-        elif self._is_sync or exporter.progress.has_refusals:
-            with suppress_and_log("cannot check the run's points"):  # Not every tracker gives a metric's history.
-                exporter.resend_missing(has_ended, self._policy if self._is_sync else FailurePolicy(TRACKER, log.debug))
-        self.exported_entries += exporter.exported_entries
+        return exporter
+
+    def _resend_missing(self, exporters: dict[Stream, MLflowExporter]) -> None:
+        """After all of a rank's streams are sent, so that each history is asked for once."""
+        history_ms = cache(self._client.timestamps_ms)
+        policy = self._policy if self._is_sync else FailurePolicy(TRACKER, log.debug)
+        for stream, exporter in exporters.items():
+            # What a live stream has gained since its export is not missing.
+            is_settled = exporter.progress.is_whole or not self._is_live(stream)
+            if is_settled and stream not in self._outdated and (self._is_sync or exporter.progress.has_refusals):
+                with suppress_and_log("cannot check the run's points"):  # Not every tracker gives a metric's history.
+                    exporter.resend_missing(policy, history_ms)
+            self.exported_entries += exporter.exported_entries
 
     def _deliver_spans(self, call: Call, target: MLflowTarget) -> None:
         process = self._job.facts_of(call.stream)

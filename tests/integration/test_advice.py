@@ -16,7 +16,10 @@ def test_steps_and_samples_are_exact_and_nothing_else_changes(lab):
     assert {name: counted for name, (counted, _) in told.items()} == {name: right for name, (_, right) in told.items()}
 
 
-@pytest.mark.parametrize("name", ["input_bound", "slow_workers", "sync_bound", "host_bound", "gc_pauses"])
+@pytest.mark.parametrize(
+    "name",
+    ["input_bound", "slow_workers", "sync_bound", "host_bound", pytest.param("gc_pauses", marks=pytest.mark.long)],
+)
 def test_the_finding_goes_away_and_its_forecast_comes_true(lab, name):
     lab.gpus()
     slow, mended = run_pair(lab, name, seconds=10)
@@ -37,6 +40,7 @@ def test_the_finding_goes_away_and_its_forecast_comes_true(lab, name):
     )
 
 
+@pytest.mark.long
 def test_the_slow_line_of_a_spawned_worker_is_named_and_the_job_run_has_the_rates(lab, server):
     lab.gpus()
     words = [
@@ -76,7 +80,7 @@ def test_a_real_launch_bound_job(lab):
     assert summary.steady.step_time_s == pytest.approx(0.222, rel=0.05)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_short_runs_of_plain_python_do_not_count_for_the_torch_call_after_them(lab, workers):
     lab.gpus()
     told = lab.run_program("advice/plain_python.py", workers).told

@@ -58,9 +58,9 @@ def test_a_shell_script_around_helpers_and_torchrun(lab, tracker):
         (["--", "bash", "-c", f"python {PLAIN} {3 * JOB_S}; true"], [0]),
         (["--", "accelerate", "launch", "--cpu", "--num_processes", 1, RANKS, "accelerate"], [0]),
         ([RANKS, "spawn"], [0, 1]),
-        (["--", "python", RANKS, "spawn"], [0, 1]),
-        ([RANKS, "fabric"], [0, 1]),
-        ([RANKS, "notebook"], [0, 1]),
+        pytest.param(["--", "python", RANKS, "spawn"], [0, 1], marks=pytest.mark.long),
+        pytest.param([RANKS, "fabric"], [0, 1], marks=pytest.mark.long),
+        pytest.param([RANKS, "notebook"], [0, 1], marks=pytest.mark.long),
     ],
     ids=["python", "no framework", "accelerate", "spawn", "spawn as a command", "Fabric", "notebook_launcher"],
 )
@@ -71,6 +71,7 @@ def test_each_shape_is_one_job(lab, tracker, words, gpus):
     assert all(rank.idle for rank in summary.ranks)
 
 
+@pytest.mark.long
 def test_pods_that_set_rank_and_spawn(lab, tracker):
     pods = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     for pod in [

@@ -96,6 +96,7 @@ def test_a_slow_gradient_hook_is_named_by_its_line(cuda):
     assert (job.kinds[0], job.summary.findings[0].location) == ("host_bound", line_of("cuda/loop.py", "# hook"))
 
 
+@pytest.mark.long
 def test_new_shapes_are_recompiling(cuda):
     assert cuda.run("new_shapes.py").kinds[0] == "recompiling"
 
@@ -120,6 +121,7 @@ def test_a_script_that_sets_its_visible_gpu_gets_that_one(cuda):
         assert job.summary.idle_s == pytest.approx(job.truth.idle_s, abs=1)
 
 
+@pytest.mark.long
 def test_a_long_preparation_before_lightning_is_no_unused_gpu(cuda, store):
     arguments = ["run", SCRIPTS / "lightning_fit.py", "--steps", 30, "--prepare-s", 31]
     assert "unused_gpu" not in cuda.python("-m", "itwin_profile", *arguments, gpus=2).kinds

@@ -31,6 +31,7 @@ def test_a_cluster_needs_workers_with_a_process_each():
         run_dask_clustered(os.getpid, client)
 
 
+@pytest.mark.long
 def test_the_callers_active_run_is_the_job_run_of_each_launch(lab, store):
     lab.gpus(watts=[200])
     told = lab.run_program("dask/two_launches.py").told

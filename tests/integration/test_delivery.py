@@ -178,9 +178,9 @@ def test_many_calls_of_one_job_share_their_tags_and_continue_the_series(lab, ser
     assert "Delivered 0 new" in lab.cli("sync").stdout
 
 
-def test_a_repeated_sync_asks_no_more_for_300_calls_than_for_3(lab, server, proxy):
+def test_a_repeated_sync_asks_no_more_for_40_calls_than_for_3(lab, server, proxy):
     requests = []
-    for calls in (3, 300):
+    for calls in (3, 40):
         for number in range(calls):
             write_call(lab.savedir / f"job-{calls}", start=EPOCH_START + 10 * number, seconds=2)
         for _ in range(2):

@@ -133,6 +133,7 @@ def test_phases_get_their_energy_and_add_up(lab):
     )
 
 
+@pytest.mark.long
 def test_millions_of_steps_on_several_threads_are_counted_and_take_no_room(lab):
     lab.gpus()
     lab.run_program("idle/millions_of_steps.py")

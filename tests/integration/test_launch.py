@@ -11,6 +11,7 @@ from tests.support.programs import free_port
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.long
 def test_a_stock_lightning_script_on_two_nodes_of_two_ranks(lab, server):
     import torch
 
@@ -44,6 +45,7 @@ def test_a_stock_lightning_script_on_two_nodes_of_two_ranks(lab, server):
         assert logged == ["val_loss", "0.0", best]
 
 
+@pytest.mark.long
 def test_the_example_passes_a_servable_module_and_shares_out_the_gpus(lab):
     lab.gpus(2)
     result = lab.spawn(sys.executable, ROOT / "examples/trainer_script.py", ITWIN_PROFILE_OFFLINE=True).finish()

@@ -76,6 +76,7 @@ def test_the_example_logs_both_ddp_ranks_to_every_logger(lab, store):
             assert np.median(power) == pytest.approx(watts, rel=0.15)
 
 
+@pytest.mark.long
 def test_ddp_spawn_under_pytorch_lightning_with_wandb(lab):
     lab.gpus(2, watts=[100, 300])
     lab.run_program("lightning/ddp_spawn.py", LIGHTNING_PACKAGE="pytorch_lightning")

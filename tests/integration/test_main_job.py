@@ -15,7 +15,8 @@ PATIENT = {"ITWIN_PROFILE_FLUSH_TIMEOUT": 150, "ITWIN_PROFILE_FINISH_TIMEOUT": 1
 
 
 @pytest.mark.parametrize(
-    ("vendor", "tracker", "seconds", "error"), [("nvidia", "server", 30, 0.01), ("amd", "store", 3, 0.05)]
+    ("vendor", "tracker", "seconds", "error"),
+    [("nvidia", "server", 30, 0.01), pytest.param("amd", "store", 3, 0.05, marks=pytest.mark.long)],
 )
 def test_two_ddp_ranks_log_their_own_gpus(lab, request, vendor, tracker, seconds, error):
     tracker = request.getfixturevalue(tracker)

@@ -17,7 +17,12 @@ PATIENT = {"ITWIN_PROFILE_FLUSH_TIMEOUT": 150, "ITWIN_PROFILE_FINISH_TIMEOUT": 1
 
 
 @pytest.mark.parametrize(
-    ("vendor", "card", "error"), [("nvidia", "h100", 0.01), ("nvidia", "geforce", 0.03), ("amd", "h100", 0.01)]
+    ("vendor", "card", "error"),
+    [
+        ("nvidia", "h100", 0.01),
+        pytest.param("nvidia", "geforce", 0.03, marks=pytest.mark.long),
+        pytest.param("amd", "h100", 0.01, marks=pytest.mark.long),
+    ],
 )
 def test_the_main_job_on_a_real_timeline(lab, server, vendor, card, error):
     trace, boards = trace_path("steps_input_bound.csv"), lab.gpus(2, vendor, card=card)
@@ -43,7 +48,7 @@ def test_the_main_job_on_a_real_timeline(lab, server, vendor, card, error):
     assert len(workers) == 2
 
 
-@pytest.mark.parametrize(("card", "error"), [("h100", 0.2), ("geforce", 0.3)])
+@pytest.mark.parametrize(("card", "error"), [("h100", 0.2), pytest.param("geforce", 0.3, marks=pytest.mark.long)])
 def test_a_real_input_bound_step_under_run(lab, card, error):
     lab.gpus(card=card)
     result = lab.cli("run", "--offline", ROOT / "tests/simgpu/replay.py", trace_path("steps_input_bound.csv"), 30)

@@ -63,6 +63,7 @@ def test_plain_pytorch_gets_a_new_run_and_idle_causes(lab, store):
     assert loading.location.startswith("stock_pytorch.py:")
 
 
+@pytest.mark.long
 def test_ranks_under_srun_join_the_run_that_rank_0_opens_late(lab, store):
     lab.gpus(2, watts=[100, 300])
     script = PROGRAMS / "run/opens_a_run_late.py"
@@ -78,6 +79,7 @@ def test_ranks_under_srun_join_the_run_that_rank_0_opens_late(lab, store):
     assert not (lab.folder / "mllogs").exists()
 
 
+@pytest.mark.long
 def test_ranks_that_lightning_launches_are_measured_and_loader_workers_are_not(lab, store):
     lab.gpus(3, watts=[100, 300, 500])
     script = PROGRAMS / "lightning/launches_its_ranks.py"

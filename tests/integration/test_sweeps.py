@@ -73,7 +73,7 @@ def test_trials_in_threads_are_marked_as_sharing(lab, server):
     assert ["gpu_shared" in by_name(server)[f"trial-{number}"].data.tags for number in range(2)] == [True, True]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_lightning_folds(lab, server, ranks):
     lab.gpus(2, watts=[100, 300])
     launcher = ["torchrun", "--master-port", free_port(), "--nproc-per-node", 2] if ranks > 1 else ["python"]

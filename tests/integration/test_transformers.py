@@ -36,6 +36,7 @@ def test_the_example_then_evaluation_an_exception_and_a_resume(lab):
     assert "training goes on" not in result.stderr
 
 
+@pytest.mark.long
 def test_an_unedited_script_under_torchrun_gets_its_run_tokens_and_idle_causes(lab, store):
     lab.gpus(2)
     script = PROGRAMS / "huggingface/stock.py"
