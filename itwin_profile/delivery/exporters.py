@@ -75,23 +75,24 @@ class MLflowExporter:
             worker.write([(progress := replace(progress, is_whole=True)).to_tag()])
         self._progress = progress
 
-    def resend_missing(self, policy: FailurePolicy, history_ms: Callable[[str, str], set[int]]) -> None:
+    def resend_missing(self, policy: FailurePolicy, history_ms: Callable[[str, str], set[int]]) -> int:
         """After the last `export`: send the points that the run lacks although its position has passed them.
 
         A tracker may have refused them, or been restored from a backup. One key shows whether it has lost any.
-        `history_ms` gives the times of the points that a run has under a key.
+        `history_ms` gives the times of the points that a run has under a key. Returns how many were sent.
         """
         assert self.runs is not None
         if self.runs.has_own_span:
-            return
-        client, run = self.runs.client, self.runs.worker
+            return 0
+        client, run, sent = self.runs.client, self.runs.worker, 0
         held_ms = functools.cache(lambda key: history_ms(run.run_id, legal_key(key)))
         for points in self._points():
             witnesses = [(next(iter(point.values)), point.timestamp_ms) for point in points]
             if self.progress.has_refusals or any(at_ms not in held_ms(key) for key, at_ms in witnesses):
                 missing = [_without_held(point, held_ms) for point in points]
                 RunWriter(client, run, policy).write(missing)
-                self.exported_entries += sum(bool(point.values) for point in missing)
+                sent += sum(bool(point.values) for point in missing)
+        return sent
 
     def _points(self) -> Iterator[list[Metrics]]:
         """Each batch's, from the stream's beginning, as they are sent."""

@@ -165,13 +165,13 @@ class JobFinalizer:
     def _deliver_rank(self, number: int, streams: list[Stream]) -> RunTree:
         opened: dict[str, tuple[RunTree, bool]] = {}
         offset, calls, last_owner = SeriesOffset(), [], None
-        exporters = {}
+        to_check = []
         for stream in streams:
             target = self._target_of(stream)
             if repr(target) not in opened:
                 opened[repr(target)] = self._open_runs(target, stream, number)
             runs, is_owner = opened[repr(target)]
-            exporters[stream] = self._export(stream, runs, offset)
+            to_check += self._export(stream, runs, offset)
             offset = offset_after([stream], offset)
             if is_owner:
                 last_owner = (runs, stream)
@@ -179,7 +179,7 @@ class JobFinalizer:
                 calls.append(replace(load_call(stream), rank=number))
                 self._deliver_spans(calls[-1], target)
 
-        self._resend_missing(exporters)
+        self._resend_missing(to_check)
         if self._outdated.intersection(streams):
             return runs
         if last_owner and not self._is_live(last_owner[1]):
@@ -196,24 +196,24 @@ class JobFinalizer:
             return recorded_target([stream]) or self._fallback
         return destination(self._job, self._job.facts_of(stream)) or self._fallback
 
-    def _export(self, stream: Stream, runs: RunTree, offset: SeriesOffset) -> MLflowExporter:
+    def _export(self, stream: Stream, runs: RunTree, offset: SeriesOffset) -> list[MLflowExporter]:
+        """Returns its exporter if the run may lack points. What a live stream has gained since is not missing."""
         exporter = MLflowExporter(RecordingCursor.of_stream(stream), lambda: runs, lambda: offset, self._policy)
-        exporter.export(has_ended=not self._is_live(stream))
+        has_ended = not self._is_live(stream)
+        exporter.export(has_ended)
+        self.exported_entries += exporter.exported_entries
         if exporter.progress.is_whole and stream.outcome is None:
             self._outdated.add(stream)
-        return exporter
+            return []
+        return [exporter] if has_ended and (self._is_sync or exporter.progress.has_refusals) else []
 
-    def _resend_missing(self, exporters: dict[Stream, MLflowExporter]) -> None:
+    def _resend_missing(self, exporters: list[MLflowExporter]) -> None:
         """After all of a rank's streams are sent, so that each history is asked for once."""
         history_ms = cache(self._client.timestamps_ms)
         policy = self._policy if self._is_sync else FailurePolicy(TRACKER, log.debug)
-        for stream, exporter in exporters.items():
-            # What a live stream has gained since its export is not missing.
-            is_settled = exporter.progress.is_whole or not self._is_live(stream)
-            if is_settled and stream not in self._outdated and (self._is_sync or exporter.progress.has_refusals):
-                with suppress_and_log("cannot check the run's points"):  # Not every tracker gives a metric's history.
-                    exporter.resend_missing(policy, history_ms)
-            self.exported_entries += exporter.exported_entries
+        for exporter in exporters:
+            with suppress_and_log("cannot check the run's points"):  # Not every tracker gives a metric's history.
+                self.exported_entries += exporter.resend_missing(policy, history_ms)
 
     def _deliver_spans(self, call: Call, target: MLflowTarget) -> None:
         process = self._job.facts_of(call.stream)

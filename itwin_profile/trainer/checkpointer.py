@@ -7,6 +7,8 @@ from itwin_profile.errors import ConfigError
 from itwin_profile.monitor.phases import phase
 from itwin_profile.trainer import checkpoints, sharding
 from itwin_profile.trainer.checkpoints import LAST, CheckpointFolder
+from itwin_profile.trainer.loaders import count_batches
+from itwin_profile.trainer.schedule import count_turns
 from itwin_profile.trainer.state import FreshParts
 
 if TYPE_CHECKING:
@@ -51,6 +53,10 @@ class Checkpointer:
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer
         trainer.load_state(self._fresh.fitting(checkpoint))
-        by_step = trainer.config.peek("lr_scheduler_interval") == "step"
-        self._fresh.apply_changes(checkpoint, trainer.updates_done if by_step else trainer.current_epoch)
+        turns = trainer.current_epoch
+        if trainer.lr_scheduler is not None and trainer.config.lr_scheduler_interval == "step":
+            # By the present batch size, since the schedule's length is.
+            is_sized = count_batches(trainer.train_dataloader) is not None
+            turns = count_turns(trainer.config, turns, trainer.train_dataloader) if is_sized else trainer.updates_done
+        self._fresh.apply_changes(checkpoint, turns)
         self.resumed = {name: checkpoint.get(name) for name in ("job_id", "params")}

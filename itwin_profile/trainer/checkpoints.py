@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from itwin_profile.common.files import publishing
@@ -32,7 +33,7 @@ class CheckpointFolder:
 
     def write(self, state: dict[str, Any], name: str) -> None:
         with publishing(self._path / name) as draft, draft.open("wb") as file:
-            torch.save(state, file)
+            torch.save(_with_python_numbers(state), file)
             file.flush()
             os.fsync(file.fileno())  # A node that fails would else keep the new name, and lose the bytes.
             self._keep_others({name, LAST, BEST})  # Together, so that a resume never finds one of each job.
@@ -54,6 +55,17 @@ class CheckpointFolder:
             status = (self._path / name).stat()
             return status.st_ino, status.st_size
         return None
+
+
+def _with_python_numbers(state: Any) -> Any:
+    """A safe load refuses NumPy's, which a schedule that calls `np.cos` leaves in the optimiser."""
+    if isinstance(state, np.generic):
+        return state.item()
+    if type(state) in (list, tuple):
+        return type(state)(map(_with_python_numbers, state))
+    if type(state) is dict:
+        return {key: _with_python_numbers(value) for key, value in state.items()}
+    return state
 
 
 def read(key: str, location: Path) -> dict[str, Any]:

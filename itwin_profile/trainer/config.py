@@ -112,15 +112,19 @@ class TrainingConfig:
     def is_given(self, name: str) -> bool:
         return name in self._given
 
+    def is_read(self, name: str) -> bool:
+        return name in vars(self)
+
     def unread_keys(self) -> list[str]:
         """Those that were given. A key that says to leave a thing off needs no reader."""
-        unread = [name for name in self._given if name not in vars(self)]
+        unread = [name for name in self._given if not self.is_read(name)]
         return [name for name in unread if name not in KEYS or self._values[name] not in (None, False)]
 
     def refuse_misspellings(self) -> None:
-        """For when the set-up has read its keys."""
+        """For when the set-up has read its keys, and so has gone on without one that is spelt nearly like them."""
+        defaulted = [name for name in KEYS if self.is_read(name) and not self.is_given(name)]
         for name in self.unread_keys():
-            if name not in KEYS and get_close_matches(str(name), KEYS, cutoff=_MISSPELLING):
+            if name not in KEYS and get_close_matches(str(name), defaulted, cutoff=_MISSPELLING):
                 raise _unknown(name)
 
     def as_params(self) -> dict[str, Any]:

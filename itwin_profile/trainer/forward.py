@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from itwin_profile.common.log import warn_once
 from itwin_profile.errors import ConfigError
 
 _TARGET_NAMES = ("labels", "label", "targets", "target", "y")
@@ -40,6 +41,7 @@ class _Call(NamedTuple):
     kwargs: Mapping[str, Any]
     targets: Any
     shows_targets: bool
+    is_whole: bool = False  # The batch is one argument, so the model may never have looked at the targets.
     must_give_loss: bool = False  # since it could do without the targets, which might leak into its predictions
 
 
@@ -72,6 +74,10 @@ def run_model(
         predictions = outputs  # For one sample, a prediction may look like a loss.
     can_compute = predictions is not None and call.targets is not None
     if own_loss is not None and not (is_loss_chosen and can_compute):
+        if call.is_whole and can_compute and isinstance(outputs, tuple):
+            warn_once(
+                "the single number that the model returns is taken as its whole loss; set config.loss if it is not"
+            )
         return Forward(own_loss, predictions, call.targets)
     if call.must_give_loss:
         raise ConfigError("the model was given the targets and returned no loss; set config.loss to call it without")
@@ -101,7 +107,9 @@ def _call_for(batch: Any, signature: _Signature, is_loss_chosen: bool) -> _Call:
     if isinstance(batch, Mapping):
         return _call_for_mapping(batch, signature)
     attributes = (getattr(batch, name, None) for name in _TARGET_NAMES)
-    return _Call([batch], {}, next((each for each in attributes if each is not None), None), shows_targets=True)
+    return _Call(
+        [batch], {}, next((each for each in attributes if each is not None), None), shows_targets=True, is_whole=True
+    )
 
 
 def _call_for_sequence(batch: Sequence[Any], signature: _Signature, is_loss_chosen: bool) -> _Call:
@@ -122,17 +130,22 @@ def _call_for_mapping(batch: Mapping[str, Any], signature: _Signature) -> _Call:
     target_name = next((name for name in _TARGET_NAMES if name in batch), None)
     targets = None if target_name is None else batch[target_name]
     if _takes_by_name(signature, batch):
-        kwargs = {name: value for name, value in batch.items() if name in signature.names or not signature.names}
+        tensors = [name for name, value in batch.items() if isinstance(value, torch.Tensor)]
+        kwargs = {
+            name: batch[name] for name in batch if name in signature.names or (signature.takes_any and name in tensors)
+        }
+        if dropped := [name for name in tensors if name not in kwargs and name != target_name]:
+            warn_once(f"the model's forward does not take the batch's {', '.join(map(str, dropped))}")
         return _Call([], kwargs, targets, shows_targets=target_name in kwargs)
     inputs = [value for name, value in batch.items() if name != target_name and isinstance(value, torch.Tensor)]
     if len(inputs) == 1 and not set(signature.names[:1]) & set(_WHOLE_BATCH_NAMES):
         return _Call(inputs, {}, targets, shows_targets=False)
-    if signature.names == ("input",):  # torch's own modules take no dict.
+    if signature.names[:1] in (("input",), ("x",)):  # as in torch and torchvision, whose modules take no dict
         raise ConfigError(
             f"the batch has {', '.join(map(str, batch))}, and the model takes one tensor. Leave one input in the "
             f"batch, with targets named one of {', '.join(_TARGET_NAMES)}; or else override train_step"
         )
-    return _Call([batch], {}, targets, shows_targets=True)
+    return _Call([batch], {}, targets, shows_targets=True, is_whole=True)
 
 
 def _takes_by_name(signature: _Signature, batch: Mapping[str, Any]) -> bool:
@@ -152,6 +165,8 @@ def _split_outputs(outputs: Any, may_hold_loss: bool) -> tuple[torch.Tensor | No
         outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
         for name in ("loss", "logits")
     )
+    if logits is None and isinstance(outputs, Mapping) and outputs.keys() == {"out"}:  # torchvision's segmentation
+        logits = outputs["out"]
     if not may_hold_loss or loss is None:
         return None, outputs if logits is None else logits
     return loss, logits

@@ -102,7 +102,7 @@ class MetricSet:
             self._parts = parts
 
     def compute(self) -> dict[str, float]:
-        """Over all ranks, which must all call it. It ends the pass."""
+        """Over all ranks, which must all call it."""
         if not self._parts:
             return {}
         self._columns = self._strategy.broadcast_obj(self._columns)  # Another rank's share may be empty.
@@ -112,9 +112,14 @@ class MetricSet:
         for name, metric in self._built().items():
             if hasattr(metric, "compute"):
                 values.update(_numbers_in(name, metric.compute()))
-                metric.reset()
-        self._means, self._columns, self.is_unread = Means(), None, False
+        self.is_unread = False
         return values
+
+    def begin_pass(self) -> None:
+        self._means, self._columns = Means(), None
+        for metric in self._metrics.values():
+            if hasattr(metric, "compute"):
+                metric.reset()
 
     def _built(self) -> dict[str, Any]:
         self._metrics = self._metrics or {name: self._build(name, part) for name, part in self._parts.items()}

@@ -43,6 +43,7 @@ LOSSES: dict[str, Part] = {
     "bce": nn.BCEWithLogitsLoss,
 }
 OPTIMIZERS = classes_in(torch.optim, torch.optim.Optimizer)
+del OPTIMIZERS["lbfgs"]  # Its step needs a closure.
 SCHEDULERS: dict[str, Part] = {
     "step": lr_scheduler.StepLR,
     "multistep": lr_scheduler.MultiStepLR,

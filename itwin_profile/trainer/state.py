@@ -26,7 +26,10 @@ Options = dict[str, str]
 
 def stateful_parts(trainer: object) -> dict[str, Any]:
     """By the names of their attributes. So a subclass's second model or optimiser is saved with no code for it."""
-    return {name: unwrapped(value) for name, value in vars(trainer).items() if isinstance(value, _STATEFUL)}
+    parts = {name: unwrapped(value) for name, value in vars(trainer).items() if isinstance(value, _STATEFUL)}
+    if "loss" in parts and not list(parts["loss"].parameters()):  # Its class weights are settings, and not learnt.
+        del parts["loss"]
+    return parts
 
 
 def saved_states(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,6 +43,8 @@ def load_part(name: str, part: Any, state: Any) -> None:
         return
     try:
         part = unwrapped(part)
+        if isinstance(part, nn.Module):  # The weights may be those of a compiled model.
+            nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "_orig_mod.")
         part.load_state_dict(sharded_like(part, state))
     except Exception as error:
         raise ConfigError(f"the checkpoint's {name} does not fit this one ({describe(error)})") from error
@@ -97,14 +102,18 @@ class FreshParts:
     def apply_changes(self, checkpoint: Mapping[str, Any], turns: int) -> None:
         """After the checkpoint is loaded. A schedule is run again from its start: `lr_scheduler` for `turns`."""
         earlier = _earlier_options(checkpoint)
-        changed = {name for name in self._parts if name in earlier and _differ(earlier[name], self.options[name])}
+        changed = {name: _changed_keys(earlier.get(name, {}), options) for name, options in self.options.items()}
         for name, part in self._parts.items():
+            if not isinstance(part, Optimizer):
+                continue
             schedulers = self._schedulers_of(part)
-            if isinstance(part, Optimizer) and changed & {name, *schedulers}:
-                for group, fresh in zip(part.param_groups, self._states[name]["param_groups"], strict=True):
-                    group.update({key: value for key, value in fresh.items() if key != "params"})
-                for each in schedulers:
-                    self._run_again(each, turns if each == "lr_scheduler" else self._parts[each].last_epoch)
+            has_new_rate = any(key.endswith(("lr", _SCHEDULED_BY)) for key in changed[name])
+            has_new_schedule = has_new_rate or any(changed[each] for each in schedulers)
+            for number, fresh in enumerate(self._states[name]["param_groups"]):
+                keys = [key for key in fresh if has_new_schedule or f"{number}.{key}" in changed[name]]
+                part.param_groups[number].update({key: fresh[key] for key in keys if key != "params"})
+            for each in schedulers if has_new_schedule else ():
+                self._run_again(each, turns if each == "lr_scheduler" else self._parts[each].last_epoch)
 
     def _schedulers_of(self, optimizer: Any) -> list[str]:
         return [name for name, part in self._parts.items() if getattr(part, "optimizer", None) is optimizer]
@@ -138,6 +147,6 @@ def _earlier_options(checkpoint: Mapping[str, Any]) -> dict[str, Options]:
     return {"optimizer": {**options, _SCHEDULED_BY: ""}}
 
 
-def _differ(earlier: Options, now: Options) -> bool:
+def _changed_keys(earlier: Options, now: Options) -> set[str]:
     """A new release of torch adds options, which are no change."""
-    return any(earlier[key] != now[key] for key in earlier.keys() & now.keys())
+    return {key for key in earlier.keys() & now.keys() if earlier[key] != now[key]}

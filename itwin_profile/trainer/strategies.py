@@ -154,6 +154,8 @@ class FSDPStrategy(DDPStrategy):
 
     def distribute(self, model: nn.Module) -> nn.Module:
         """It shards a copy. Sharding cannot be undone, and the user needs a model that works without the others."""
+        if uncompiled(model) is not model:
+            raise ConfigError("strategy 'fsdp' needs a model that is not compiled yet; set config.compile")
         for tensor in [*model.cpu().parameters(), *model.buffers()]:
             self._broadcast(tensor)
         sharded = sharding.shard(copy.deepcopy(model), self.device(), self.global_world_size())
@@ -168,8 +170,12 @@ class FSDPStrategy(DDPStrategy):
 
 def unwrapped(model: Any) -> Any:
     """Without the wrappers of `torch.compile` and DDP."""
-    model = uncompiled(model)
-    return uncompiled(model.module) if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    return uncompiled(without_ddp(model))
+
+
+def without_ddp(model: Any) -> Any:
+    inner = uncompiled(model)
+    return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel) else model
 
 
 def uncompiled(model: Any) -> Any:

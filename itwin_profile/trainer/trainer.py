@@ -38,7 +38,7 @@ from itwin_profile.trainer.progress import BatchLossLog, epoch_bar
 from itwin_profile.trainer.schedule import count_turns, step_scheduler, turns_done
 from itwin_profile.trainer.seeds import derived_seed, seed_process
 from itwin_profile.trainer.state import load_part, saved_states, stateful_parts
-from itwin_profile.trainer.strategies import SingleProcessStrategy, make_strategy, uncompiled, unwrapped
+from itwin_profile.trainer.strategies import SingleProcessStrategy, make_strategy, uncompiled, unwrapped, without_ddp
 from itwin_profile.trainer.tracking import Tracking
 from itwin_profile.trainer.updates import WeightUpdater
 from itwin_profile.trainer.values import optional_count, switch, whole_number
@@ -195,11 +195,8 @@ class TorchTrainer:
     def create_model_loss_optimizer(self) -> None:
         if self.model is None:
             return
-        self.model = self.strategy.distribute(self.bare_model)
+        self.model = self.strategy.distribute(without_ddp(self.model))
         self.optimizer = make_optimizer(self.config, self.model.parameters())
-        if self.config.lr_scheduler is not None:
-            turns = partial(count_turns, self.config, self.epochs, self.train_dataloader)
-            self.lr_scheduler = make_scheduler(self.config, self.optimizer, turns)
         if mode := self.config.compile:
             self.model = torch.compile(self.model, mode=None if mode is True else mode)
 
@@ -258,9 +255,9 @@ class TorchTrainer:
         if self.train_dataloader is None or self.model is None:
             raise ConfigError("TorchTrainer.train needs a model and a train_dataset")
         if self._epoch is None or self._epoch.is_users:
-            self._end_epoch()
-            self._begin_epoch(is_users=True)
+            self._begin_users_epoch()
         self.model.train()
+        self._metrics.begin_pass()
         means, samples, tokens = Means(), 0, 0
         accumulates = self.config.peek("gradient_accumulation_steps") > 1
         with BatchLossLog(self.log, self.device) as batch_losses:
@@ -322,6 +319,11 @@ class TorchTrainer:
         if self.test_dataloader is None:
             self.test_dataloader = self._make_loader(TEST, test_dataset)
         self.create_model_loss_optimizer()
+        # Only now, since a subclass may have replaced the optimiser, or served that key itself.
+        is_open = self.lr_scheduler is None and not self.config.is_read("lr_scheduler")
+        if is_open and self.optimizer is not None and self.config.lr_scheduler is not None:
+            turns = partial(count_turns, self.config, self.epochs, self.train_dataloader)
+            self.lr_scheduler = make_scheduler(self.config, self.optimizer, turns)
         if self.config.peek("precision") == "tf32" and self.config.precision:  # Reading it marks it as served.
             torch.set_float32_matmul_precision("high")
         is_fp16 = self.config.peek("precision") == "fp16"
@@ -405,6 +407,13 @@ class TorchTrainer:
         self._is_saved = self._is_tested = False
         return self._epoch
 
+    def _begin_users_epoch(self) -> None:
+        number = self.current_epoch
+        self._end_epoch()
+        if number < self.current_epoch == self.epochs:
+            self._tell(f"train_epoch is called again after {self.epochs} epochs, which is all that `epochs` asks for")
+        self._begin_epoch(is_users=True)
+
     def _end_epoch(self) -> None:
         """It steps the scheduler and counts the epoch, unless the user's own code has."""
         if (epoch := self._epoch) is None:
@@ -416,10 +425,10 @@ class TorchTrainer:
         if self.current_epoch == epoch.number:
             self.current_epoch += 1
         self._log_hyperparameters()
-        self._hyperparameters.name_unread(self._unread_keys(), is_final=False)
         if epoch.metrics.get("validation_loss", math.inf) < self.best_validation_loss:
             self.best_validation_loss = epoch.metrics["validation_loss"]
             self.save_checkpoint(BEST)
+        self._hyperparameters.name_unread(self._unread_keys(), is_final=False)
         if self.checkpoint_every and (epoch.number + 1) % self.checkpoint_every == 0:
             self.save_checkpoint(LAST)
             self._is_saved = True
@@ -440,6 +449,7 @@ class TorchTrainer:
 
     def _evaluate(self, stage: str, loader: Any, evaluate_batch: Callable[[Any, int], Any]) -> dict[str, float]:
         self.model.eval()
+        self._metrics.begin_pass()
         self.strategy.share_buffers(self.bare_model)
         means = Means()
         with torch.no_grad():
@@ -504,7 +514,10 @@ class TorchTrainer:
         keys = [f"config.{name}" for name in self.config.unread_keys() if name not in itwinai_keys.CONFIG_KEYS]
         if self._metrics.is_unread:
             keys.append("metrics")
-        if self.early_stopping_patience and not self._has_asked_to_stop:
+        if self.config.peek("lr_scheduler") is not None and turns_done(self.lr_scheduler) == 0:
+            keys.append("config.lr_scheduler")
+        has_validation_loss = self.best_validation_loss < math.inf or self._epochs_since_best > 0
+        if self.early_stopping_patience and not (self._has_asked_to_stop and has_validation_loss):
             keys.append("early_stopping_patience")
         return keys
 

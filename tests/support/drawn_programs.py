@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 import sys
 import uuid
@@ -114,6 +115,9 @@ class ProgramRun:
         wait_until(lambda: self._process.popen.poll() is not None and not self.lab.processes(), "the program's end")
         # The lines of a traceback's frames are indented, and a decorator adds one.
         errors = [line for line in self._process.stderr.splitlines() if not line.startswith(("itwin-profile: ", " "))]
+        errors = [
+            re.sub(r"^\S+/launch.sh: line 1: +\d+", "bash:", line) for line in errors
+        ]  # It names a folder and a pid.
         return {
             "exit code": self._process.popen.returncode,
             "output": self._process.stdout,

@@ -1,7 +1,9 @@
 """A resume goes on exactly, `from_checkpoint` starts anew, and no model is lost."""
 
 import shutil
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,8 +47,8 @@ def resumable(tmp_path):
         (SGD, {"early_stopping_patience": 4, "epochs": 30}),
         ({**SGD, "lr_scheduler": "linear"}, {"kind": OwnLoop}),
         (SGD, {"kind": OwnDecay}),
+        ({"lr_scheduler": partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda epoch: np.cos(epoch / 9))}, {}),
     ],
-    ids=str,
 )
 def test_a_resumed_job_ends_with_the_same_bits(resumable, config, arguments):
     def job(**more):
@@ -85,6 +87,23 @@ def test_new_values_apply_to_a_resume_and_are_logged(resumable, capsys):
     assert train({"optim_lr": 0.8}, epochs=5, **resumable).optimizer.param_groups[0]["lr"] == 0.8
     with pytest.raises(ConfigError, match="cannot change the optimizer from Adam to SGD"):
         train(SGD, epochs=6, **resumable)
+
+
+def test_a_resume_changes_only_what_was_changed(resumable):
+    def weighted(*weights):
+        return {"loss": torch.nn.CrossEntropyLoss(torch.tensor(weights))}
+
+    train({**SGD, **weighted(1.0, 1.0, 1.0)}, OwnDecay, [data(), data()], epochs=2, **resumable)
+    done = train({**SGD, **weighted(1.0, 5.0, 9.0), "optim_weight_decay": 0.01}, **resumable)
+    group = done.optimizer.param_groups[0]
+    assert (group["lr"], group["weight_decay"], done.loss.weight.tolist()) == (0.3 / 4, 0.01, [1, 5, 9])
+
+
+def test_a_schedule_by_step_keeps_its_place_at_a_new_batch_size(resumable):
+    config = {"lr_scheduler": "cosine", "lr_scheduler_interval": "step"}
+    train(config, epochs=4, stop_in=2, **resumable)
+    resumed, unbroken = (train({**config, "batch_size": 11}, epochs=4, **more) for more in (resumable, {}))
+    assert resumed.logger.metrics["learning_rate"] == pytest.approx(unbroken.logger.metrics["learning_rate"][2:])
 
 
 def test_from_checkpoint_is_a_new_job_from_those_weights(tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from itwin_profile.backends.base import Sensor
+from itwin_profile.recording.samples import Row
 from itwin_profile.sampler.devices.energy import EnergyMeter
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
@@ -109,3 +110,12 @@ def test_the_clock_holds_on_a_busy_machine(phase_s):
 @pytest.mark.parametrize("period_s", [0.001, 0.02, 1.0, 1e6])
 def test_the_clock_stays_cheap_for_a_sensor_of_any_pace(period_s):
     assert 600 * 6 < follow(period_s, 0.0123, 600)[0] < 600 * 18
+
+
+def test_rows_never_go_back_inside_a_long_segment_before_a_burst():
+    history, row = DeviceHistory(0, print), Row(0.0, duration_s=1.0)
+    for at, counter_J in ((0.0, 1.0), (2.05, 11.0), (2.15, 71.0)):
+        history.energy.add(at, counter_J, None)
+    first = history.fill(row._replace(elapsed_s=1.0), origin=0.0)
+    second = history.fill(row._replace(elapsed_s=2.0, energy_J=first.energy_J), origin=0.0)
+    assert 0 < first.energy_J <= second.energy_J <= 10

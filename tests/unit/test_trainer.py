@@ -97,6 +97,11 @@ class ByName(Around):
         return {"logits": scores, "loss": None if labels is None else cross_entropy(scores, labels)}
 
 
+class PassesOn(ByName):
+    def forward(self, pixels, **more):
+        return super().forward(pixels, **more)
+
+
 class WithTargets(Around):
     def forward(self, x, targets=None):
         return (scores := self.net(x)), cross_entropy(scores, targets)
@@ -133,6 +138,7 @@ def named(*names):
 BATCHES = {
     "a dict, and the model's own loss": (ByName, named("pixels", "labels"), {}),
     "a dict, and a model of torch's": (net, named("image", "label"), {}),
+    "a dict for **kwargs, and the model's own loss": (PassesOn, named("pixels", "labels"), {}),
     "a dict as a whole": (OfWholeBatch, named("x", "y"), {}),
     "a tuple, and the model's own loss": (WithTargets, data(), {}),
     "a dict in a tuple": (ByName, [({"pixels": x}, y) for x, y in data()], {}),
@@ -188,6 +194,28 @@ def test_early_stopping_ends_the_job_with_a_checkpoint(tmp_path):
         checkpoints_location=tmp_path,
     )  # fmt: skip
     assert done.current_epoch == torch.load(tmp_path / "last.pt")["epochs_done"] == 3
+
+
+class OwnEpoch(TorchTrainer):
+    def train_epoch(self):
+        return sum(float(self.train_step(batch, number)) for number, batch in enumerate(self.train_dataloader))
+
+
+def test_an_epoch_of_ones_own_keeps_training_out_of_the_validation_metrics(capsys):
+    config = {"lr_scheduler": "linear", "lr_scheduler_interval": "step"}
+    logged = train(config, OwnEpoch, [data(), data(9, seed=1)], metrics={"hits": "accuracy"}).logger.metrics
+    assert logged["validation_hits"] == pytest.approx(logged["validation_accuracy"])
+    assert "nothing has read config.lr_scheduler" in capsys.readouterr().err
+
+
+def test_the_scheduler_drives_a_subclasss_own_optimiser():
+    class OwnOptimizer(TorchTrainer):
+        def create_model_loss_optimizer(self):
+            super().create_model_loss_optimizer()
+            self.optimizer = optim.SGD(self.model.parameters(), 0.8)
+
+    done = train({"lr_scheduler": "exponential", "lr_scheduler_gamma": 0.5}, OwnOptimizer)
+    assert done.optimizer.param_groups[0]["lr"] == pytest.approx(0.1)
 
 
 class OwnStep(TorchTrainer):

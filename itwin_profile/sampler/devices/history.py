@@ -134,6 +134,8 @@ class DeviceHistory:
         if (seen_s := self._row_busy[1] - seen_before) >= _MIN_ROW_COVERAGE * row.duration_s:
             columns.update(utilization_percent=100 * (self._row_busy[0] - busy_before) / seen_s)
         if before is not None and after is not None:
+            # Inside a long segment, a later cut may be given less than an earlier one was.
+            after = after._replace(energy_J=max(after.energy_J, before.energy_J))
             self._row_totals, added_J = after, after.energy_J - before.energy_J
             columns.update(counter_J=or_absent(after.counter_J), age_s=max(end - after.at, 0))
             if (covered_s := after.covered_s - before.covered_s) > 1e-6:
