@@ -2,6 +2,7 @@
 
 import enum
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -44,6 +45,14 @@ def _run_actions() -> None:
             cancel_at_exit(action)
             with suppress_and_warn("the job's last steps failed"):
                 action()
+    _keep_interrupted_status()
+
+
+def _keep_interrupted_status() -> None:
+    """CPython ends by SIGINT if the last text that it ran raised KeyboardInterrupt, and our imports run such text."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 os.register_at_fork(after_in_child=_actions.clear)

@@ -52,20 +52,30 @@ def find_missing_ranks(attempt: Sequence[Facts]) -> list[int]:
     return [rank for rank in range(largest) if len(world_sizes.get(rank, ())) < expected_calls(rank)]
 
 
-def judge_outcome(ranks: Sequence[Facts], commands: Sequence[Facts]) -> str:
-    """From the last call of each rank in the last attempt, and from the commands around them.
+def find_survivors(ranks: Sequence[Facts], commands: Sequence[Facts], processes: Sequence[Facts]) -> list[Facts]:
+    """What the commands have left in the background: for each rank, the outermost process that has outlived them."""
+    ended_at = max(command.ended_at for command in commands)
+    by_process = {facts.process: facts for facts in processes}
+    survivors = []
+    for rank in ranks:
+        line = [rank]
+        while (launcher := by_process.get(line[-1].launcher)) and launcher not in line:  # type: ignore[arg-type]
+            line.append(launcher)
+        survivors += [facts for facts in line if _has_outlived(facts, ended_at)][-1:]
+    return survivors
 
-    The command's end decides. A rank counts only if there is no command, or if it has outlived that.
+
+def judge_outcome(commands: Sequence[Facts], others: Sequence[Facts]) -> str:
+    """The commands' end decides. `others` are what has outlived them, or the ranks where there is no command.
+
     One failure makes a launcher kill the other ranks, and a killed command makes its ranks fail.
     """
     of_commands = {facts.command_outcome or facts.outcome for facts in commands}
-    for outcome in ("raised", "killed"):
-        if outcome in of_commands:
-            return outcome
-    if of_commands == {"returned"}:
-        ranks = [facts for facts in ranks if _has_outlived(facts, max(command.ended_at for command in commands))]
-    of_ranks = {facts.outcome for facts in ranks}
-    return next((outcome for outcome in ("raised", "killed") if outcome in of_ranks), "returned")
+    for outcomes in (of_commands, {facts.outcome for facts in others}):
+        for outcome in ("raised", "killed"):
+            if outcome in outcomes:
+                return outcome
+    return "returned"
 
 
 def _has_outlived(facts: Facts, ended_at: float) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from itwin_profile.identity.attempts import find_missing_ranks, judge_outcome, split_into_attempts
+from itwin_profile.identity.attempts import find_missing_ranks, find_survivors, judge_outcome, split_into_attempts
 from itwin_profile.identity.facts import Facts
 from itwin_profile.identity.ranks import number_ranks
 from itwin_profile.recording.events import COMMAND
@@ -75,12 +75,18 @@ class Job:
 
     @property
     def is_running(self) -> bool:
-        return any(facts.is_live for facts in (*self.last_attempt, *self.commands))
+        return any(facts.is_live for facts in (*self.last_attempt, *self.commands, *self._answering))
+
+    @cached_property
+    def _answering(self) -> list[Facts]:
+        """The processes whose end counts beside that of the commands."""
+        has_returned = {facts.command_outcome or facts.outcome for facts in self.commands} == {"returned"}
+        return find_survivors(self.last_calls, self.commands, self.processes) if has_returned else self.last_calls
 
     @cached_property
     def outcome(self) -> str | None:
         """returned, raised or killed. While the job runs it is None, unless a rank has raised."""
         if not self.processes:
             return None
-        outcome = judge_outcome(self.last_calls, self.commands)
+        outcome = judge_outcome(self.commands, self._answering)
         return None if self.is_running and outcome != "raised" else outcome

@@ -9,9 +9,10 @@ from tests.support.rules import check_rules
 
 FIRST_SEED = int(os.environ.get("FIRST_SEED", 0))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("DRAWN_PROGRAMS", 12)))
+ONCE_WRONG = (10131, 10264)  # a launcher that is killed in the background; Ctrl-C before a thread's monitor
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", dict.fromkeys([*SEEDS, *ONCE_WRONG]))
 def test_a_drawn_program(seed, tmp_path, tmp_path_factory, request):
     shape = Shape.draw(seed)
     print(shape)

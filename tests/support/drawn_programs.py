@@ -75,10 +75,9 @@ class Shape:
         )
 
     def hides_its_status(self, entry):
-        is_unwatched = self.launch.endswith("background") or (
-            self.replaces_itself and self.launch in ("script", "module")
-        )
-        return entry == "run" and is_unwatched and self.ending == "SystemExit" and self.status != 0
+        has_no_parent = entry == "run" and self.replaces_itself and self.launch in ("script", "module")
+        is_unwatched = has_no_parent or (entry in ("run", "command") and self.launch.endswith("background"))
+        return is_unwatched and self.ending == "SystemExit" and self.status != 0
 
     def truth(self, entry):
         """The decorator and `GPUMonitor` answer for the code that they are around, and `run` for the launch."""

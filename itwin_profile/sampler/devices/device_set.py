@@ -293,9 +293,15 @@ class DriverDeviceSet:
                 self._listed_children = self._listed_children | children.keys()
                 _note_contexts(self._contexts_MiB, device, own)
                 _note_contexts(self._childrens_contexts_MiB, device, children)
-                if not own and any(map(_is_visible, listed)):
+                if not own and any(map(self._is_foreign, listed)):
                     self._taken.add(device)
         return found
+
+    def _is_foreign(self, pid: int) -> bool:
+        """A command's child that measures itself is no stranger, since the command may turn out to be the rank."""
+        from itwin_profile.sampler.devices.tree import is_in_tree
+
+        return _is_visible(pid) and not (self._config.tree and is_in_tree(pid, self._config.measured_pid))
 
     def _is_own(self, pid: int) -> bool:
         if pid == self._config.measured_pid:
