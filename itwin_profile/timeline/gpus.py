@@ -50,9 +50,9 @@ class Piece(NamedTuple):
             return usage
         least_J, most_J = usage.energy_range_J(self.trace.max_power_W)
         slack_J = _MAX_SEAM_S * self.trace.max_power_W
-        if not max(least_J - slack_J, 0.0) <= self.counted_J <= most_J + slack_J:
+        if not least_J - slack_J <= self.counted_J <= most_J + slack_J:
             return usage
-        return usage._replace(energy_J=self.counted_J, energy_covered_s=usage.sensor_s, error_J=0.0)
+        return usage._replace(energy_J=max(self.counted_J, 0.0), energy_covered_s=usage.sensor_s, error_J=0.0)
 
 
 def usage(spans: Iterable[Span], measure: Callable[[Piece], Usage] = Piece.usage) -> Usage:

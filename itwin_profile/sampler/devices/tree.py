@@ -8,7 +8,7 @@ from itwin_profile.common.launch import measured_pids
 
 
 def is_in_tree(pid: int, root_pid: int, launch_key: str | None = None) -> bool:
-    """With the `launch_key` of a `run`, a process below the root that measures itself is left out, with its children."""
+    """With a `launch_key`, a process below the root that measures itself is left out, with its children."""
     line = _ancestry(pid)
     if root_pid not in line:
         return False
