@@ -1,5 +1,6 @@
 """A job's attempts, its missing ranks and its outcome."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from itwin_profile.common.arithmetic import grouped
@@ -53,16 +54,16 @@ def find_missing_ranks(attempt: Sequence[Facts]) -> list[int]:
 
 
 def find_survivors(ranks: Sequence[Facts], commands: Sequence[Facts], processes: Sequence[Facts]) -> list[Facts]:
-    """What the commands have left in the background: for each rank, the outermost process that has outlived them."""
-    ended_at = max(command.ended_at for command in commands)
-    by_process = {facts.process: facts for facts in processes}
-    survivors = []
-    for rank in ranks:
-        line = [rank]
-        while (launcher := by_process.get(line[-1].launcher)) and launcher not in line:  # type: ignore[arg-type]
-            line.append(launcher)
-        survivors += [facts for facts in line if _has_outlived(facts, ended_at)][-1:]
-    return survivors
+    """What the commands have left in the background: for each rank, the outermost process that waited for it."""
+    ended_at = max((command.ended_at for command in commands), default=-math.inf)
+    by_process: dict[object, Facts] = {facts.process: facts for facts in processes}
+
+    def outermost(facts: Facts) -> Facts:
+        launcher = by_process.get(facts.launcher)
+        has_waited = launcher and launcher.started_at < facts.started_at and launcher.ended_at > facts.ended_at
+        return outermost(launcher) if launcher and has_waited else facts
+
+    return [facts for facts in map(outermost, ranks) if _has_outlived(facts, ended_at)]
 
 
 def judge_outcome(commands: Sequence[Facts], others: Sequence[Facts]) -> str:

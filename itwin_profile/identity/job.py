@@ -80,7 +80,7 @@ class Job:
     @cached_property
     def _answering(self) -> list[Facts]:
         """The processes whose end counts beside that of the commands."""
-        has_returned = {facts.command_outcome or facts.outcome for facts in self.commands} == {"returned"}
+        has_returned = {facts.command_outcome or facts.outcome for facts in self.commands} <= {"returned"}
         return find_survivors(self.last_calls, self.commands, self.processes) if has_returned else self.last_calls
 
     @cached_property

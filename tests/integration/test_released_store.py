@@ -70,6 +70,7 @@ def test_sync_completes_a_store_of_b8645e7_as_that_release_did(lab, server, name
                 # Each trial has three epochs. That release lost the last if it ended in its run's last millisecond.
                 assert len(found) <= 3
                 found = found[: len(points)]
-            if key == "job_mean_gpu_utilization_percent":  # That release left the warm-up out, as the changelog says.
+            if key == "job_mean_gpu_utilization_percent" and not whole["name"].startswith("trial"):
+                # That release left the warm-up out, as the changelog says.
                 points = [(step, None, lab.summary().gpu_utilization_percent) for step, _, _ in points]
             assert found == [(step, pytest.approx(value, rel=1e-5)) for step, _, value in points], (whole["name"], key)
