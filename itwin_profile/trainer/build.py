@@ -4,14 +4,15 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from itwin_profile.errors import ConfigError
-from itwin_profile.settings import SETTING_NAMES, Settings
+from itwin_profile.settings import SETTING_NAMES, Settings, parse_bool
 from itwin_profile.trainer import itwinai_keys
 from itwin_profile.trainer.targets import (
     TARGET,
@@ -28,6 +29,7 @@ from itwin_profile.trainer.yaml_file import Scalar, load_yaml
 _DEFAULT_TRAINER = "itwin_profile.trainer.TorchTrainer"
 _DATASETS = ("train_dataset", "validation_dataset", "test_dataset")
 _PARTS = ("loss", "optimizer", "lr_scheduler", "collate_fn")  # of `config`
+_CONVERSIONS: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "bool": parse_bool}
 _SETTING_TYPES = {setting.name: setting.type for setting in fields(Settings)}
 
 
@@ -98,6 +100,8 @@ def _typed(node: Any, where: str, annotation: Any = None) -> Any:
     if isinstance(node, Scalar):
         is_switch = node.text.lower() in ("true", "false")  # Unlike `no` or `on`, nobody means these as text.
         return node.text if _is_for_text(annotation) and not is_switch else node.value
+    if isinstance(node, str):  # It has quotes, or comes from a variable.
+        return _from_text(node, annotation)
     if isinstance(node, list):
         return [_typed(child, key_path(where, index), annotation) for index, child in enumerate(node)]
     if not isinstance(node, dict):
@@ -118,7 +122,21 @@ def _type_of(parameter: inspect.Parameter) -> Any:
     return type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
 
 
+def _type_names(annotation: Any) -> set[str]:
+    """Its words, since an annotation may itself be text."""
+    return set(re.findall(r"\w+", str(annotation))) - {"class", "typing", "Optional", "Union", "None", "NoneType"}
+
+
 def _is_for_text(annotation: Any) -> bool:
-    """By its words, since an annotation may itself be text."""
-    words = set(re.findall(r"\w+", str(annotation)))
-    return bool(words & {"str", "Path", "PathLike"}) and not words & {"int", "float", "bool", "Any"}
+    names = _type_names(annotation)
+    return bool(names & {"str", "Path", "PathLike"}) and not names & {"int", "float", "bool", "Any"}
+
+
+def _from_text(text: str, annotation: Any) -> Any:
+    """For a key that takes no text. What does not convert is left to its target to refuse."""
+    names = _type_names(annotation)
+    for name in _CONVERSIONS if names <= _CONVERSIONS.keys() else ():
+        with suppress(ValueError):
+            if name in names:
+                return _CONVERSIONS[name](text)
+    return text

@@ -312,8 +312,8 @@ class TorchTrainer:
     # The job
 
     def _set_up(self, train_dataset: Any, validation_dataset: Any, test_dataset: Any) -> None:
-        if len(inspect.signature(self.create_dataloaders).parameters) > 2:
-            self.create_dataloaders(train_dataset, validation_dataset, test_dataset)
+        if "test_dataset" in inspect.signature(self.create_dataloaders).parameters:
+            self.create_dataloaders(train_dataset, validation_dataset, test_dataset=test_dataset)
         else:
             self.create_dataloaders(train_dataset, validation_dataset)
         if self.test_dataloader is None:

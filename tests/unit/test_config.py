@@ -86,6 +86,12 @@ def test_a_value_is_read_by_its_keys_type(tmp_path):
     assert (logger.experiment_name, logger.run_name, logger.tracking_uri[:7]) == ("1e3", "12:30", "sqlite:")
 
 
+def test_a_quoted_number_or_switch_is_converted_for_a_class_that_takes_no_text():
+    model = "model={_target_: torch.nn.Linear, in_features: '3', out_features: 2, bias: 'false'}"
+    layer = build_job(QUICKSTART, [model]).trainer.model
+    assert (layer.in_features, layer.bias) == (3, None)
+
+
 @pytest.mark.parametrize("home", ["~", "$HOME", "${oc.env:HOME}"])
 def test_every_path_finds_the_home_folder(tmp_path, monkeypatch, home):
     monkeypatch.setenv("HOME", str(tmp_path))
