@@ -1,12 +1,16 @@
 """Draws programs from a seed, and runs one bare and under each entry point. `programs/shapes.py` is the program."""
 
 import json
+import os
 import random
 import re
 import shlex
 import sys
 import uuid
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+
+import psutil
 
 from tests.support.lab import PROGRAMS, Lab
 from tests.support.rules import JobTruth
@@ -111,7 +115,7 @@ class ProgramRun:
 
     def behaviour(self):
         """All that its user can see of the program itself, once its last process has ended."""
-        wait_until(lambda: self._process.popen.poll() is not None and not self.lab.processes(), "the program's end")
+        wait_until(self._has_ended, "the program's end")
         # The lines of a traceback's frames are indented, and a decorator adds one.
         errors = [line for line in self._process.stderr.splitlines() if not line.startswith(("itwin-profile: ", " "))]
         errors = [
@@ -128,6 +132,16 @@ class ProgramRun:
     @property
     def job_folders(self):
         return list(self.lab.folder.glob("**/itwin-profile/*"))
+
+    def _has_ended(self):
+        """The lab knows its processes by their environment, which is empty for a moment during an `exec`."""
+        if self._process.popen.poll() is None:
+            return False
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) == self._process.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    return False
+        return not self.lab.processes()
 
     def _own_runs(self):
         runs = [run for run in self.tracker.runs() if run.info.run_name.startswith("mine")] if self.tracker else []

@@ -123,7 +123,7 @@ def test_commands_follow_the_savedir_variable(tmp_path, monkeypatch, command):
 
 def test_choices_are_not_case_sensitive():
     assert Settings.resolve({"backend": "AUTO"}).backend == "auto"
-    assert TrainingConfig(loss="MSE", optimizer="AdamW").optimizer == "adamw"
+    assert TrainingConfig({"loss": "MSE", "optimizer": "AdamW"}).optimizer == "adamw"
     assert MLFlowLogger(log_freq="Batch").log_freq == "batch"
 
 
