@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from itwin_profile.common.arithmetic import weighted_mean
 from itwin_profile.common.retry import FailurePolicy
-from itwin_profile.common.units import mean
 from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.job_totals import launch_curves
 from itwin_profile.delivery.script_runs import SpanExporter, SpanWriter, span_totals_point
@@ -46,12 +46,16 @@ def deliver_shared_spans(calls: list[Call], job_run_id: str, client: Client, pol
         for span in spans:
             start, end = lead.start + span.start_s, lead.start + span.last_s
             parts = [_same_span(job, span, call) for call in together]
-            # Ranks enter and leave a run at slightly different times, and each one's energy is of its own span.
-            length_s = mean([part.seconds for part in parts if abs(part.seconds - (end - start)) < _MAX_SKEW_S])
-            earlier[span.run_id].append((gpus.usage(parts), length_s))
+            earlier[span.run_id].append((gpus.usage(parts), _common_length_s(parts, end - start)))
             usages, lengths_s = zip(*earlier[span.run_id], strict=True)
             points = [point._replace(step=0) for point in curves if start < point.timestamp_ms / 1e3 <= end]
             writer.write(span, points, span_totals_point(add_up(usages), sum(lengths_s), round(1e3 * end)))
+
+
+def _common_length_s(parts: list[Span], lead_s: float) -> float:
+    """Ranks enter and leave a run at slightly different times. Over this length, their mean powers add up."""
+    alike = [part for part in parts if part.seconds > 0 and abs(part.seconds - lead_s) < _MAX_SKEW_S]
+    return weighted_mean((part.seconds, gpus.usage([part]).energy_J / part.seconds) for part in alike) or lead_s
 
 
 def _calls_beside(lead: Call, calls: list[Call]) -> list[Call]:

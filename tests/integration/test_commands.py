@@ -55,7 +55,7 @@ def test_a_shell_script_around_helpers_and_torchrun(lab, tracker):
     ("words", "gpus"),
     [
         (["python", RANKS, "alone"], [0]),
-        (["--", "bash", "-c", f"python {PLAIN} {3 * JOB_S}; true"], [0]),
+        (["--", "bash", "-c", f"python {PLAIN} {2 * JOB_S}; true"], [0]),
         (["--", "accelerate", "launch", "--cpu", "--num_processes", 1, RANKS, "accelerate"], [0]),
         ([RANKS, "spawn"], [0, 1]),
         pytest.param(["--", "python", RANKS, "spawn"], [0, 1], marks=pytest.mark.long),
@@ -119,7 +119,7 @@ def test_a_monitor_around_spawn_does_not_claim_every_rank(lab, tracker):
 
 def test_a_program_that_we_cannot_enter_gets_its_own_gpu(lab, server):
     lab.gpus(3)
-    told = lab.cli("run", "--experiment-name", lab.env["EXPERIMENT"], "--", "python", "-S", ON_GPU, 2, 7).told
+    told = lab.cli("run", "--experiment-name", lab.env["EXPERIMENT"], "--", "python", "-S", ON_GPU, 2, JOB_S).told
     (gpu,) = (summary := lab.summary()).gpus
     assert (gpu.uuid, summary.knows_all_ranks) == (nvidia_uuid(2), False)
     assert gpu.energy_J == pytest.approx(told["true_J"] + 122 * (gpu.duration_s - told["true_s"]), rel=0.02)
@@ -230,7 +230,7 @@ def test_attach_measures_the_gpus_of_a_running_job_and_its_children(lab, server,
     job = lab.spawn("bash", "-c", f"{sys.executable} {ON_GPU} 1 100 & until [ -e enough ]; do sleep 0.1; done")
     job.wait_to_be_told("on_gpu")
     attach = lab.spawn(*CLI, "attach", "--pid", job.pid, "--experiment-name", lab.env["EXPERIMENT"])
-    wait_until(lambda: lab.recorded_s() > 2, "samples")
+    wait_until(lambda: lab.recorded_s() > JOB_S, "samples")
     assert "idle causes are not available" in attach.stderr
     attach.popen.send_signal(signal.SIGINT) if is_interrupted else (lab.folder / "enough").touch()
     attach.finish()

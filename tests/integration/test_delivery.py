@@ -42,16 +42,16 @@ def test_a_job_run_answers_questions_and_no_sampler_imports_mlflow(lab, server):
     git = ["git", "-C", script.parent, "-c", "user.name=Test", "-c", "user.email=test@example.org"]
     for command in (["init"], ["commit", "--allow-empty", "-m", "Start"], ["rev-parse", "HEAD"]):
         commit = subprocess.run([*git, *command], check=True, capture_output=True, text=True).stdout.strip()
-    result = lab.torchrun(2, script, SECONDS=4, LOGNAME="ann", PYTHONPROFILEIMPORTTIME=1, **PATIENT).finish()
+    result = lab.torchrun(2, script, SECONDS=8, LOGNAME="ann", PYTHONPROFILEIMPORTTIME=1, **PATIENT).finish()
     assert "| requests\n" in result.stderr.replace("  ", "")
     assert " mlflow\n" not in result.stderr
     job, summary = server.job(), lab.summary()
     expected = {
         "mean_gpu_utilization_percent": 80,
-        "mean_gpu_power_W": 2400 / summary.duration_s,
-        "gpu_hours": 8 / 3600,
+        "mean_gpu_power_W": 4800 / summary.duration_s,
+        "gpu_hours": 16 / 3600,
     }
-    expected.update(peak_gpu_memory_MiB=summary.gpus[0].peak_memory_MiB, gpu_energy_coverage=1, gpu_energy_J=2400)
+    expected.update(peak_gpu_memory_MiB=summary.gpus[0].peak_memory_MiB, gpu_energy_coverage=1, gpu_energy_J=4800)
     assert {key: job.data.metrics[f"job_{key}"] for key in expected} == pytest.approx(expected, rel=0.03)
     assert "GPU idle 20% of the run" in job.data.tags["mlflow.note.content"]
     for tags in (run.data.tags for run in server.runs()):
@@ -163,9 +163,9 @@ def test_one_dropped_connection_is_no_outage_and_each_real_one_is_reported(lab, 
 
 def test_what_the_finalizer_delivers_is_not_called_missing(lab, server):
     lab.gpus(watts=[200])
-    result = lab.run_program("tracker/job.py", SECONDS=1, **{**PATIENT, "ITWIN_PROFILE_FLUSH_TIMEOUT": 0})
+    result = lab.run_program("tracker/job.py", SECONDS=2, **{**PATIENT, "ITWIN_PROFILE_FLUSH_TIMEOUT": 0})
     assert "sync" not in result.stderr
-    assert server.job().data.metrics["job_gpu_energy_J"] == pytest.approx(200, rel=0.1)
+    assert server.job().data.metrics["job_gpu_energy_J"] == pytest.approx(400, rel=0.1)
 
 
 def test_many_calls_of_one_job_share_their_tags_and_continue_the_series(lab, server):
@@ -289,6 +289,7 @@ def test_a_recording_that_is_deleted_in_mid_run_is_restored(lab):
     wait_until(
         lambda: list(lab.savedir.glob("*/*/*.samples.bin")) and list(lab.savedir.glob("*/*/*.profile.*")), "files"
     )
+    wait_until(lambda: lab.recorded_s() >= 3, "a job long enough for its bound")
     shutil.rmtree(lab.savedir, ignore_errors=True)
     lab.write("stop", "")
     true_J = trainer.finish().told["true_J"]
@@ -308,7 +309,7 @@ def test_an_inner_monitor_has_the_figures_of_its_own_span(lab):
     lab.gpus()
     told = lab.run_program("delivery/inner_monitor.py").told
     inner = told["inner"]
-    assert told["collected"] <= 2
+    assert told["collected"] <= 5
     assert [inner["gpu_energy_J"], inner["phases"][0]["gpu_energy_J"]] == pytest.approx([told["true_J"]] * 2, rel=0.04)
     assert inner["duration_s"] == pytest.approx(told["true_s"], abs=0.02)
     assert (inner["samples"], inner["phases"][0]["count"], inner["complete"], lab.summary().samples) == (7, 1, True, 12)

@@ -95,7 +95,7 @@ def test_amd_indices_are_translated_through_hip_id(lab):
 
 def test_eight_ranks_on_eight_gpus_draw_eight_times_the_power(lab):
     lab.gpus(8, watts=[100] * 8)
-    lab.run_ranks(MEASURE, 8, SECONDS=3)
+    lab.run_ranks(MEASURE, 8, SECONDS=7)
     summary = lab.summary()
     assert sum(gpu.mean_power_W for gpu in summary.gpus) == pytest.approx(800, rel=0.03)
     assert summary.gpu_energy_J == pytest.approx(100 * summary.gpu_hours * 3600, rel=0.03)
@@ -105,7 +105,7 @@ def test_eight_ranks_on_eight_gpus_draw_eight_times_the_power(lab):
 
 def test_two_ranks_on_one_gpu_count_it_once(lab):
     lab.gpus(1, watts=[100])
-    lab.run_ranks(MEASURE, 2, SECONDS=3)
+    lab.run_ranks(MEASURE, 2, SECONDS=7)
     summary = lab.summary()
     assert [(gpu.ranks, gpu.shared) for gpu in summary.gpus] == [([0, 1], True)]
     assert summary.gpu_energy_J == pytest.approx(100 * summary.duration_s, rel=0.03)
@@ -114,7 +114,7 @@ def test_two_ranks_on_one_gpu_count_it_once(lab):
 def test_two_mig_slices_count_their_board_once(lab):
     lab.gpus(2, watts=[100, 300])[1].faults = Fault.MIG
     spellings = ["MIG-a1000001-5157-4e56-8000-000000000001", f"MIG-{UUIDS[1]}/2/0"]
-    lab.run_ranks("devices/own_device.py", 2, *spellings, SECONDS=3)
+    lab.run_ranks("devices/own_device.py", 2, *spellings, SECONDS=7)
     summary = lab.summary()
     (gpu,) = summary.gpus
     assert (gpu.uuid, gpu.ranks, gpu.shared, gpu.utilization_percent) == (UUIDS[1], [0, 1], True, None)
@@ -158,7 +158,7 @@ def test_amd_devices_with_one_sensor_count_it_once(lab, name, second):
     boards = lab.gpus(2, "amd", watts=[500, 500])
     boards[0].name = boards[1].name = name
     boards[1].faults = second
-    lab.run_ranks(MEASURE, 2, SECONDS=3)
+    lab.run_ranks(MEASURE, 2, SECONDS=7)
     summary = lab.summary()
     assert [(gpu.energy_J is None, gpu.shared, gpu.utilization_percent) for gpu in summary.gpus] == [
         (False, True, pytest.approx(80)),

@@ -128,6 +128,7 @@ def test_sampling_resumes_when_the_driver_does(lab, fault):
     wait_until(lambda: fault != Fault.LOST or lab.summary().gpus[0].gaps, "the gap")
     board.faults = Fault.NONE
     wait_for_more_samples(lab, 5)
+    wait_until(lambda: lab.recorded_s() >= 6, "a job long enough for its bound")
     lab.write("stop", "")
     true_J = trainer.finish().told["true_J"]
     summary = lab.summary()
@@ -186,6 +187,7 @@ def test_a_step_of_the_wall_clock_changes_nothing(lab):
     wait_for_more_samples(lab)
     lab.write("stepped", "")
     wait_for_more_samples(lab, 6)
+    wait_until(lambda: lab.recorded_s() >= 6, "a job long enough for its bound")
     lab.write("stop", "")
     told, summary = trainer.finish().told, lab.summary()
     assert summary.duration_s == pytest.approx(told["true_s"], abs=0.1)

@@ -159,7 +159,7 @@ def test_our_own_process_under_the_hosts_pid_is_no_neighbour(lab):
 
 def test_a_name_that_is_not_utf_8_does_not_stop_the_measuring(lab):
     lab.gpus(watts=[200])[0].name = b"\xf8\x95\xa0\x81\x8e"
-    lab.run_program("sleeps.py", 1.5)
+    lab.run_program("sleeps.py", 5)
     (gpu,) = lab.summary().gpus
     assert (gpu.name, gpu.mean_power_W) == ("NVIDIA GPU", pytest.approx(200, rel=0.05))
 

@@ -23,7 +23,7 @@ def measure(lab, work=("sleep", 2), settings=FINE):
 def test_every_sensor_in_its_unit(lab, vendor):
     (board,) = lab.gpus(1, vendor, watts=[280])
     board.celsius, board.throttle, board.limit_watts = 61, 0x4, 280
-    result, series, gpu = measure(lab, ("sleep", 8), {"warmup_time": 0})
+    result, series, gpu = measure(lab, ("sleep", 10), {"warmup_time": 0})
     assert {key for key in series if key.startswith("gpu_")} == GPU_KEYS
     expected = {"power_W": 280, "utilization_percent": 80, "memory_used_MiB": 1024, "temperature_C": 61, "throttled": 1}
     assert {key: series[f"gpu_{key}"][2] for key in expected} == pytest.approx(expected, rel=0.05)
@@ -86,7 +86,7 @@ def test_a_missing_sensor_is_absent_with_one_warning(lab, faults, absent, method
 def test_without_a_working_counter_power_is_integrated(lab, vendor, faults):
     (board,) = lab.gpus(1, vendor, watts=[250])
     board.faults = faults
-    result, series, gpu = measure(lab, ("sleep", 2.5))
+    result, series, gpu = measure(lab, ("sleep", 6))
     assert (gpu.energy_method, gpu.energy_J) == ("integrated", pytest.approx(result.told["true_J"], rel=0.03))
     assert series["gpu_power_W"] == pytest.approx([250] * len(series["gpu_power_W"]), rel=board.card.noise)
     assert ("stands still" in result.stderr) == (faults == Fault.STUCK_COUNTER)

@@ -100,7 +100,7 @@ def catches_an_exit():
 
 
 def case():
-    time.sleep(2.5)  # The counter moves every 0.1 s, so it cannot give a shorter job's power to 5%.
+    time.sleep(3.5)  # The counter moves every 0.1 s, so it cannot give a shorter job's power to 5%.
     globals()[CASE]()
 
 

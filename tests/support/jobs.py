@@ -11,7 +11,7 @@ from tests.support.rules import JobTruth, check_rules
 CLI = (sys.executable, "-m", "itwin_profile")
 RANKS, PLAIN, ON_GPU = (PROGRAMS / "commands" / name for name in ("ranks.py", "plain.py", "on_gpu.py"))
 WATTS = [150, 300, 450, 600]
-JOB_S = 6  # The counter moves every 0.1 s, so it cannot give a shorter job's energy to 2%.
+JOB_S = 9  # Each end of a job may be off by an update of the counter, 0.1 s, and most tests ask for 2%.
 
 
 def check_one_job(lab, tracker, gpus, status="FINISHED"):

@@ -94,6 +94,7 @@ class DriverDeviceSet:
         self._torch_devices: list[TorchDevice] = []
         self._contexts_MiB: dict[Device, float | None] = {}  # the trainer's, as the driver has listed them
         self._childrens_contexts_MiB: dict[Device, float | None] = {}  # those of them that are not its own process's
+        self._tree_contexts_MiB: dict[Device, float | None] = {}  # of a command, with the ranks that measure themselves
         self._listed_children: set[int] = set()
         self._has_spawned_ranks = False
         self._variables: Mapping[str, str] | None = None  # that choose the visible GPUs, as the trainer has them now
@@ -288,20 +289,24 @@ class DriverDeviceSet:
             listed = listed_processes(backend, device)
             own = {pid: MiB for pid, MiB in listed.items() if self._is_own(pid)}
             children = {pid: MiB for pid, MiB in own.items() if pid != self._config.measured_pid}
+            of_tree = {pid: MiB for pid, MiB in listed.items() if self._is_in_command(pid)}
             found |= own.keys()
             with self._lock:
                 self._listed_children = self._listed_children | children.keys()
                 _note_contexts(self._contexts_MiB, device, own)
                 _note_contexts(self._childrens_contexts_MiB, device, children)
-                if not own and any(map(self._is_foreign, listed)):
+                _note_contexts(self._tree_contexts_MiB, device, of_tree)
+                if not (own or of_tree) and any(map(_is_visible, listed)):
                     self._taken.add(device)
         return found
 
-    def _is_foreign(self, pid: int) -> bool:
-        """A command's child that measures itself is no stranger, since the command may turn out to be the rank."""
+    def _is_in_command(self, pid: int) -> bool:
+        """Also for a process that measures itself: the command answers for its GPU before and after it."""
+        if not self._config.tree:
+            return False
         from itwin_profile.sampler.devices.tree import is_in_tree
 
-        return _is_visible(pid) and not (self._config.tree and is_in_tree(pid, self._config.measured_pid))
+        return is_in_tree(pid, self._config.measured_pid)
 
     def _is_own(self, pid: int) -> bool:
         if pid == self._config.measured_pid:
@@ -332,7 +337,8 @@ class DriverDeviceSet:
     def _choose(self) -> Selection:
         rank = self._config.rank
         if self._config.tree:
-            return select_for_tree(rank, self._visible, self._contexts_MiB, self._taken)
+            contexts_MiB = self._tree_contexts_MiB if self._contexts_MiB else {}
+            return select_for_tree(rank, self._visible, contexts_MiB, self._taken)
         hidden = [device for device in self._devices if device not in self._visible]
         own = select_devices(rank, self._visible, hidden, self._torch_devices, self._contexts_MiB)
         if self._has_spawned_ranks and not self._childrens_contexts_MiB:  # In a container the driver lists none.

@@ -1,4 +1,4 @@
-"""A monitor around one second of work, inside one that measures more."""
+"""A monitor around four seconds of work, inside one that measures more."""
 
 import time
 
@@ -13,7 +13,7 @@ with GPUMonitor(start_timeout=60):
         board.work(2.3, 300)
         step(samples=5)
     with GPUMonitor(on_collect=collected.append) as inner, truth(board), phase("work"):
-        board.work(1, 600)
+        board.work(4, 600)
         step(samples=7)
     time.sleep(0.3)
     tell(inner=inner.summary.to_dict())

@@ -9,7 +9,8 @@ import mlflow
 from itwin_profile import step
 
 mlflow.set_experiment(os.environ["EXPERIMENT"])
-while len(mlflow.search_runs(output_format="list")) < 2:
+end = time.monotonic() + 6  # long enough for the test's bound on the energy
+while time.monotonic() < end or len(mlflow.search_runs(output_format="list")) < 2:
     step()
     time.sleep(0.5)
 mlflow.set_experiment(os.environ["EXPERIMENT"] + sys.argv[1])

@@ -29,15 +29,15 @@ def rest_then_work():
 
 
 def reset_counter():
-    time.sleep(2.5)
+    time.sleep(3.5)
     board.reset_counter()
-    time.sleep(2.5)
+    time.sleep(3.5)
 
 
 def shift_counter(joules):
-    time.sleep(2.5)
+    time.sleep(3.5)
     board.counter_joules += int(joules)
-    time.sleep(2.5)
+    time.sleep(3.5)
 
 
 def inflate_counter(watts):
