@@ -18,7 +18,13 @@ def test_steps_and_samples_are_exact_and_nothing_else_changes(lab):
 
 @pytest.mark.parametrize(
     "name",
-    ["input_bound", "slow_workers", "sync_bound", "host_bound", pytest.param("gc_pauses", marks=pytest.mark.long)],
+    [
+        "input_bound",
+        pytest.param("slow_workers", marks=pytest.mark.long),
+        "sync_bound",
+        pytest.param("host_bound", marks=pytest.mark.long),
+        pytest.param("gc_pauses", marks=pytest.mark.long),
+    ],
 )
 def test_the_finding_goes_away_and_its_forecast_comes_true(lab, name):
     lab.gpus()

@@ -82,6 +82,7 @@ def test_pods_that_set_rank_and_spawn(lab, tracker):
     check_one_job(lab, tracker, [0, 1, 2, 3])
 
 
+@pytest.mark.long
 def test_one_torchrun_on_each_node(lab, tracker):
     words = [*torchrun(1).split(), "--nnodes", 2, "--node-rank"]
     for node in [
@@ -98,6 +99,7 @@ def test_mpi(lab, tracker, launcher):
     check_one_job(lab, tracker, [0, 1])
 
 
+@pytest.mark.long
 def test_a_monitor_around_spawn_does_not_claim_every_rank(lab, tracker):
     lab.run(
         f"""

@@ -21,6 +21,7 @@ HEALTHY = {
     "lightning": ("lightning_fit.py", 100, [], {"gpus": 2, "speed": 0.7}),
     "hugging-face": ("hf_trainer.py", 60, [], {"speed": 0.02}),
 }
+LONG = ("amp", "compiled", "data-parallel")
 CARDS = ["h100", pytest.param("geforce", marks=pytest.mark.long)]
 
 
@@ -34,7 +35,7 @@ def loading_s(job):
 
 
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name in LONG)) for name in HEALTHY])
 def test_a_healthy_script_gets_its_energy_steps_and_idle_time(cuda, name, card):
     script, steps, arguments, rig = HEALTHY[name]
     job = cuda.run(script, "--steps", steps, *arguments, card=card, **rig)
@@ -57,7 +58,7 @@ def test_a_healthy_script_gets_its_energy_steps_and_idle_time(cuda, name, card):
 
 
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize(("step_s", "steps"), [(0.01, 900), (0.1, 90), (2, 8)])
+@pytest.mark.parametrize(("step_s", "steps"), [(0.01, 900), (0.1, 90), pytest.param(2, 8, marks=pytest.mark.long)])
 def test_an_input_bound_loop_is_found_at_any_step_time(cuda, step_s, steps, card):
     """Each step waits for its loss, so the GPU is idle for all of the loading."""
     rows = round(step_s / 2 / 0.043 * 1024)

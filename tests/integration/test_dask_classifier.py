@@ -41,6 +41,7 @@ def fitted(tmp_path_factory):
     return classifier(monitor={"savedir": tmp_path_factory.mktemp("fitted")}).fit(X, NAMES)
 
 
+@pytest.mark.long
 def test_the_example_learns_digits_on_a_default_local_cluster_and_logs_each_worker(lab, store):
     lab.gpus(3, watts=[200, 300, 700])
     result = lab.spawn("python", ROOT / "examples/dask_digits.py").finish()

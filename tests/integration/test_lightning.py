@@ -56,6 +56,7 @@ def test_one_process_through_every_stage_a_failure_a_resume_and_the_cli(lab, sto
     assert lab.summary("from-yaml").steps == 5
 
 
+@pytest.mark.long
 def test_the_example_logs_both_ddp_ranks_to_every_logger(lab, store):
     lab.gpus(2, watts=[100, 300])
     lab.spawn(sys.executable, ROOT / "examples/lightning_callback.py", ITWIN_PROFILE_FLUSH_TIMEOUT=90).finish()

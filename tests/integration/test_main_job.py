@@ -87,6 +87,7 @@ def test_quick_start_with_simulated_readings_says_so_everywhere(lab):
     ]
 
 
+@pytest.mark.long
 def test_several_loggers_each_get_losses_and_samples(lab, store):
     lab.gpus(watts=[200])
     result = lab.cli("train", ROOT / "configs/several-loggers.yaml", "epochs=2", "warmup_time=0", **PATIENT)

@@ -14,7 +14,9 @@ def test_without_a_gpu_it_says_what_it_needs(lab):
     assert "needs a GPU that torch can use" in lab.cli("doctor", "--self-test", exit_code=1).stderr
 
 
-@pytest.mark.parametrize(("card", "loaded"), [("h100", 0), ("geforce", 0), ("h100", 1)])
+@pytest.mark.parametrize(
+    ("card", "loaded"), [("h100", 0), pytest.param("geforce", 0, marks=pytest.mark.long), ("h100", 1)]
+)
 def test_it_passes_only_if_the_measured_gpu_is_the_loaded_one(lab, card, loaded):
     lab.gpus(2, card=card)
     checks = lab.run_program("self_test.py", loaded).told["checks"]

@@ -41,11 +41,13 @@ def test_each_trial_gets_its_own_curves_and_energy(lab, server, shape):
     assert {name: server.values(run, "gpu_energy_J") for name, run in by_name(server).items()} == curves
 
 
+@pytest.mark.long
 def test_a_long_first_trial_ends_with_its_own_energy(lab, server):
     lab.gpus()
     check_trials(lab, server, lab.cli("run", SWEEP, "in turn", SECONDS_OF_TRAINING=14).told)
 
 
+@pytest.mark.long
 def test_scripts_that_a_shell_starts_in_turn(lab, server):
     lab.gpus()
     result = lab.cli("run", "--", "bash", "-c", f"for n in 0 1 2; do python {SWEEP} $n; done")
@@ -73,7 +75,7 @@ def test_trials_in_threads_are_marked_as_sharing(lab, server):
     assert ["gpu_shared" in by_name(server)[f"trial-{number}"].data.tags for number in range(2)] == [True, True]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_lightning_folds(lab, server, ranks):
     lab.gpus(2, watts=[100, 300])
     launcher = ["torchrun", "--master-port", free_port(), "--nproc-per-node", 2] if ranks > 1 else ["python"]

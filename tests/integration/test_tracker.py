@@ -166,6 +166,7 @@ def test_several_nodes_only_record_for_a_store_on_disk_and_a_missing_rank_is_nam
     assert [run.info.run_name for run in store.workers()] == ["worker_0", "worker_1"]
 
 
+@pytest.mark.long
 def test_a_requeued_job_adds_to_its_total_from_another_node(lab, store):
     lab.gpus(watts=[200])
     slurm = {"SLURM_JOB_ID": 5, "SLURM_STEP_ID": 0, **PATIENT}
@@ -185,6 +186,7 @@ def test_a_requeued_job_adds_to_its_total_from_another_node(lab, store):
     assert job.info.status == "FINISHED"
 
 
+@pytest.mark.long
 def test_eight_ranks_open_one_new_sqlite_store_at_once(lab):
     lab.gpus(8, watts=[100] * 8)
     lab.run_ranks("tracker/job_then_own_writes.py", 8, SECONDS=2, **PATIENT)
