@@ -169,6 +169,8 @@ def _quality(
         notes.append(f"no recording from {format_ranks(missing)}: the totals leave that out")
     if not ranks:
         notes.append("the recording has no measurement")
+    if job.has_unseen_status:
+        notes.append("the script ended by `raise SystemExit`, whose status we cannot see: it may have failed")
     for path in sorted(path for call in calls for path in call.stream.damaged_files)[:_MAX_DAMAGE_NOTES]:
         notes.append(f"{path.parent.name}/{path.name} is damaged: the figures lack what could not be read")
     if unfinished := [rank.rank for rank in ranks if not rank.is_complete and not rank.is_damaged]:

@@ -77,6 +77,11 @@ class Job:
     def is_running(self) -> bool:
         return any(facts.is_live for facts in (*self.last_attempt, *self.commands, *self._answering))
 
+    @property
+    def has_unseen_status(self) -> bool:
+        """Whether it counts as a success only because nothing has told how a process ended."""
+        return self.outcome == "returned" and any(facts.has_unseen_status for facts in self._answering)
+
     @cached_property
     def _answering(self) -> list[Facts]:
         """The processes whose end counts beside that of the commands."""

@@ -30,6 +30,7 @@ def test_a_drawn_program(seed, tmp_path, tmp_path_factory, request):
         (job_folder,) = run.job_folders
         summary = run.lab.summary(job_folder)
         if shape.hides_its_status(entry):
+            assert any("may have failed" in note for note in summary.quality)
             pytest.xfail("nothing tells the status of `raise SystemExit` in a process that nobody waits for")
         check_rules(summary, shape.truth(entry))
         if run.tracker and entry in ("run", "command"):

@@ -55,7 +55,8 @@ def _judge(lab, tracker, told, counts):
         if abs(each.value / true_J[each.step] - 1) > 0.08:
             wrong.append(f"epoch {each.step} has {each.value:.0f} J for {true_J[each.step]:.0f} J")
     for each in tracker.history(worker, "gpu_power_W"):
-        if abs(each.value / 600 - 1) > 0.15:
+        is_low_start = each.step == 0 and each.value < 600  # The first interval begins before the job's work does.
+        if abs(each.value / 600 - 1) > 0.15 and not is_low_start:
             wrong.append(f"step {each.step} has {each.value:.0f} W for 600 W")
     for epoch in summary.epochs:
         counts["epochs with an energy" if epoch.gpu_energy_J else "epochs with only a range"] += 1
