@@ -94,7 +94,7 @@ class DriverDeviceSet:
         self._torch_devices: list[TorchDevice] = []
         self._contexts_MiB: dict[Device, float | None] = {}  # the trainer's, as the driver has listed them
         self._childrens_contexts_MiB: dict[Device, float | None] = {}  # those of them that are not its own process's
-        self._tree_contexts_MiB: dict[Device, float | None] = {}  # of a command, with the ranks that measure themselves
+        self._ranks_below: set[int] = set()  # that have measured themselves. As one exits, it still holds its GPU.
         self._listed_children: set[int] = set()
         self._has_spawned_ranks = False
         self._variables: Mapping[str, str] | None = None  # that choose the visible GPUs, as the trainer has them now
@@ -287,15 +287,15 @@ class DriverDeviceSet:
         found: set[int] = set()
         for device in (device for device in devices if device.uuid):
             listed = listed_processes(backend, device)
-            own = {pid: MiB for pid, MiB in listed.items() if self._is_own(pid)}
+            own = {pid: MiB for pid, MiB in listed.items() if pid not in self._ranks_below and self._is_own(pid)}
             children = {pid: MiB for pid, MiB in own.items() if pid != self._config.measured_pid}
-            of_tree = {pid: MiB for pid, MiB in listed.items() if self._is_in_command(pid)}
+            of_tree = set(filter(self._is_in_command, listed))
+            self._ranks_below |= of_tree - own.keys()
             found |= own.keys()
             with self._lock:
                 self._listed_children = self._listed_children | children.keys()
                 _note_contexts(self._contexts_MiB, device, own)
                 _note_contexts(self._childrens_contexts_MiB, device, children)
-                _note_contexts(self._tree_contexts_MiB, device, of_tree)
                 if not (own or of_tree) and any(map(_is_visible, listed)):
                     self._taken.add(device)
         return found
@@ -337,8 +337,7 @@ class DriverDeviceSet:
     def _choose(self) -> Selection:
         rank = self._config.rank
         if self._config.tree:
-            contexts_MiB = self._tree_contexts_MiB if self._contexts_MiB else {}
-            return select_for_tree(rank, self._visible, contexts_MiB, self._taken)
+            return select_for_tree(rank, self._visible, self._contexts_MiB, self._taken)
         hidden = [device for device in self._devices if device not in self._visible]
         own = select_devices(rank, self._visible, hidden, self._torch_devices, self._contexts_MiB)
         if self._has_spawned_ranks and not self._childrens_contexts_MiB:  # In a container the driver lists none.
