@@ -1,6 +1,5 @@
 """An epoch's figures over all ranks: means by sample, and the user's torchmetrics."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +11,7 @@ from itwin_profile.common.log import warn_once
 from itwin_profile.errors import ConfigError, import_extra
 from itwin_profile.trainer.parts import Part, classes_in, parse_part
 from itwin_profile.trainer.strategies import SingleProcessStrategy
-from itwin_profile.trainer.targets import call, is_target, parameters_of
+from itwin_profile.trainer.targets import call, is_target, parameters_of, without_arguments
 
 _MAX_VALUES = 100  # of one metric, such as a score for each class. Each is a chart of its own.
 _SHORT_NAMES = {"mse": "meansquarederror", "mae": "meanabsoluteerror", "f1": "f1score", "r2": "r2score"}
@@ -66,7 +65,7 @@ def _parse_metric(key: str, value: Any) -> Part:
 
 
 def _short_name(part: Part) -> str:
-    named = getattr(part, "func", part)
+    named = without_arguments(part)
     return str(getattr(named, "__name__", type(named).__name__))
 
 
@@ -127,14 +126,14 @@ class MetricSet:
 
     def _build(self, name: str, part: Any) -> Any:
         """A class that is told no task or number of classes gets those that the predictions show."""
-        kind = getattr(part, "func", part)
+        kind = without_arguments(part)
         if isinstance(kind, type):
             given, taken = getattr(part, "keywords", {}), parameters_of(kind).by_name
             shown: dict[str, Any] = {"task": "binary"}
             if self._columns != 1:
                 shown = {"task": "multiclass", "num_classes": self._columns}
             arguments = {key: value for key, value in shown.items() if key in taken and key not in given}
-            part = call(functools.partial(part, **arguments), f"metrics.{name}")
+            part = call(part, f"metrics.{name}", **arguments)
         return part.to(self._strategy.device()) if isinstance(part, nn.Module) else part
 
 

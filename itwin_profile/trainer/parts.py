@@ -16,6 +16,7 @@ from itwin_profile.trainer.targets import (
     is_target,
     parameters_of,
     resolve,
+    without_arguments,
 )
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def parse_part(key: str, value: Any, names: Mapping[str, Part]) -> str | Part:
 def make_function(key: str, part: str | Part, names: Mapping[str, Part]) -> Part:
     """For a part that is called on each batch. A class gives an instance."""
     found = names[part] if isinstance(part, str) else part
-    return call(found, key) if isinstance(getattr(found, "func", found), type) else found
+    return call(found, key) if isinstance(without_arguments(found), type) else found
 
 
 def make_optimizer(config: "TrainingConfig", parameters: Iterable[nn.Parameter]) -> Any:
@@ -116,7 +117,7 @@ def _arguments_from(
     config: "TrainingConfig", factory: Part, keys: Mapping[str, str], with_defaults: bool
 ) -> dict[str, Any]:
     """Only what it takes is read. A `_target_` keeps the arguments that stand beside it, and its own defaults."""
-    taken = parameters_of(getattr(factory, "func", factory)).by_name
+    taken = parameters_of(without_arguments(factory)).by_name
     open_names = [name for name in keys if name in taken and name not in getattr(factory, "keywords", ())]
     return {
         name: getattr(config, keys[name])

@@ -108,8 +108,13 @@ def call(target: Callable[..., Any], where: str, *args: Any, **kwargs: Any) -> A
         raise ConfigError(f"{where or 'the trainer'}: {name_of(target)} cannot be built ({describe(error)})") from None
 
 
+def without_arguments(part: Any) -> Any:
+    """The class or function of a target that has not been called yet. Anything else is returned as it is."""
+    return getattr(part, "func", part)
+
+
 def name_of(part: Any) -> str:
     """The dotted name of a function or class, or of an object's class."""
-    named = getattr(part, "func", part)
+    named = without_arguments(part)
     named = named if hasattr(named, "__qualname__") else type(named)
     return f"{named.__module__}.{named.__qualname__}"
