@@ -31,6 +31,14 @@ def judged_span(rank: RankData) -> str:
     return "the steady state" if rank.has_steady_state else "the run"
 
 
+def quote(rank: RankData, location: str) -> str:
+    return f"{location}: `{source}`" if (source := rank.sources.get(location)) else location
+
+
+def at_line(found: Finding, rank: RankData, location: str | None) -> Finding:
+    return replace(found, location=location or None, source=rank.sources.get(location or "") or None)
+
+
 def in_yaml(rank: RankData, *changes: str) -> str:
     """The sentence that follows advice, with those of the `changes` whose keys `TorchTrainer` serves in this job."""
     served = {key for stages in rank.judged for key in stages.record.trainer_keys}

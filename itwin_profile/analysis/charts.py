@@ -8,6 +8,7 @@ import numpy as np
 
 from itwin_profile.common.arithmetic import grouped
 from itwin_profile.recording.lines import START_UP
+from itwin_profile.recording.metrics import PACE_KEYS, pace_values
 from itwin_profile.recording.tallies import PHASE
 from itwin_profile.timeline.calls import Call
 from itwin_profile.timeline.curves import job_curves, launches, resample, thin
@@ -62,6 +63,21 @@ class Charts:
             Curve(title, *thin(np.concatenate(times), np.concatenate(values), _MAX_POINTS))
             for title, values in zip(titles, (upper, lower), strict=True)
         ]
+
+    def pace_curves(self) -> list[Curve]:
+        """The first rank's step time, and its throughput in the finest unit that was counted."""
+        first_rank = min((call.rank for call in self._calls if call.rank is not None), default=None)
+        points: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        for number, launch in enumerate(self._launches):
+            for call in (call for call in launch if call.rank == first_rank):
+                for start, end in Stages(call).pace:
+                    at = float(self._place(number, np.array(call.start + (start.at + end.at) / 2)))
+                    for key, value in pace_values(start, end).items():
+                        points[key].append((at, value))
+        step_time, samples, tokens = PACE_KEYS
+        titles = {step_time: "Step time, s", tokens: "Tokens/s of a rank", samples: "Samples/s of a rank"}
+        series = [(title, np.array(points[key])) for key, title in titles.items() if points[key]][:2]
+        return [Curve(title, *thin(pairs[:, 0], pairs[:, 1], _MAX_POINTS)) for title, pairs in series]
 
     def strips(self) -> tuple[Array, dict[str, Array]]:
         """The edges of the cells, and the share of each cell that each strip takes. Phases are the first rank's."""

@@ -17,7 +17,8 @@ _SAME_WORK = 0.01
 _MIN_JUDGED_S = 4.0  # A shorter job that is not busy may lack a finding only because it is short.
 _STANDARD_ERRORS = 2.5  # Chance exceeds it about once in eighty comparisons.
 _MIN_NOISE_PERCENT = 1.0
-_MAX_EXCUSED_PERCENT = 10.0  # beyond a gate's limit
+_SAME_ALLOCATION = 1.02
+_OTHER_BATCH_ALLOCATION = 1.3  # A step that allocates this much more may have a larger batch.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Compared:
     mended: Sequence[Finding] = ()  # the first job's findings that this one no longer has
     remaining: Sequence[Finding] = ()  # and those that it still has
     warnings: Sequence[str] = ()
+    new_findings: Sequence[Finding] = ()  # those that the first job does not have
+    why_no_unit: str | None = None
     work_differences: Sequence[str] = ()  # those of the warnings that matter only to a comparison of totals
 
     def is_noise(self, change_percent: float) -> bool:
@@ -86,7 +89,6 @@ def compare(jobs: list[tuple[str, Summary]], per: str | None = None) -> list[Com
 
 
 def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
-    """With no `per`, the unit is the finest that both jobs have counted."""
     ours, theirs = row.summary.steady, baseline.summary.steady
     kinds = {finding.kind for finding in row.summary.findings}
     is_clear = (ours or row.summary).duration_s >= _MIN_JUDGED_S or (
@@ -102,20 +104,41 @@ def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
         )
     remaining = [finding for finding in baseline.summary.findings if finding.kind in kinds]
     row = replace(row, mended=mended, remaining=remaining, warnings=warnings, work_differences=work_differences)
-    rates = {
-        unit: [getattr(job, f"{unit}s_per_s", None) for job in (ours, theirs)] for unit in ([per] if per else UNITS)
-    }
-    if ours is None or theirs is None or (unit := next((rate for rate in rates if all(rates[rate])), None)) is None:
-        return replace(row, unit=per)
+    old_kinds = {finding.kind for finding in baseline.summary.findings}
+    row = replace(row, new_findings=[finding for finding in row.summary.findings if finding.kind not in old_kinds])
+    unit, why_no_unit = (per, None) if per else _common_unit(row.summary, baseline.summary)
+    rates = [getattr(job, f"{unit}s_per_s", None) for job in (ours, theirs)]
+    if ours is None or theirs is None or not all(rates):
+        return replace(row, unit=per, why_no_unit=why_no_unit)
     energies_J = [getattr(job, f"energy_per_{unit}_J") for job in (ours, theirs)]
     noise_percent = max(_STANDARD_ERRORS * math.hypot(ours.noise_percent, theirs.noise_percent), _MIN_NOISE_PERCENT)
     return replace(
         row,
         unit=unit,
-        steady_speedup=ratio(rates[unit][0], rates[unit][1]),
+        steady_speedup=ratio(*rates),
         steady_energy_change_percent=_change_percent(*energies_J),
         noise_percent=noise_percent,
     )
+
+
+def _common_unit(ours: Summary, theirs: Summary) -> tuple[str | None, str | None]:
+    """The finest unit that is the same work in both jobs, or else why there is none."""
+    if ours.steady is None or theirs.steady is None:
+        return None, None
+    if ours.steady.tokens_per_s and theirs.steady.tokens_per_s:
+        lengths = [ratio(job.tokens, job.samples) for job in (ours, theirs)]
+        has_same_lengths = None in lengths or abs((ratio(*lengths) or 0) - 1) <= _SAME_WORK
+        if has_same_lengths or not (ours.tokens_include_padding or theirs.tokens_include_padding):
+            return "token", None
+        return None, "their samples differ in length, and no mask tells padding from text: give --per sample or token"
+    if ours.steady.samples_per_s and theirs.steady.samples_per_s:
+        return "sample", None
+    growth = ratio(ours.steady.step_allocation_MiB, theirs.steady.step_allocation_MiB)
+    spread = max(growth, 1 / growth) if growth else None
+    has_same_count = abs(ours.steps / theirs.steps - 1) <= _SAME_WORK
+    if (spread or math.inf) <= _SAME_ALLOCATION or (has_same_count and (spread or 1) <= _OTHER_BATCH_ALLOCATION):
+        return "step", None
+    return None, "their steps may differ in size: count the samples with step(samples=...), or give --per step"
 
 
 def _work_differences(row: Compared, baseline: Compared) -> list[str]:
@@ -124,24 +147,26 @@ def _work_differences(row: Compared, baseline: Compared) -> list[str]:
         if ours and theirs:
             counts = f"{row.label} did {ours:,} {name}, and {baseline.label} {theirs:,}"
             warning = f"the jobs did different work: {counts}, so compare them with --per {name[:-1]} and not in total"
+            if name == "steps":
+                warning = f"the jobs may have done different work: {counts}, of a size that is not known"
             return [warning] if abs(ours / theirs - 1) > _SAME_WORK else []
     return []
 
 
 def _steady_failures(row: Compared, baseline: Compared, limit_percent: float, of_energy: bool) -> list[str]:
-    """A small change that may be chance does not fail."""
+    """A change beyond the limit never passes. If it may be chance, the failure says so."""
     figure, unit = "energy" if of_energy else "speed", row.unit or "step"
     change = row.steady_energy_change_percent if of_energy else row.steady_speedup and 100 / row.steady_speedup - 100
     doubts = [f"{job.label}: {doubt}" for job in (baseline, row) if (doubt := _doubt(job.summary, figure))]
     if of_energy and row.summary.simulated != baseline.summary.simulated:
         doubts.append("simulated readings cannot be compared with measured ones")
     if doubts or change is None:
-        reason = "; ".join(doubts) or f"both jobs need a steady state with a count of {unit}s"
+        reason = "; ".join(doubts) or row.why_no_unit or f"both jobs need a steady state with a count of {unit}s"
         return [f"cannot judge the {figure} of {row.label} ({reason})"]
     if change <= limit_percent:
         return []
     if change > 0 and row.is_noise(change):
-        if change <= limit_percent + _MAX_EXCUSED_PERCENT:
+        if change <= _MIN_NOISE_PERCENT:
             return []
         noise = f"the change of {change:+.1f}% is within the noise of {row.noise_percent:.1f}%; measure for longer"
         return [f"cannot judge the {figure} of {row.label} ({noise})"]

@@ -8,8 +8,10 @@ import numpy as np
 
 from itwin_profile.analysis.excerpts import Estimate, PowerScale, estimate_idle_shares, excerpts_after
 from itwin_profile.analysis.results import Cause
+from itwin_profile.analysis.thresholds import MIN_COPY_BYTES_PER_S
 from itwin_profile.common.arithmetic import grouped
 from itwin_profile.recording.lines import (
+    COPY_TO_GPU,
     DATA_LOADING,
     GARBAGE_COLLECTION,
     START_UP,
@@ -19,13 +21,13 @@ from itwin_profile.recording.lines import (
     Sites,
     total_idle_s,
 )
-from itwin_profile.recording.profile import USUAL_POWER_PERIOD_S
+from itwin_profile.recording.profile import MAX_IDLE_SHARE_OF_LIMIT, MIN_IDLE_SHARE_OF_LIMIT, USUAL_POWER_PERIOD_S
 from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes
 from itwin_profile.timeline.stages import Stages
 from itwin_profile.timeline.traces import Array, Trace
 
 # How likely an activity is to leave the GPU idle. It decides only what the sensors cannot.
-_PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "compute": 0.2}
+_PRIOR_IDLENESS = {"host": 0.7, "collective": 0.6, "wait": 0.7, "copy": 0.3, "compute": 0.2}
 _KNOWN_CAUSE_BONUS = 0.4  # Any line of the user's may be a wait for the GPU. Loading and saving are not.
 _MAX_PRIOR = _PRIOR_IDLENESS["host"] + _KNOWN_CAUSE_BONUS
 _PRIOR_READINGS = 6
@@ -33,10 +35,8 @@ _PRIOR_SD = 0.3
 _SHARPENING = 2.5
 _SDS_FOR_ADVICE = 2.3
 _SDS_IN_RANGE = 3.5
-# With a context, the cards in public recordings idle at 17% to 36% of their default power limit.
-_MIN_IDLE_SHARE_OF_LIMIT = 0.15
-_MAX_IDLE_SHARE_OF_LIMIT = 0.4
 _INSTANT_SHARE_OF_PERIOD = 0.25  # as on the A100 and H100
+_MAX_IDLE_SHARE_OF_WAIT = 0.25
 _ESTIMATED_SHARE = 0.3
 _MIN_SHARE = 0.005
 _MAX_CAUSES = 12
@@ -54,12 +54,17 @@ class LocationTime(NamedTuple):
     min_idle_s: float
     max_idle_s: float
 
+    @property
+    def is_wait(self) -> bool:
+        """Whether the host only waited for the GPU's kernels there, as it does before a blocking copy too."""
+        return self.site.activity in ("gpu_wait", "copy") and self.idle_s < _MAX_IDLE_SHARE_OF_WAIT * self.seconds
+
 
 class Attribution:
     """Idle windows count for their lines. The idle time of partly idle windows is estimated, with a range."""
 
-    def __init__(self, stages: Stages, sites: Sites) -> None:
-        self._sites = _with_timed_loading(sites, stages.record.gpu_times)
+    def __init__(self, stages: Stages, sites: Sites, gpu_times: GPUTimes | None) -> None:
+        self._sites = _with_timed_loading(sites, gpu_times)
         certain_s = sum(totals.idle_s for totals in self._sites.values())
         self._mixed_idle_s = max(total_idle_s(sites) - certain_s, 0.0)
         self.lines = self._attribute(stages) if sites else []
@@ -73,10 +78,9 @@ class Attribution:
 
     def _attribute(self, stages: Stages) -> list[LocationTime]:
         sites, idle_s = self._sites, self._mixed_idle_s
-        # Waiting for the GPU means that it has work, unless no other line has room for the idle time.
-        room_s = np.array([0.0 if site.activity == "gpu_wait" else totals.mixed_s for site, totals in sites.items()])
         by_site = {site: estimate for estimate in (_estimates(stages) if idle_s else ()) for site in estimate.sites}
         shares, sds = np.array([by_site[site][1:] if site in by_site else (0.5, np.inf) for site in sites]).T
+        room_s = _room_s(stages, sites, idle_s, shares - _SDS_FOR_ADVICE * sds)
         by_power = stages.call.stream.profile.get("idleness_by_power")
         priors = np.array([_prior(site, totals, by_power) for site, totals in sites.items()])
 
@@ -96,6 +100,28 @@ class Attribution:
             bounds_s = (totals.idle_s + min(least_s, estimate_s), totals.idle_s + max(most_s, estimate_s))
             lines.append(LocationTime(site, totals.seconds, totals.idle_s + estimate_s, estimate_s, *bounds_s))
         return lines
+
+
+def _room_s(stages: Stages, sites: Sites, idle_s: float, least_shares: Array) -> Array:
+    """How much of the partly idle windows' idle time each line can have.
+
+    A host that waits for the GPU has given it work. So such a line gets only what no other has room for, or what
+    it may have spent on a copy, during which no kernel runs.
+    """
+    mixed_s = np.array([totals.mixed_s for totals in sites.values()])
+    is_copy = np.array([site.activity == "copy" for site in sites])
+    is_wait = is_copy | [site.activity == "gpu_wait" for site in sites]
+    room_s = np.where(is_wait & ~(is_copy & (least_shares > 0)), 0.0, mixed_s)
+    loader = stages.record.loader
+    batches_s = np.inf
+    if loader is not None and loader.step_bytes is not None:
+        batches_s = loader.step_bytes * stages.call.progress.steps / MIN_COPY_BYTES_PER_S
+    is_upload = np.array([site.cause == COPY_TO_GPU for site in sites])
+    room_s = np.where(is_upload, np.maximum(room_s, np.minimum(mixed_s, batches_s)), room_s)
+    unplaced_s, spare_s = idle_s - room_s.sum(), mixed_s - room_s
+    if unplaced_s > _sampling_error_s(float(room_s.sum())) and spare_s.any():
+        room_s = room_s + spare_s * min(unplaced_s / spare_s.sum(), 1.0)
+    return np.asarray(room_s)
 
 
 def _with_timed_loading(sites: Sites, gpu_times: GPUTimes | None) -> Sites:
@@ -177,7 +203,7 @@ def _power_scale(trace: Trace) -> PowerScale | None:
     if levels.idle_W:
         idle_W = (levels.idle_W, levels.idle_W)
     elif limit_W := trace.device.get("default_power_limit_W"):
-        idle_W = (_MIN_IDLE_SHARE_OF_LIMIT * limit_W, _MAX_IDLE_SHARE_OF_LIMIT * limit_W)
+        idle_W = (MIN_IDLE_SHARE_OF_LIMIT * limit_W, MAX_IDLE_SHARE_OF_LIMIT * limit_W)
     else:
         idle_W = (0.0, np.inf)
     period_s = sensors.power_period_s or USUAL_POWER_PERIOD_S

@@ -1,4 +1,4 @@
-"""The one table of findings. To add one, give it a row here, and yield it in `diagnosis.py` or `findings.py`."""
+"""The one table of findings. To add one, give it a row here, and yield it from a module that `findings.py` asks."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "input_bound": Kind("The GPU waits for data"),
+    "copy_bound": Kind("The GPU waits for copies"),
     "checkpoint_bound": Kind("The GPU waits for checkpoints"),
     # Any job does some work on the host and leaves some gaps between kernels, so these need more.
     "host_bound": Kind("The GPU waits for your Python code", 0.15),
@@ -24,8 +25,10 @@ KINDS = {
     "gc_pauses": Kind("The GPU waits for garbage collection"),
     "recompiling": Kind("The model is compiled again and again"),
     "slow_startup": Kind("The job is slow to start"),
-    "waiting": Kind("The GPU spins and does no work", names_cause=False),
+    "waiting": Kind("The GPU reads as busy, but does little work", names_cause=False),
     "straggler": Kind("One rank holds up the others"),
+    "taking_turns": Kind("The GPUs of one model take turns", 0.25),
+    "slowing_down": Kind("The steps get slower", names_cause=False),
     "throttled": Kind("The GPU is throttled", names_cause=False),
     "memory_growth": Kind("Memory keeps growing", names_cause=False),
     "unused_gpu": Kind("A GPU is not used"),

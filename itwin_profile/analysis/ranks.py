@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from itwin_profile.analysis.idle import Attribution, LocationTime, rank_causes
 from itwin_profile.analysis.results import Failure, RankSummary
-from itwin_profile.common.arithmetic import total
+from itwin_profile.common.arithmetic import ratio, total, weighted_mean
 from itwin_profile.identity.job import Job
 from itwin_profile.recording.events import OUTSIDE
 from itwin_profile.recording.lines import START_UP, CodeLocation, Sites, add_sites
@@ -64,7 +66,7 @@ class RankData:
     def startup_sites(self) -> Sites:
         count = len(startup_spans(self.stages))
         if not count:
-            return {}
+            return add_sites(*(stages.startup_sites for stages in self.stages))
         *earlier, stepping = self.stages[:count]
         return add_sites(*(stages.sites for stages in earlier), stepping.startup_sites)
 
@@ -110,17 +112,23 @@ class RankData:
     def judged_lines(self) -> list[LocationTime]:
         return [line for attribution in self._judged for line in attribution.lines]
 
+    def has_called(self, function: str) -> bool:
+        """Whether a stack sample showed one of the `TELLING_FUNCTIONS`."""
+        return any(function in stages.record.functions for stages in self.stages)
+
     def least_idle_s(self, matches: Callable[[CodeLocation], bool]) -> float:
         return sum(attribution.least_idle_s(matches) for attribution in self._judged)
 
     @cached_property
     def _after_startup(self) -> dict[Stages, Attribution]:
-        return {stages: Attribution(stages, stages.sites_after_startup) for stages in self.stages}
+        return {
+            stages: Attribution(stages, stages.sites_after_startup, stages.record.gpu_times) for stages in self.stages
+        }
 
     @cached_property
     def _judged(self) -> list[Attribution]:
         if self.has_steady_state:
-            return [Attribution(stages, stages.steady_sites) for stages in self.judged]
+            return [Attribution(stages, stages.steady_sites, stages.steady_gpu_times) for stages in self.judged]
         return list(self._after_startup.values())
 
     # How it went
@@ -170,6 +178,24 @@ class RankData:
     def uses_gpu(self) -> bool:
         """Whether it holds memory on a GPU, or one read as busy. Small kernels can round to 0% utilisation."""
         return any(trace.device.get("confirmed") or (trace["utilization_percent"] > 0).any() for trace in self.gpus)
+
+    @property
+    def peak_memory_share(self) -> float | None:
+        """Of its fullest GPU's memory."""
+        peaks = ((np.fmax.reduce(trace["memory_used_MiB"], initial=0), trace.device) for trace in self.gpus)
+        shares = [ratio(float(peak_MiB), device.get("memory_total_MiB")) for peak_MiB, device in peaks]
+        return max(filter(None, shares), default=None)
+
+    @property
+    def cores_in_use(self) -> float | None:
+        """By its trainer and that one's children, in the span that is judged."""
+        means = []
+        for span in self.judged_spans:
+            host = span.call.host
+            is_inside = (host["elapsed_s"] > span.start_s + 1) & (host["elapsed_s"] <= span.end_s + 1)
+            amount, seconds = host.integral("cpu_utilization_percent", is_inside)
+            means.append((ratio(amount / 100, seconds), seconds))
+        return weighted_mean(means)
 
     @property
     def working_s(self) -> float:

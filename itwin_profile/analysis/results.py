@@ -140,12 +140,15 @@ class Finding:
     energy_J: float | None
     stack: list[str] | None = None
     expected_speedup: float | None = None  # of the steady state, if the advice is followed
-    location: str | None = None  # the line to change,
+    location: str | None = None  # the line that costs the time,
     source: str | None = None  # and its text
     # What the speed-up would save in a job like this one:
     saved_gpu_hours: float | None = None
     saved_energy_J: float | None = None
     saved_cost: float | None = None
+    edit: str | None = None  # the change as code, where it is one line,
+    edit_location: str | None = None  # and where to make it
+    changes_results: bool = False
 
     @property
     def title(self) -> str:
@@ -175,6 +178,8 @@ class Steady:
     time_spent: list[Cause]  # by the training thread
     idle: list[Cause]
     waiting_s: float | None = None  # a GPU's mean
+    cycles: int = 0  # of steps and other work, such as an evaluation; 0 for a job that has none
+    step_allocation_MiB: float | None = None  # what a usual step allocates on the GPU, which grows with its batch
 
     @property
     def working_percent(self) -> float | None:
@@ -250,6 +255,10 @@ class Summary:
     launch_s: float = 0.0  # in which its command ran, and no rank did
     headline: str = ""  # the verdict in a few words. Where there is a steady state, it is of that.
     headline_detail: str = ""
+    step_basis: str | None = None  # what was taken for a step
+    padding_percent: float | None = None  # None where no mask tells it
+    tokens_include_padding: bool = False  # whether they may, since they are counted from batches with no mask
+    count_notes: tuple[str, ...] = ()  # which counts are unknown, and how to get them
 
     @property
     def knows_idle_time(self) -> bool:
@@ -318,7 +327,7 @@ def format_cause_time(cause: Cause) -> str:
 def _tidy(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _tidy(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_tidy(item) for item in value]
     if isinstance(value, float):
         if not math.isfinite(value):

@@ -65,7 +65,7 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
     samples_per_s, tokens_per_s, flops_per_s = (
         sum(getattr(own, name) / own.at for _, own in stepping) or None for name in ("samples", "tokens", "flops")
     )
-    bins, gpu_bins = _merge([own.record.step_bins for own in stages]), _gpu_bins(stages)
+    bins, gpu_bins = _merge([_without_warm_up(own, own.record.step_bins) for own in stages]), _gpu_bins(stages)
     step_bins = gpu_bins if _are_timed(stages) else bins  # A host that runs ahead knows only how long launches take.
     lines = [line for rank, _ in stepping for line in rank.judged_lines]
     sources = {line: text for rank in ranks for line, text in rank.sources.items()}
@@ -88,13 +88,14 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
         time_spent=rank_causes(map(_naming_waits, lines), done.at, len(stepping), idle_only=False, sources=sources),
         idle=rank_causes(lines, done.at, len(stepping), sources=sources),
         waiting_s=span_budget(spans, done.at).waiting_s,
+        cycles=sum(len(own.stretches) for own in lead.judged if own.cycle_ends),
+        step_allocation_MiB=float(np.median(sizes[:, 0])) if len(sizes := lead.judged[0].call.step_sizes) else None,
     )
 
 
 def _naming_waits(line: LocationTime) -> LocationTime:
     """Under its function's name, a wait for useful work would look like the slow part of a step."""
-    is_wait = line.site.activity == "gpu_wait"
-    return line._replace(site=line.site._replace(cause="waiting for the GPU's work")) if is_wait else line
+    return line._replace(site=line.site._replace(cause="waiting for the GPU's work")) if line.is_wait else line
 
 
 def _sum(stages: list[Stages]) -> StepMark:
@@ -109,7 +110,16 @@ def _merge(histograms: list[Histogram]) -> Histogram:
 
 
 def _gpu_bins(stages: list[Stages]) -> Histogram:
-    return _merge([call_stages.record.gpu_times.step_bins for call_stages in stages if call_stages.record.gpu_times])
+    return _merge([_without_warm_up(own, own.record.gpu_times.step_bins) for own in stages if own.record.gpu_times])
+
+
+def _without_warm_up(stages: Stages, bins: Histogram) -> Histogram:
+    """A warm-up's steps are the slowest."""
+    left = stages.warm_up[1].steps - stages.warm_up[0].steps if stages.warm_up else 0
+    kept = {}
+    for number in sorted(bins, reverse=True):
+        kept[number], left = max(bins[number] - left, 0), max(left - bins[number], 0)
+    return {number: count for number, count in kept.items() if count} or bins
 
 
 def _are_timed(stages: list[Stages]) -> bool:
@@ -180,13 +190,22 @@ def _noise(stages: list[Stages], bins: Histogram) -> float:
     """The relative standard error of the mean step time. Stretches of steps show a drift too, which steps do not."""
     pairs = [pair for own in stages for pair in own.stretches]
     stretches = [(end.at - start.at, end.steps - start.steps) for start, end in pairs if end.steps > start.steps]
-    if len(stretches) >= _MIN_STRETCHES:
-        # In longer stretches, what comes at regular steps, such as a checkpoint, evens out.
+    has_cycles = any(own.cycle_ends for own in stages)
+    if has_cycles and len(stretches) == 1:  # Its one long step is work that belongs to it, and no noise.
+        bins = {
+            number: count for number, count in bins.items() if seconds_of(number) < _shortest_cycle_end_s(stages) / 2
+        }
+    by_stretches = len(stretches) >= (2 if has_cycles else _MIN_STRETCHES)
+    if by_stretches:
         parts = np.array_split(np.array(stretches, float), min(len(stretches), _MAX_STRETCHES))
         seconds, steps = np.array([part.sum(axis=0) for part in parts]).T
     else:
         steps = np.array(list(bins.values()) or [1], float)
         seconds = steps * np.array([seconds_of(number) for number in bins] or [1])
     residuals_s = seconds - steps * seconds.sum() / steps.sum()
-    squares = residuals_s**2 if len(stretches) >= _MIN_STRETCHES else residuals_s**2 / np.maximum(steps, 1)
+    squares = residuals_s**2 if by_stretches else residuals_s**2 / np.maximum(steps, 1)
     return math.sqrt(float(squares.sum())) / float(seconds.sum()) if seconds.sum() > 0 else 0.0
+
+
+def _shortest_cycle_end_s(stages: list[Stages]) -> float:
+    return min(step.seconds for own in stages for step in own.cycle_ends)

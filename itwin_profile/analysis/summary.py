@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from itwin_profile.analysis.counts import count_notes, padding_percent, step_basis, tokens_include_padding
 from itwin_profile.analysis.findings import find
 from itwin_profile.analysis.footprint import footprint, with_prices
 from itwin_profile.analysis.gpus import summarize_gpus
@@ -104,6 +105,10 @@ def summarize_calls(
         steps=steps,
         samples=samples,
         tokens=tokens,
+        step_basis=step_basis(ranks),
+        padding_percent=padding_percent(ranks),
+        tokens_include_padding=tokens_include_padding(ranks),
+        count_notes=count_notes(ranks),
         steps_per_s=ratio(steps or None, duration_s),
         samples_per_s=ratio(samples or None, duration_s),
         tokens_per_s=ratio(tokens or None, duration_s),

@@ -19,3 +19,4 @@ MIN_IMPORTS_S = 60.0  # Every job imports its libraries, so that alone must take
 
 MIN_CLOCK_LOSS = 0.03  # A throttled GPU that loses less is within what its boost varies by.
 MAX_SPEEDUP = 20.0  # Beyond it, too little of the GPU's work was seen to say how long that takes.
+MIN_COPY_BYTES_PER_S = 1e8  # A tenth of what one lane of PCIe 3 carries. No copy to a GPU is slower.

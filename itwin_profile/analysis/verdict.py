@@ -30,7 +30,8 @@ def headline(summary: Summary) -> tuple[str, str]:
     not_working = "idle"
     if _waits(steady):
         not_working = "idle or waiting"
-        sentences.append("A waiting GPU reads as busy but does no work, as when it waits for another rank.")
+        example = "it waits for another rank" if summary.world_size > 1 else "its kernels spin or are very light"
+        sentences.append(f"A waiting GPU reads as busy but does little work, as when {example}.")
     if note := _tensor_note(steady):
         sentences.append(f"{note.capitalize()}.")
     percent = steady.working_percent

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import psutil
 from itwin_profile.common.units import BYTES_PER_MIB
 
 POWERCAP = Path("/sys/class/powercap")
+_IDLE_LOOKS = 5
 _RESCAN_S = 2.0  # Listing children reads every process of the machine.
 _PAGE_WALK_SHARE = 0.001  # of the time. Finding shared pages walks the page tables, and holds up page faults.
 
@@ -66,6 +68,28 @@ def is_other_rank(pid: int) -> bool:
     return False
 
 
+class IdleCores:
+    """How many of the trainer's cores no process of the machine has used, as the median of the times between looks."""
+
+    def __init__(self, trainer_pid: int) -> None:
+        self._trainer_pid = trainer_pid
+        self._looked_at, self._idle_s = time.monotonic(), self._read_s()
+        self._recent: deque[float] = deque(maxlen=_IDLE_LOOKS)
+
+    def look(self) -> float | None:
+        now, idle_s = time.monotonic(), self._read_s()
+        if idle_s is not None and self._idle_s is not None and now - self._looked_at >= 1:
+            self._recent.append(max(idle_s - self._idle_s, 0.0) / (now - self._looked_at))
+        self._looked_at, self._idle_s = now, idle_s
+        return round(sorted(self._recent)[len(self._recent) // 2], 2) if self._recent else None
+
+    def _read_s(self) -> float | None:
+        with suppress(OSError, IndexError):
+            times = psutil.cpu_times(percpu=True)
+            return float(sum(times[core].idle + times[core].iowait for core in os.sched_getaffinity(self._trainer_pid)))
+        return None
+
+
 class HostSource:
     """Sums over the trainer and its children, less this process and any other rank that the trainer started.
 
@@ -76,6 +100,7 @@ class HostSource:
         self._is_tree = is_tree
         self._trainer = psutil.Process(trainer_pid)
         self._rapl = RaplMeter(powercap)
+        self.idle_cores = IdleCores(trainer_pid)
         self._processes = [self._trainer]
         self._cpu_s: dict[int, float] = {}
         self._read_at = self._scanned_at = time.monotonic()

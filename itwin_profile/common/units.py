@@ -28,6 +28,10 @@ def format_duration(seconds: float | None) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.0f} ms"
 
 
+def format_step_time(seconds: float | None) -> str:
+    return format_number(1e3 * seconds, "ms") if seconds is not None and seconds < 1 else format_duration(seconds)
+
+
 def format_percent(percent: float | None) -> str:
     return UNKNOWN if percent is None else f"{percent:.0f}%"
 

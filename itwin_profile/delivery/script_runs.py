@@ -18,7 +18,7 @@ from itwin_profile.loggers.mlflow.client import Client, Run, connect
 from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.events import Start
-from itwin_profile.recording.metrics import ENERGY_KEY, is_cumulative
+from itwin_profile.recording.metrics import ENERGY_KEY, PACE_AXIS, is_cumulative
 from itwin_profile.timeline.usage import Usage, add_up
 
 _HELD_BACK_S = 4.0  # The news that a run has opened may follow its first samples by this much.
@@ -170,7 +170,8 @@ class SpanExporter:
             values = {key: value for key, value in point.values.items() if not is_cumulative(key)}
             if ENERGY_KEY in point.values:
                 values[ENERGY_KEY] = offset_J + max(point.values[ENERGY_KEY] - progress.start_J, 0.0)
-            points.append(point._replace(values=values, step=int(at_s - first_s) if is_sample else 0))
+            step = int(at_s - first_s) if is_sample or point.axis == PACE_AXIS else 0
+            points.append(point._replace(values=values, step=max(step, 0)))
         return points
 
     def _close(

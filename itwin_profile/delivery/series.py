@@ -12,7 +12,7 @@ from itwin_profile.loggers.entries import Entry, Metrics
 from itwin_profile.recording import events
 from itwin_profile.recording.events import Start
 from itwin_profile.recording.layout import StreamFiles, stream_ids
-from itwin_profile.recording.metrics import is_cumulative, logged_values
+from itwin_profile.recording.metrics import PACE_AXIS, is_cumulative, logged_values
 from itwin_profile.recording.profile import from_known_keys
 from itwin_profile.recording.reader import Stream, open_stream
 from itwin_profile.recording.samples import Flag, read_last_interval
@@ -71,6 +71,8 @@ def series_length(stream: Stream) -> SeriesOffset:
         length = length.after([Metrics(values, step_of(number, settings), 0, "time")])
     if epoch := events.read_last(stream.files.events, "epoch", b'"event":"epoch"'):
         length.steps["epoch"] = epoch["number"] + 1
+    if pace := events.read_last(stream.files.events, "log", f'"axis":"{PACE_AXIS}"'.encode()):
+        length.steps[PACE_AXIS] = pace["step"] + 1
     return length
 
 

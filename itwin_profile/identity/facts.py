@@ -55,7 +55,7 @@ class Facts:
             outcome=stream.outcome or (None if is_live else "killed"),
             command_outcome=command["outcome"] if command else None,
             training_since=start.unix_time + training["elapsed_s"] if training else None,
-            first_step_at=start.unix_time + first_marks[0][0] if first_marks else None,
+            first_step_at=start.unix_time + first_marks[-1][0] if first_marks else None,
             gpus=frozenset(device["uuid"] for device in devices),
             held_gpus=frozenset(device["uuid"] for device in devices if device.get("confirmed")),
             run_events=tuple(stream.events("run")),

@@ -9,7 +9,7 @@ from itwin_profile.errors import import_extra
 from itwin_profile.integrations.callback_session import CallbackSession, never_raises, with_settings_signature
 from itwin_profile.integrations.lightning_loggers import LightningBuffer, find_trackers, kind_of, own_tracking_uri
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.monitor.batches import count_samples, count_tokens
+from itwin_profile.monitor.fetches import training_batch_counts
 from itwin_profile.monitor.phases import note_precision, step
 from itwin_profile.monitor.precision import precision_name
 
@@ -45,6 +45,7 @@ class GPUMonitorCallback(EitherCallback):
     def __init__(self, logger: Any = None, **settings: Any) -> None:
         self._session = CallbackSession(logger, settings)
         self._buffer = LightningBuffer()
+        self._samples = self._tokens = self._updates = 0
 
     @property
     def monitor(self) -> GPUMonitor | None:
@@ -81,10 +82,16 @@ class GPUMonitorCallback(EitherCallback):
     @never_raises
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._session.enter("epoch")  # An epoch that is resumed in its middle has no start.
+        self._updates = trainer.global_step
 
     @never_raises
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        step(count_samples(batch), count_tokens(batch))
+        counts = training_batch_counts(batch)
+        self._samples += counts.samples or 0
+        self._tokens += counts.tokens
+        if trainer.global_step != self._updates or not trainer.optimizers:  # Else its gradients only accumulate.
+            step(self._samples, self._tokens)
+            self._samples = self._tokens = 0
         self._buffer.pass_on(trainer)
 
     @never_raises

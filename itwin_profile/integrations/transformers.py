@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ from itwin_profile.integrations.transformers_exits import ExitWatcher, clear_up_
 from itwin_profile.integrations.transformers_flops import DenseTransformer, UnknownFlopsError
 from itwin_profile.loggers.mlflow.target import MLflowTarget, resolve_target
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.monitor.batches import count_samples, count_tokens
+from itwin_profile.monitor.fetches import training_batch_counts
 from itwin_profile.monitor.phases import note_precision, note_unknown_flops, step
 from itwin_profile.monitor.precision import precision_name
 
@@ -190,7 +189,8 @@ class _InputCounter:
         """This rank's samples, tokens and FLOPs since the last step."""
         samples, tokens = self._samples or args.train_batch_size * args.gradient_accumulation_steps, self._tokens
         before, now = self._job_tokens, state.num_input_tokens_seen
-        if now > before:  # Shared out so that the ranks' parts add up to the trainer's count.
+        knows_better = not tokens or getattr(args, "include_num_input_tokens_seen", None) == "non_padding"
+        if now > before and knows_better:  # Shared out so that the ranks' parts add up to the trainer's count.
             rank, ranks = args.process_index, args.world_size
             tokens = (now + rank) // ranks - (before + rank) // ranks
         flops = self._flops if self._transformer else 0.0
@@ -198,8 +198,9 @@ class _InputCounter:
         return samples, tokens, flops
 
     def _count(self, inputs: Any) -> None:
-        self._samples += count_samples(inputs.get("input_ids", inputs) if isinstance(inputs, Mapping) else inputs)
-        self._tokens += count_tokens(inputs)
+        counts = training_batch_counts(inputs)
+        self._samples += counts.samples or 0
+        self._tokens += counts.tokens
         if self._transformer is not None:
             try:
                 self._flops += self._transformer.flops(inputs)

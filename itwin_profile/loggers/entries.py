@@ -11,7 +11,7 @@ class Metrics(NamedTuple):
     values: dict[str, float]
     step: int
     timestamp_ms: int
-    axis: str = "step"  # what `step` counts: "time" for samples, "epoch", or the caller's own "step"
+    axis: str = "step"  # what `step` counts: "time" for samples, "epoch", our "steps", or the caller's "step"
     phase: str | None = None  # the phase in which most of a sample's interval was spent
 
 

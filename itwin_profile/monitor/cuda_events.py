@@ -8,9 +8,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, NamedTuple
 
-from itwin_profile.common.log import log_error, warn_once
+from itwin_profile.common.log import log_error, suppress_and_log, warn_once
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import thread_id
+from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.hooks import cuda_graphs
 from itwin_profile.monitor.torch_devices import reserved_MiB, started_cuda
 
@@ -59,6 +60,14 @@ class CudaEvents:
 
     def read_all_passed(self) -> None:
         self._with_cuda(lambda cuda: self._read_passed(_MAX_PENDING))
+
+    def allocated_MiB(self) -> float | None:
+        """All that torch has ever allocated on the device, by its allocator's own statistics."""
+        with suppress_and_log("torch does not tell its allocations"):  # Not every allocator keeps them.
+            if self._device is not None and (cuda := started_cuda()):
+                stats = cuda.memory_stats_as_nested_dict(self._device)
+                return float(stats["allocated_bytes"]["all"]["allocated"] / BYTES_PER_MIB)
+        return None
 
     def check_device_soon(self) -> None:
         self._device_check_due = 0.0

@@ -3,11 +3,12 @@
 import random
 from collections import defaultdict
 from functools import partial
+from itertools import pairwise
 from time import monotonic
 
 from itwin_profile.common.threads import thread_id
 from itwin_profile.monitor.cuda_events import CudaEvents, Stamp
-from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes, Histogram, StepMark, bin_of, quantile_s
+from itwin_profile.recording.steps import FIRST_STEPS, SIZED_STEPS, GPUTimes, Histogram, StepMark, bin_of, quantile_s
 from itwin_profile.sampler.protocol import PhasePath
 
 _ALWAYS_TIMED = 16  # enough for a median, however far the host is ahead
@@ -56,12 +57,18 @@ class StepTimer:
         self._sampling = Sampling()
         self._weight = 0  # of the step that is running
         self._stamped_steps = 0
+        self._allocated_MiB: list[float] = []  # in all, at the end of each step from the last of the first ones on
+        self._seconds: dict[int, float] = {}  # of those steps that were timed
         self._finished: tuple[StepMark, float] | None = None  # as the host dated it, and when the GPU was done
 
     def add(self, step: StepMark) -> None:
         """A timed step needs an event at its end, and one at the end of the step before."""
         if step.steps <= FIRST_STEPS:
             self._events.check_device_soon()
+        self._time(step)
+        self._note_allocations(step)
+
+    def _time(self, step: StepMark) -> None:
         weight = self._weight
         self._weight = self._sampling.take() if step.steps >= FIRST_STEPS else 0
         if not (weight or self._weight) or (stamp := self._events.record()) is None:
@@ -72,6 +79,11 @@ class StepTimer:
         if not is_chained:
             self._finished = (step, step.at)  # The GPU's clock is counted from here.
         self.last_stamp, self._stamped_steps = stamp, step.steps
+
+    def sizes(self) -> list[tuple[float, float]]:
+        """For each of the steady state's first steps: the MiB that it allocated, and its seconds or 0."""
+        allocated_MiB = enumerate(pairwise(self._allocated_MiB[:]), FIRST_STEPS + 1)
+        return [(after - before, self._seconds.get(step, 0.0)) for step, (before, after) in allocated_MiB]
 
     def steady_end(self, start: StepMark, last: StepMark, now: float) -> StepMark:
         """The host's `last` step, dated by the GPU. If the GPU is not that far by `now`, the last that it finished."""
@@ -87,7 +99,15 @@ class StepTimer:
                 return last._replace(at=min(end, now))
         return finished._replace(at=finished_at)
 
+    def _note_allocations(self, step: StepMark) -> None:
+        """What a step allocates grows with its batch, and so tells its size where nothing else does."""
+        is_next = step.steps == FIRST_STEPS + len(self._allocated_MiB) <= FIRST_STEPS + SIZED_STEPS
+        if is_next and (allocated_MiB := self._events.allocated_MiB()) is not None:
+            self._allocated_MiB.append(allocated_MiB)
+
     def _on_passed(self, step: StepMark, weight: int, seconds: float) -> None:
+        if weight and step.steps <= FIRST_STEPS + SIZED_STEPS:
+            self._seconds[step.steps] = seconds
         if weight:
             number = bin_of(seconds)
             self.bins[number] = self.bins.get(number, 0) + weight
@@ -176,8 +196,8 @@ class GPUTimer:
         self._steady_fetching_s: float | None = None  # None with no steady state
         self._phases: defaultdict[PhasePath, PhaseTimer] = defaultdict(PhaseTimer)
 
-    def add_step(self, step: StepMark) -> None:
-        self._events.training_thread = thread_id()
+    def add_step(self, step: StepMark, thread: int | None = None) -> None:
+        self._events.training_thread = thread or self._events.training_thread
         if step.steps == 1:  # The script may have begun to count its own.
             self.steps = StepTimer(self._events)
         if step.steps == FIRST_STEPS:

@@ -18,7 +18,7 @@ from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.threads import Thread, sleep, stack_of, thread_id
 from itwin_profile.hooks.library_calls import LOADER_WORKER, wrap
 from itwin_profile.hooks.switch_interval import on_time
-from itwin_profile.monitor.locations import Frame, users_frame
+from itwin_profile.monitor.frames import Frame, users_frame
 from itwin_profile.monitor.phases import current_tracker
 
 _SAMPLED_WORKERS = 2  # They all do the same.
@@ -26,6 +26,7 @@ _MIN_PERIOD_S = 0.03
 _MAX_PERIOD_S = 0.5
 _SEND_PERIOD_S = 0.25
 _MAX_LINES = 100
+_FETCH = "torch.utils.data._utils.fetch:fetch"
 _MAX_MESSAGES = 200  # in one update, so that a flood cannot hold up the supervisor
 
 
@@ -130,6 +131,6 @@ def _sample(thread: int, address: WorkerAddress) -> None:
 
 def _fetching_frame(thread: int) -> Frame | None:
     """The user's innermost line, while the worker makes a batch."""
-    frames = [Frame(frame.f_code, frame.f_lineno or 0) for frame in stack_of(thread, 100)]
-    depth = next((depth for depth, frame in enumerate(frames) if frame.name.endswith("/_utils/fetch.py:fetch")), None)
+    frames = [Frame.of(frame) for frame in stack_of(thread, 100)]
+    depth = next((depth for depth, frame in enumerate(frames) if frame.name == _FETCH), None)
     return None if depth is None else users_frame(frames[: depth + 1])

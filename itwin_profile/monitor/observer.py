@@ -21,6 +21,7 @@ from itwin_profile.monitor.stack_sampler import StackSampler
 from itwin_profile.monitor.torch_devices import TorchDevices
 from itwin_profile.monitor.training_stack import TrainingStack
 from itwin_profile.recording.events import CALL
+from itwin_profile.recording.lines import TELLING_FUNCTIONS
 from itwin_profile.sampler.protocol import EPOCH, Mark, RunEdge, Span, Update
 from itwin_profile.settings import Settings
 
@@ -36,8 +37,8 @@ class TrainerObserver:
         self._training_thread = training_thread
         self.training_since: float | None = None
         self.torch_devices = TorchDevices()
-        self._phases = PhaseTracker(settings.auto_steps)
-        self._stack = TrainingStack(training_thread)
+        self._phases = PhaseTracker()
+        self._stack = TrainingStack(training_thread, lambda: self._phases.stepping_thread)
         self._collections = CollectionTimer()
         self._workers = WorkerSamples()
         self._marks: deque[Mark] = deque(maxlen=_MAX_UNSENT)
@@ -62,6 +63,7 @@ class TrainerObserver:
             self._phases.worker_address = self._workers.address
         if self._settings.auto_steps:
             auto_steps.install()
+            self._phases.auto_steps = auto_steps.TrainingLoop(self._phases, self._rank)
 
     def begin(self, at: float) -> None:
         self.stacks = StackSampler(self._stack, at, self._collections)
@@ -97,6 +99,7 @@ class TrainerObserver:
     def update(self, now: float) -> Update:
         update = self.bare_update(now)
         steps, steps_before, self._steps_told = update.progress.steps, self._steps_told, update.progress.steps
+        update.progress.record.functions = sorted(TELLING_FUNCTIONS & self._stack.seen_functions)
         marks = []
         while self._marks and self._marks[0].at <= now:
             marks.append(self._marks.popleft())

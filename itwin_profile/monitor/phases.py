@@ -13,12 +13,12 @@ from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
 from itwin_profile.common.text import encodable
-from itwin_profile.common.threads import RLock
+from itwin_profile.common.threads import RLock, thread_id
 from itwin_profile.hooks import cuda_graphs
 from itwin_profile.monitor.gpu_timer import GPUTimer
 from itwin_profile.monitor.steps import StepCounter
 from itwin_profile.monitor.torch_devices import reserved_MiB, started_cuda
-from itwin_profile.recording.steps import FIRST_STEPS, StepRecord
+from itwin_profile.recording.steps import FIRST_STEPS, Basis, StepRecord
 from itwin_profile.sampler.protocol import PhasePath, Progress, Span
 
 P = ParamSpec("P")
@@ -50,10 +50,11 @@ class _Node:
 class PhaseTracker:
     """Counts the phases and steps of one measured call. Threads with no monitor of their own use the oldest."""
 
-    def __init__(self, auto_steps: bool = False) -> None:
+    def __init__(self) -> None:
         self.lock = RLock()  # A signal handler may mark a phase too.
         self.root, self.is_closed = _Node((), None), False
-        self.counter = StepCounter(auto_steps)
+        self.counter = StepCounter()
+        self.stepping_thread: int | None = None  # which made the last training step
         self.timer: GPUTimer | None = None
         self.auto_steps: Any = None  # the state of `auto_steps.py`
         self.worker_address: Any = None  # to which DataLoader workers send their stack samples
@@ -88,11 +89,27 @@ class PhaseTracker:
         steps, samples, tokens = (max(count, 0) for count in counts)  # `step` may have taken over meanwhile.
         return Span(node.path, node.spans, start, end, steps, samples * counter.knows_samples, tokens)
 
-    def add_step(self, samples: int, tokens: int, flops: float) -> None:
-        """Hold the lock."""
-        self.counter.add(samples, tokens, flops)
-        if self.timer is not None:
-            self.timer.add_step(self.counter.last)
+    def count_step(
+        self, basis: Basis, samples: int, tokens: int, flops: float = 0.0, knows_samples: bool = True
+    ) -> None:
+        with self.lock:
+            counter = self.counter
+            if basis is not counter.basis and not counter.accepts(basis):
+                return
+            counter.knows_samples = knows_samples
+            counter.add(samples, tokens, flops)
+            if basis is not Basis.BATCH:  # Batches may be fetched ahead, on a thread that feeds no GPU.
+                self.stepping_thread = thread_id()
+            if self.timer is not None:
+                self.timer.add_step(counter.last, self.stepping_thread)
+
+    def merge_steps(self, basis: Basis) -> None:
+        """The steps so far were only one."""
+        with self.lock:
+            if basis is self.counter.basis:
+                samples, tokens = self.counter.samples, self.counter.tokens
+                self.counter.clear()
+                self.count_step(basis, samples, tokens)
 
     def totals(self, now: float) -> Progress:
         """The totals and the open spans."""
@@ -110,18 +127,24 @@ class PhaseTracker:
         with self.lock:
             progress, counter = self.totals(now), self.counter
             progress.ended, self.ended = self.ended, []
-            progress.batches, progress.is_automatic = counter.batches, counter.is_automatic
+            progress.batches, progress.long_step = counter.batches, counter.take_long_step()
             progress.record = StepRecord(
                 step_bins=dict(counter.bins),
                 precision=counter.precision,
-                loader=counter.loader,
                 flops_note=counter.flops_note,
                 trainer_keys=counter.trainer_keys,
+                basis=None if counter.basis is None else int(counter.basis),
             )
+            if (loop := self.auto_steps) is not None:
+                progress.record.loader = loop.loader
+                progress.record.masked_tokens, progress.record.padding = loop.masked_tokens, loop.padding
+                if counter.basis is not Basis.GENERATION:
+                    progress.record.unmasked_tokens = loop.tokens - loop.masked_tokens
             if counter.steps > FIRST_STEPS:
                 progress.steady_end = counter.last
             if self.timer is not None:
                 progress.record.gpu_times = self.timer.times({node.path: node.spans for node in self._nodes})
+                progress.step_sizes = self.timer.steps.sizes()
                 if progress.steady_end is not None:
                     progress.steady_end = self.timer.steps.steady_end(counter.first[-1], counter.last, now)
         return progress
@@ -275,10 +298,7 @@ def step(samples: int = 0, tokens: int = 0, flops: float = 0) -> None:
         return
     # Tensors and NumPy scalars must not reach the sampler.
     samples, tokens, flops = int(samples or 0), int(tokens or 0), float(flops or 0.0)
-    with tracker.lock:
-        if (counter := tracker.counter).is_automatic:
-            counter.take_over()
-        tracker.add_step(samples, tokens, flops if 0.0 < flops < _MAX_FLOPS else 0.0)
+    tracker.count_step(Basis.MARK, samples, tokens, flops if 0.0 < flops < _MAX_FLOPS else 0.0)
 
 
 def _forget_trackers() -> None:

@@ -1,47 +1,72 @@
 """Reads the training thread's Python stack from inside its process, which needs no privileges."""
 
+import random
 import threading
+from collections.abc import Callable
 from types import FrameType
+from typing import NamedTuple
 
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.threads import Thread, stack_of, threads_in_python
-from itwin_profile.monitor.locations import Frame, classify
+from itwin_profile.monitor.frames import Frame
+from itwin_profile.monitor.locations import classify, is_blocked
 from itwin_profile.monitor.torch_devices import started_cuda
-from itwin_profile.recording.lines import CodeLocation
+from itwin_profile.recording.lines import LOGGING, OTHER_THREAD, CodeLocation
 
 _MAX_CACHED_STACKS = 5000
 _MAX_DEPTH = 200  # A deeper stack is named by its inner frames.
 _MAX_DESCRIBED_DEPTH = 40
+_MAX_FOLLOWED_THREADS = 32  # Each costs a walk of its stack.
 _ENGINE_CALLERS = {"_engine_run_backward", "backward", "grad"}  # The first is that of torch 2.3 and later.
+_POOLS = ("concurrent.futures.", "multiprocessing.pool")
+_PROCESSES = ("multiprocessing.", "subprocess")
+
+
+class _Stack(NamedTuple):
+    """A stack that has been named. Its frames are kept, so that the ids of their code objects stay theirs."""
+
+    site: CodeLocation
+    frames: list[Frame]
+    is_blocked: bool = False
+
+    def has_module(self, prefixes: tuple[str, ...]) -> bool:
+        return any(frame.name.startswith(prefixes) for frame in self.frames)
 
 
 class TrainingStack:
-    """Names what one thread is doing, and keeps the text of the lines that it names."""
+    """Names what training is doing, and keeps the text of the lines that it names.
 
-    def __init__(self, thread_id: int) -> None:
-        self._thread_id = thread_id
-        self.has_seen_spawn = False  # whether the thread has waited for ranks that it started
+    The training thread is the one that `stepping_thread` gives while that lives, and else the first.
+    """
+
+    def __init__(self, first_thread: int, stepping_thread: Callable[[], int | None] = lambda: None) -> None:
+        self._first_thread, self._stepping_thread = first_thread, stepping_thread
+        self.seen_functions: set[str] = set()  # of libraries, as `Frame.name` gives them
         self._new_sources: dict[str, str] = {}
-        self._sites: dict[tuple[int, ...], tuple[CodeLocation, list[Frame]]] = {}
+        self._stacks: dict[tuple[int, ...], _Stack] = {}
+        self._random = random.Random()  # Not the global one, whose sequence the user may have seeded.
+
+    @property
+    def has_seen_spawn(self) -> bool:
+        """Whether the thread has waited for ranks that it started."""
+        return "torch.multiprocessing.spawn:join" in self.seen_functions
 
     def site(self) -> CodeLocation | None:
-        """Where the thread is now. None if it has ended."""
-        stack = self._frames(_MAX_DEPTH)
-        if not stack:
+        """Where training is now. None if its thread has ended."""
+        thread, frames = self._training_frames(_MAX_DEPTH)
+        if not frames:
             return None
-        # Hashing a code object, or asking for its line, is slow.
-        key = tuple([number for frame in stack for number in (id(frame.f_code), frame.f_lasti)])
-        if key not in self._sites:
-            if len(self._sites) >= _MAX_CACHED_STACKS:
-                self._sites.clear()
-            # The frames are kept so that the ids of their code objects stay theirs.
-            frames = [Frame(frame.f_code, frame.f_lineno or 0) for frame in stack]
-            self._sites[key] = (self._name(frames), frames)
-        return self._sites[key][0]
+        stack = self._named(frames)
+        is_own_wait = stack.is_blocked and (stack.site.activity == "wait" or stack.site.cause == LOGGING)
+        if not is_own_wait or (awaited := self._awaited(stack, thread)) is None:
+            return stack.site
+        if awaited.site.activity == "host" and not awaited.site.has_known_cause:
+            return CodeLocation("host", OTHER_THREAD, stack.site.location, awaited.site.location)
+        return awaited.site
 
     def describe(self) -> list[str]:
         """Outermost first. File names and functions only: a line's text may hold a secret."""
-        frames = reversed(self._frames(_MAX_DESCRIBED_DEPTH))
+        frames = reversed(self._training_frames(_MAX_DESCRIBED_DEPTH)[1])
         return [f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in frames]
 
     def take_sources(self) -> dict[str, str]:
@@ -49,26 +74,70 @@ class TrainingStack:
         sources, self._new_sources = self._new_sources, {}
         return sources
 
-    def _frames(self, max_depth: int) -> list[FrameType]:
+    def _training_frames(self, max_depth: int) -> tuple[int, list[FrameType]]:
         """Innermost first. On a GPU, autograd's own thread runs the backward pass, and continues the stack."""
-        stack = stack_of(self._thread_id, max_depth)
+        thread = self._stepping_thread() or self._first_thread
+        if not (stack := stack_of(thread, max_depth)):
+            thread, stack = self._first_thread, stack_of(self._first_thread, max_depth)
         if stack and _is_in_autograd_engine(stack[0]) and started_cuda():
-            return _autograd_stack(self._thread_id, max_depth) + stack
-        return stack
+            stack = _autograd_stack(thread, max_depth) + stack
+        return thread, stack
 
-    def _name(self, frames: list[Frame]) -> CodeLocation:
-        site = CodeLocation("host", "other code", "")
+    def _awaited(self, waiting: _Stack, thread: int) -> _Stack | None:
+        """The thread that works meanwhile, unless that could be any of several which do different things."""
+        others = list(threads_in_python() - Thread.running - {thread})[:_MAX_FOLLOWED_THREADS]
+        stacks = [self._named(frames) for other in others if (frames := stack_of(other, _MAX_DEPTH))]
+        working = [stack for stack in stacks if stack.site.activity != "wait" and _entry(stack) is not None]
+        inner = _Stack(waiting.site, waiting.frames[: _users_depth(waiting)])
+        if inner.has_module(_POOLS):
+            working = [stack for stack in working if stack.has_module(_POOLS)]
+        elif inner.has_module(_PROCESSES):
+            return None
+        elif _takes_from_queue(waiting):
+            working = [stack for stack in working if _fills_queue(stack)]
+        working = [stack for stack in working if stack.site.activity != "host"] or working
+        return self._random.choice(working) if len({_entry(stack) for stack in working}) == 1 else None
+
+    def _named(self, stack: list[FrameType]) -> _Stack:
+        # Hashing a code object, or asking for its line, is slow.
+        key = tuple([number for frame in stack for number in (id(frame.f_code), frame.f_lasti)])
+        if key not in self._stacks:
+            if len(self._stacks) >= _MAX_CACHED_STACKS:
+                self._stacks.clear()
+            self._stacks[key] = self._name([Frame.of(frame) for frame in stack])
+        return self._stacks[key]
+
+    def _name(self, frames: list[Frame]) -> _Stack:
         with suppress_and_log("cannot name a stack"):  # A module's own loader gives its source, and may raise.
             site = classify(frames)
             for frame in reversed(frames):
-                self.has_seen_spawn |= frame.name.endswith("/torch/multiprocessing/spawn.py:join")
+                self.seen_functions.add(frame.name)
                 if frame.location in (site.location, site.inside):
                     self._new_sources[frame.location] = frame.source
-        return site
+            return _Stack(site, frames, is_blocked(frames))
+        return _Stack(CodeLocation("host", "other code", ""), frames)
+
+
+def _users_depth(stack: _Stack) -> int | None:
+    return next((depth for depth, frame in enumerate(stack.frames) if frame.is_users), None)
+
+
+def _entry(stack: _Stack) -> int | None:
+    """Tells apart the functions of the user's with which threads were started."""
+    return next((id(frame.code) for frame in reversed(stack.frames) if frame.is_users), None)
+
+
+def _takes_from_queue(stack: _Stack) -> bool:
+    is_in_c = any(call.function == "get" for call in stack.frames[0].calls)
+    return is_in_c or any(frame.name == "queue:get" for frame in stack.frames)
+
+
+def _fills_queue(stack: _Stack) -> bool:
+    return any({"put", "put_nowait"} & set(frame.code.co_names) for frame in stack.frames)
 
 
 def _is_in_autograd_engine(frame: FrameType) -> bool:
-    return frame.f_code.co_name in _ENGINE_CALLERS and "/torch/autograd/" in frame.f_code.co_filename
+    return frame.f_code.co_name in _ENGINE_CALLERS and Frame.of(frame).module.startswith("torch.autograd")
 
 
 def _autograd_stack(training_thread: int, max_depth: int) -> list[FrameType]:

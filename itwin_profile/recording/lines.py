@@ -11,6 +11,15 @@ TOP_LEVEL = "top-level code"
 START_UP = "start-up"
 COMPILATION = "compilation"
 GARBAGE_COLLECTION = "garbage collection"
+LOGGING = "logging"
+COPY_TO_GPU = "copying to the GPU"
+COPY_FROM_GPU = "copying from the GPU"
+OTHER_THREAD = "work on another thread"  # that training waits for
+WAITING_FOR_OTHERS = "waiting for another thread or process"  # whose own line is not known
+# Functions of libraries whose being on the stack tells how a job computes.
+DATA_PARALLEL = "torch.nn.parallel.data_parallel:forward"
+TELLING_FUNCTIONS = frozenset([DATA_PARALLEL])
+
 DENSE_SAMPLE_PERIOD_S = 0.02
 MAX_DENSE_SAMPLE_GAP_S = 0.09
 
@@ -18,7 +27,7 @@ MAX_DENSE_SAMPLE_GAP_S = 0.09
 class CodeLocation(NamedTuple):
     """What the training thread was doing, and on which of the user's lines."""
 
-    activity: str  # host, compute, gpu_wait or collective
+    activity: str  # host, compute, copy, gpu_wait, collective, or wait for a thread or process
     cause: str
     location: str
     inside: str = ""  # the user's innermost line, where a library called back into their code
@@ -26,7 +35,7 @@ class CodeLocation(NamedTuple):
     @property
     def has_known_cause(self) -> bool:
         """Whether `cause` names a kind of work, and not one of the user's functions."""
-        return self.cause in (START_UP, "logging", CHECKPOINTING, COMPILATION) or (
+        return self.cause in (START_UP, LOGGING, CHECKPOINTING, COMPILATION) or (
             " " in self.cause and self.cause != TOP_LEVEL
         )
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from itwin_profile.common.units import mean
 from itwin_profile.recording.samples import NO_DEVICE, Flag, Row
+from itwin_profile.recording.steps import StepMark
 
 
 class Metric(NamedTuple):
@@ -54,11 +55,26 @@ METRICS = (
     Metric("throttle", "gpu_throttled", "Share of the time that the GPUs were throttled.", "any", mean, "throttle"),
     Metric("sensor_power_W", None, status_field="average_power_W"),
 )
+# The pace of a rank's steps comes from the trainer, and is logged against the number of steps.
+PACE_AXIS = "steps"
+PACE_KEYS = ("gpu_step_time_s", "gpu_samples_per_s", "gpu_tokens_per_s")
+
 _CUMULATIVE_KEYS = {metric.key for metric in METRICS if metric.over_time == "last"}
 
 
 def is_cumulative(key: str) -> bool:
     return key.rpartition("/")[2] in _CUMULATIVE_KEYS
+
+
+def pace_values(start: StepMark, end: StepMark) -> dict[str, float]:
+    """The mean step time and the throughput between two steps, as far as they are known."""
+    seconds = end.at - start.at
+    values = (
+        seconds / (end.steps - start.steps),
+        (end.samples - start.samples) / seconds,
+        (end.tokens - start.tokens) / seconds,
+    )
+    return {key: float(f"{value:.5g}") for key, value in zip(PACE_KEYS, values, strict=True) if value > 0}
 
 
 def status_columns(statuses: Sequence[Any]) -> dict[str, Any]:

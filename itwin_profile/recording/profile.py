@@ -9,12 +9,16 @@ Record = TypeVar("Record")
 USUAL_POWER_PERIOD_S = 0.1  # between the updates of most NVIDIA cards, until a sensor has shown its own
 POWER_LAG_S = 0.6  # of a sensor that gives the mean of the last second: half of that, and an update
 MIN_BUSY_SHARE = 0.8  # A window that is less busy is not searched for waiting: small kernels draw little too.
+# With a context, the cards in public recordings idle at 17% to 36% of their default power limit.
+MIN_IDLE_SHARE_OF_LIMIT = 0.15
+MAX_IDLE_SHARE_OF_LIMIT = 0.4
 _BIN_WIDTH = 0.02
 # An H100 that waits in a collective draws 152 W, where it idles at 122 W and works at 550 W, under a limit of 700 W.
+_SPINNING_OVER_IDLE = 152 / 122
 _WAITING_OVER_IDLE = 1.35
 _WAITING_SHARE_OF_SWING = 0.1
 _WAITING_SHARE_OF_LIMIT = 0.24
-_MIN_WORKING_OVER_WAITING = 1.6
+MIN_WORKING_OVER_WAITING = 1.6
 _WORKING_QUANTILE = 0.95
 
 
@@ -79,7 +83,17 @@ class PowerLevels:
             max_W = _WAITING_SHARE_OF_LIMIT * default_limit_W
         else:
             return None
-        return max_W if working_W >= _MIN_WORKING_OVER_WAITING * max_W else 0.0
+        return max_W if working_W >= MIN_WORKING_OVER_WAITING * max_W else 0.0
+
+    def idle_and_spinning_W(self, default_limit_W: float | None) -> tuple[float, float] | None:
+        """Unless the idle power was seen, the lowest reading may be of a GPU with no context, or of one at work."""
+        idle_W = self.idle_W
+        if idle_W is None:
+            if not default_limit_W:
+                return None
+            lowest_W = self.lowest_W if (self.lowest_W or math.inf) <= MAX_IDLE_SHARE_OF_LIMIT * default_limit_W else 0
+            idle_W = max(lowest_W or 0, MIN_IDLE_SHARE_OF_LIMIT * default_limit_W)
+        return idle_W, _SPINNING_OVER_IDLE * idle_W
 
     def mean_W_of_lowest(self, seconds: float) -> float | None:
         """The mean power of the `seconds` of busy time in which the GPU drew least."""

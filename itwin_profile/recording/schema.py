@@ -87,7 +87,8 @@ _SENSORS = _record(
     power_swing_W=_AMOUNT,
 )
 _SITES = _list(_record({"site": _LOCATION, "totals": _map(_AMOUNT)}))
-_STEP_MARKS = _list(_list(_number(-60, 1e40), 5, 5))
+_STEP_MARK = _list(_number(-60, 1e40), 5, 5)
+_STEP_MARKS = _list(_STEP_MARK)
 _BINS = _map(_COUNT, lambda key: _is_digits(key) and int(key) < 5000)
 _STEP_RECORD = _record(
     {"step_bins": _BINS},
@@ -96,11 +97,23 @@ _STEP_RECORD = _record(
     usage=_USAGE,
     precision=_NAME,
     loader=_or_null(
-        _record(workers=_COUNT, cores=_number(0.01, 1e6), first_batch_wait_s=_AMOUNT, other_wait_s=_AMOUNT)
+        _record(
+            workers=_COUNT,
+            cores=_number(0.01, 1e6),
+            first_batch_wait_s=_AMOUNT,
+            other_wait_s=_AMOUNT,
+            step_bytes=_FIGURE,
+            built_at=_NAME,
+        )
     ),
     gpu_times=_or_null(_record(step_bins=_BINS, phases_s=_map(_AMOUNT), loading_s=_AMOUNT, fetching_s=_AMOUNT)),
     flops_note=_NAME,
     trainer_keys=_list(_TEXT),
+    basis=_or_null(_whole(0, 3)),
+    masked_tokens=_COUNT,
+    padding=_COUNT,
+    unmasked_tokens=_COUNT,
+    functions=_list(_TEXT),
 )
 _FORMAT_1_TOTALS = {
     **_PROGRESS,
@@ -155,6 +168,8 @@ _EVENTS: dict[str, Check] = {
     "cut": _record({"elapsed_s": _SECONDS, "sampler": _a(int), "gpus": _map(_list(_SIGNED, 9, 9), _is_digits)}),
     "tally": _record({"number": _COUNT, "name": _is_series}, sources=_map(_TEXT)),
     "first_steps": _record({"marks": _STEP_MARKS}),
+    "long_step": _record({"end": _STEP_MARK, "seconds": _SECONDS}),
+    "step_sizes": _record({"steps": _list(_list(_AMOUNT, 2, 2))}),
     "pause": _record({"start_s": _SECONDS, "seconds": _SECONDS}),
     "training": _record({"elapsed_s": _SECONDS}),
     "incident": _record({"kind": _TEXT, "message": _TEXT, "device": _or_null(_COUNT)}),
@@ -191,6 +206,7 @@ _EVENTS: dict[str, Check] = {
         elapsed_s=_SECONDS,
         shortest_span_s=_AMOUNT,
         excerpts_s=_AMOUNT,
+        idle_cores=_FIGURE,
         step_record=_STEP_RECORD,
         stage_sites=_map(_SITES),
         worker_lines=_map(_AMOUNT),

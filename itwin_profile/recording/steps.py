@@ -1,5 +1,6 @@
 """What a recording holds of the steps: marks of how many there were, and histograms of their lengths."""
 
+import enum
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -8,9 +9,19 @@ from typing import Any, NamedTuple
 from itwin_profile.recording.profile import from_known_keys
 
 FIRST_STEPS = 3  # The steady state begins when these have ended. They allocate, tune and compile.
+SIZED_STEPS = 128  # The first of the steady state, of which each one's length and allocations are recorded.
 BINS_PER_E_FOLD = 100  # of a histogram of step times, whose bins are thus 1% wide
 
 Histogram = dict[int, int]
+
+
+class Basis(enum.IntEnum):
+    """What counts as a step. A later one takes over from an earlier one."""
+
+    BATCH = 0  # of a DataLoader
+    GENERATION = 1  # a call of `generate`
+    UPDATE = 2  # of the weights
+    MARK = 3  # a call of `step`
 
 
 class StepMark(NamedTuple):
@@ -23,6 +34,13 @@ class StepMark(NamedTuple):
     flops: float
 
 
+class LongStep(NamedTuple):
+    """A step that took several times as long as usual, as one does that follows an evaluation."""
+
+    end: StepMark
+    seconds: float
+
+
 @dataclass(frozen=True)
 class LoaderFacts:
     """How the DataLoader that feeds the steps is set up, and how long the loop has waited for it."""
@@ -32,6 +50,13 @@ class LoaderFacts:
     cores: float = 1.0  # that this rank may use
     first_batch_wait_s: float = 0.0  # of each epoch but the first
     other_wait_s: float = 0.0
+    step_bytes: float | None = None  # of the tensors that it gives for a step
+    pins: bool | None = None
+    built_at: str | None = None  # the user's line
+    repeats_in_workers: bool = False  # A stream that does not shard itself gives each worker all its data.
+    uses_cuda: bool = False  # which a forked worker cannot
+    changes_between_epochs: bool = False  # which persistent workers would not see
+    forks: bool = True  # Else workers import the script again.
 
 
 @dataclass
@@ -54,6 +79,11 @@ class StepRecord:
     gpu_times: GPUTimes | None = None
     flops_note: str | None = None  # why there are no FLOPs
     trainer_keys: list[str] = field(default_factory=list)  # of `TorchTrainer`'s YAML file, that take effect
+    basis: int | None = None  # a `Basis`; None with no step, and in recordings that do not tell
+    masked_tokens: int = 0  # of the batches that had a mask,
+    padding: int = 0  # and their padding
+    unmasked_tokens: int = 0  # of the other batches
+    functions: list[str] = field(default_factory=list)  # those of `TELLING_FUNCTIONS` that a stack sample showed
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

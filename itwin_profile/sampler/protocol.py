@@ -14,7 +14,7 @@ from itwin_profile.backends.selection import TorchDevice
 from itwin_profile.common.ranks import JobIdentity, Rank
 from itwin_profile.recording.events import CALL
 from itwin_profile.recording.lines import CodeLocation
-from itwin_profile.recording.steps import StepMark, StepRecord
+from itwin_profile.recording.steps import LongStep, StepMark, StepRecord
 from itwin_profile.settings import Settings
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ class Progress:
     first_steps: list[StepMark] = field(default_factory=list)
     steady_end: StepMark | None = None  # its last step so far, dated by the GPU where CUDA events tell
     batches: int = 0
-    is_automatic: bool = False  # whether the steps are those of the optimisers, as against the script's own
+    long_step: LongStep | None = None  # the longest since the last update
+    step_sizes: list[tuple[float, float]] = field(default_factory=list)  # as `StepTimer.sizes` gives them
     record: StepRecord = field(default_factory=StepRecord)
 
 

@@ -217,6 +217,7 @@ class Recorder:
             "elapsed_s": elapsed_s,
             "devices": {history.number: history.profile() for history in histories},
             "shortest_span_s": max((history.shortest_span_s for history in histories), default=0.0),
+            "idle_cores": self._host.idle_cores.look() if self._host else None,
         }
         self.writer.profile({**profile, **self._news.profile()})
         period_s = min(max(_PROFILE_PERIOD_OVER_AGE * elapsed_s, _MIN_PROFILE_PERIOD_S), _MAX_PROFILE_PERIOD_S)

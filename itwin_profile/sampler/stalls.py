@@ -2,6 +2,7 @@
 
 from itwin_profile.recording.cuts import Cuts
 from itwin_profile.recording.lines import CodeLocation
+from itwin_profile.recording.steps import Basis
 from itwin_profile.sampler.devices.history import DeviceHistory, cut_all
 from itwin_profile.sampler.event_log import EventLog
 from itwin_profile.sampler.protocol import Update
@@ -38,7 +39,7 @@ class StallDetector:
         if has_moved:
             self._site = update.stack_samples[-1].site if update.stack_samples else None
             self._still_since = update.at
-            self._waiting_then_s = _waiting_s(histories) if progress.is_automatic else 0.0
+            self._waiting_then_s = _waiting_s(histories) if progress.record.basis != Basis.MARK else 0.0
             self._cuts_then = cut_all(histories, update.at) if progress.steps else {}
         elif self._stack is None and not update.outcome and self._is_stalled(update, histories):
             self._stack = update.stack
@@ -54,7 +55,10 @@ class StallDetector:
             return False
         if not (self._site and self._site.activity == "collective"):
             # A loop that marks nothing may be validating, unless its GPU draws no more than one that waits.
-            if update.progress.is_automatic and _waiting_s(histories) - self._waiting_then_s < still_s / 2:
+            if (
+                update.progress.record.basis != Basis.MARK
+                and _waiting_s(histories) - self._waiting_then_s < still_s / 2
+            ):
                 return False
             # Validation makes no steps either. It is stalled only once it takes far longer than it used to.
             for span in update.progress.running:

@@ -31,7 +31,7 @@ class TrainerNews:
         self._origin, self._event_log, self._tallies = begin.at, event_log, tallies
         self.excerpts = ExcerptLog(begin.at, event_log, profile.get("excerpts_s", 0.0))
         self.lines = LineLog(begin.at, tallies, self.excerpts)
-        self._steps = StepLog(begin.at, event_log, tallies)
+        self._steps = StepLog(begin, event_log, tallies)
         self._phases = PhaseLog(begin.at, tallies, EpochLog(begin, event_log, earlier))
         self._reports: deque[tuple[Mark, bool]] = deque()  # each with whether a span begins or ends at it
         self._run_edges: deque[float] = deque()
@@ -41,6 +41,7 @@ class TrainerNews:
 
     def add(self, update: Update) -> None:
         self.lines.add(update)
+        self._steps.add(update.progress)
         self._phases.add(update.progress.ended)
         self._step_record, self._worker_lines = update.progress.record, update.worker_lines
         self._reports.extend((mark, True) for mark in update.marks)
@@ -79,7 +80,8 @@ class TrainerNews:
     ) -> None:
         at, progress = report
         # Any step may turn out to be the last, so the lines are closed at the newest too.
-        for edge in (*(mark.at for mark in progress.first_steps), min(progress.last_step_at, at), at):
+        edges = [*(mark.at for mark in progress.first_steps), *self._steps.record_long_step(at, histories)]
+        for edge in (*edges, min(progress.last_step_at, at), at):
             self.lines.tally(edge, line_histories)
         self._steps.tally(progress, histories)
         self._phases.tally(at, progress, histories, is_last)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from itwin_profile.identity.job import Job
 from itwin_profile.recording import format_1
 from itwin_profile.recording.reader import Recording, Stream
 from itwin_profile.recording.samples import Flag
-from itwin_profile.recording.steps import StepMark
+from itwin_profile.recording.steps import Basis, StepMark
 from itwin_profile.recording.tallies import PROGRESS
 from itwin_profile.timeline.condensing import condense
+from itwin_profile.timeline.peers import waiting_for_peers
 from itwin_profile.timeline.tallies import Tallies
 from itwin_profile.timeline.traces import Array, Trace, make_traces
 
@@ -20,6 +22,7 @@ _MAX_INTERVALS = 10**6  # eleven days at the default interval. A longer call is 
 _BLOCK_ROWS = 1 << 18
 _MAX_TALLIES = 100_000  # With more, they are condensed into
 _TALLY_CELLS = 1000  # this many cells, which is finer than any chart.
+_NO_PROGRESS = StepMark(0.0, 0, 0, 0, 0.0)
 _EARLIER_PROFILES = 100  # of format 1, which show when its phases ran
 
 
@@ -32,6 +35,7 @@ class Call:
     gpus: list[Trace]
     tallies: Tallies
     rank: int | None
+    has_jobs_steps: bool = True  # False for the batches of an evaluation, in a job that trains
 
     @property
     def start(self) -> float:
@@ -55,7 +59,25 @@ class Call:
     @property
     def progress(self) -> StepMark:
         """The host's last step, and the totals until then."""
-        return _progress(self.tallies)
+        return _progress(self.tallies) if self.has_jobs_steps else _NO_PROGRESS
+
+    @property
+    def first_steps(self) -> list[StepMark]:
+        return _first_steps(self.stream) if self.has_jobs_steps else []
+
+    @property
+    def basis(self) -> Basis | None:
+        """What it counted as a step. None with no step."""
+        if not self.first_steps:
+            return None
+        basis = self.stream.profile.get("step_record", {}).get("basis")
+        return Basis.UPDATE if basis is None else Basis(basis)
+
+    @cached_property
+    def step_sizes(self) -> Array:
+        """A row for each of the steady state's first steps: the MiB that it allocated, and its seconds or 0."""
+        event = self.stream.last("step_sizes")
+        return np.array(event["steps"] if event else [], float).reshape(-1, 2)
 
     @property
     def sources(self) -> dict[str, str]:
@@ -94,15 +116,25 @@ def with_ranks(calls: Iterable[Call]) -> list[Call]:
     """All the calls of one job, each with its rank in that job and with the GPUs that count for the job."""
     calls = list(calls)
     job = Job.of(call.stream for call in calls)
+    best_basis = min(max((call.basis or 0 for call in calls), default=0), Basis.UPDATE)
     labelled = []
     for call in calls:
         rank = job.rank_of(call.stream)
         gpus = call.gpus if rank is not None else [trace for trace in call.gpus if trace.uuid in job.gpus]
-        labelled.append(replace(call, rank=rank, gpus=gpus))
-    return labelled
+        has_jobs_steps = call.basis is None or call.basis >= best_basis
+        labelled.append(replace(call, rank=rank, gpus=gpus, has_jobs_steps=has_jobs_steps))
+    return _with_waiting(labelled)
 
 
-def first_steps(stream: Stream) -> list[StepMark]:
+def _with_waiting(calls: list[Call]) -> list[Call]:
+    waits = waiting_for_peers(calls)
+    return [
+        replace(call, gpus=[replace(call.gpus[0], peer_waiting=waits[call])]) if call in waits else call
+        for call in calls
+    ]
+
+
+def _first_steps(stream: Stream) -> list[StepMark]:
     """The end of each of a call's first steps. They begin again if the script takes over the counting."""
     event = stream.last("first_steps")
     return [StepMark(*mark) for mark in event["marks"]] if event else []
@@ -113,7 +145,7 @@ def with_bounded_size(tallies: Tallies, stream: Stream, duration_s: float) -> Ta
     if len(tallies) <= _MAX_TALLIES:
         return tallies
     edges_s = [*np.linspace(0, duration_s, _TALLY_CELLS), _progress(tallies).at]
-    edges_s += [mark.at for mark in first_steps(stream)]
+    edges_s += [mark.at for mark in _first_steps(stream)]
     for pause in stream.events("pause"):
         edges_s += [pause["start_s"], pause["start_s"] + pause["seconds"]]
     return tallies.condensed(edges_s)
@@ -122,7 +154,7 @@ def with_bounded_size(tallies: Tallies, stream: Stream, duration_s: float) -> Ta
 def _progress(tallies: Tallies) -> StepMark:
     times_s, totals = tallies.running((PROGRESS,))
     if not len(times_s):
-        return StepMark(0.0, 0, 0, 0, 0.0)
+        return _NO_PROGRESS
     steps, samples, tokens = (max(round(count), 0) for count in totals[-1, :3])
     return StepMark(float(times_s[-1]), steps, samples, tokens, 0.0)
 

@@ -67,6 +67,12 @@ class Tallies:
             if name[0] == LINE and number < size and sums[number, 0] > 1e-9
         }
 
+    def line_times(self, sites: Iterable[CodeLocation], start_s: float, end_s: float) -> tuple[Array, Array]:
+        """When some lines were tallied in a span, and their seconds at each of those times."""
+        positions = np.sort(np.concatenate([self._positions.get((LINE, *site), np.empty(0, int)) for site in sites]))
+        positions = positions[(self._times_s[positions] > start_s) & (self._times_s[positions] <= end_s)]
+        return self._times_s[positions], self._amounts[positions, 0]
+
     def between(self, start_s: float, end_s: float) -> "Tallies":
         """Those of a span, as if the call had begun with it."""
         is_inside = (self._times_s > start_s) & (self._times_s <= end_s)

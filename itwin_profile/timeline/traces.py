@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from itwin_profile.common.arithmetic import total
 from itwin_profile.recording.cuts import RecordedCuts
 from itwin_profile.recording.events import Event
 from itwin_profile.recording.metrics import METRICS
@@ -28,6 +29,15 @@ _GPU_METRICS = [metric.column for metric in METRICS if metric.over_gpus]
 _HOST_METRICS = [metric.column for metric in METRICS if not metric.over_gpus]
 
 
+class PeerWaiting(NamedTuple):
+    """How long a GPU waited in a span, by a comparison with the other ranks' GPUs."""
+
+    start_s: float
+    end_s: float
+    seconds: float
+    is_by_step_sizes: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
     """Columns of `recording.samples.Row`, and the cuts. Times count from the start of the call."""
@@ -37,6 +47,7 @@ class Trace:
     device: Event  # the recording's `device` event; empty for the host
     cuts: RecordedCuts = field(default_factory=RecordedCuts)
     counter_ends_J: tuple[float, float] | None = None  # the GPU's energy counter at the call's start and end
+    peer_waiting: PeerWaiting | None = None
 
     def __getitem__(self, column: str) -> Array:
         return self.columns[column]
@@ -86,7 +97,21 @@ class Trace:
 
     @cached_property
     def waiting_s(self) -> float | None:
-        """The time in which the GPU read as busy but drew about its idle power. None where that cannot be told."""
+        """The time in which the GPU read as busy but only spun. None where that cannot be told."""
+        return total([self._low_power_s, self._further_waiting_s or None])
+
+    @cached_property
+    def waiting_shares(self) -> Array:
+        """The share of each row in which the GPU waited."""
+        if not self._further_waiting_s or self.peer_waiting is None:
+            return self._low_power_shares
+        start_s, end_s, *_ = self.peer_waiting
+        inside = _shares_inside(self["elapsed_s"], self["duration_s"], start_s, end_s)
+        return np.asarray(np.minimum(self._low_power_shares + inside * self._further_waiting_s / (end_s - start_s), 1))
+
+    @cached_property
+    def _low_power_s(self) -> float | None:
+        """The time in which it read as busy but drew about its idle power."""
         if np.isnan(self["power_W"]).all() or np.isnan(self["utilization_percent"]).all():
             return None
         if self.device["shared"]:  # Its power is also another's.
@@ -94,9 +119,16 @@ class Trace:
         return self.profile.power.waiting_s(self.device.get("default_power_limit_W"))
 
     @cached_property
-    def waiting_shares(self) -> Array:
-        """The share of each row in which the GPU waited."""
-        return waiting_shares(self.waiting_s or 0.0, self.profile.power, self.columns)
+    def _low_power_shares(self) -> Array:
+        return waiting_shares(self._low_power_s or 0.0, self.profile.power, self.columns)
+
+    @cached_property
+    def _further_waiting_s(self) -> float:
+        """What the comparison with its peers adds."""
+        if self.peer_waiting is None:
+            return 0.0
+        start_s, end_s, seconds, _ = self.peer_waiting
+        return max(seconds - replace(self, peer_waiting=None)._waiting_between(start_s, end_s), 0.0)
 
     @property
     def skipped_s(self) -> float:

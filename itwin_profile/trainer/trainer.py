@@ -21,7 +21,7 @@ from itwin_profile.errors import ConfigError
 from itwin_profile.loggers.collection import LoggersCollection
 from itwin_profile.loggers.mlflow.target import other_loggers
 from itwin_profile.monitor import GPUMonitor
-from itwin_profile.monitor.batches import count_tokens
+from itwin_profile.monitor.batches import count_batch
 from itwin_profile.monitor.decorator import measure_gpu_utilization
 from itwin_profile.monitor.phases import note_trainer_keys, phase, step
 from itwin_profile.settings import Settings
@@ -267,7 +267,7 @@ class TorchTrainer:
                 means.add("loss", loss, batch.samples)
                 batch_losses.add(loss, self.train_glob_step, batch.number)
                 self.train_glob_step += 1
-                samples, tokens = samples + batch.samples, tokens + count_tokens(batch.data)
+                samples, tokens = samples + batch.samples, tokens + count_batch(batch.data, batch.samples).tokens
                 if not ("_updater" in vars(self) and self._updater.waiting_batches):
                     self.updates_done += 1
                     step(samples=samples, tokens=tokens)

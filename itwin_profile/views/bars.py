@@ -6,8 +6,7 @@ from typing import NamedTuple
 from itwin_profile.analysis.comparison import Compared
 from itwin_profile.analysis.results import Summary, format_cause_time
 from itwin_profile.analysis.steady import step_parts
-from itwin_profile.common.units import format_duration, format_energy, format_number, format_percent
-from itwin_profile.views.tables import format_step_time
+from itwin_profile.common.units import format_duration, format_energy, format_number, format_percent, format_step_time
 
 _MAX_CAUSES = 6
 

@@ -8,10 +8,12 @@ import numpy as np
 
 from itwin_profile.common.text import encodable, for_spreadsheet
 from itwin_profile.errors import ConfigError, RecordingError, import_extra
-from itwin_profile.recording.metrics import METRICS
+from itwin_profile.recording.metrics import METRICS, PACE_KEYS, pace_values
 from itwin_profile.recording.reader import Recording, Stream
 from itwin_profile.recording.samples import NO_DEVICE, Flag
-from itwin_profile.timeline.traces import recorded_devices
+from itwin_profile.timeline.calls import load_call
+from itwin_profile.timeline.stages import Stages
+from itwin_profile.timeline.traces import Array, recorded_devices
 
 FORMATS = ("csv", "parquet")
 _TEXT_COLUMNS = ("job_id", "host", "gpu_uuid", "gpu_name", "phase")
@@ -75,4 +77,16 @@ def _columns(stream: Stream, call: int) -> dict[str, Any]:
         "phase": [phases.get(number) for number in rows["phase"].tolist()],
         **{name: np.round(rows[column].astype(float), 4) for column, name in _NUMBERS.items()},
         "gpu_throttled": np.sign(rows["throttle"]).astype(float),  # whether it was, and not why
+        **_pace_columns(stream, rows),
     }
+
+
+def _pace_columns(stream: Stream, rows: Array) -> dict[str, Array]:
+    """Each row gets the pace of the stretch of steps in which its middle lies."""
+    stretches = Stages(load_call(stream)).pace
+    table = [[pace_values(*stretch).get(key, np.nan) for key in PACE_KEYS] for stretch in stretches]
+    middles_s = rows["elapsed_s"] - rows["duration_s"] / 2
+    which = np.searchsorted([end.at for _, end in stretches], middles_s)
+    is_inside = middles_s >= np.array([*(start.at for start, _ in stretches), np.inf])[which]
+    values = np.array([*table, [np.nan] * len(PACE_KEYS)])[np.where(is_inside, which, -1)]
+    return dict(zip(PACE_KEYS, values.T, strict=True))

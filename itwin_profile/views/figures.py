@@ -64,12 +64,13 @@ def _title_at(text: str, y: float, yref: str) -> dict[str, Any]:
 def timeline(calls: list[Call]) -> Any:
     """The job's curves, above a strip for its start-up, its waiting and each phase."""
     line = Charts(calls)
-    (edges, strips), curves = line.strips(), line.curves()
+    (edges, strips), curves = line.strips(), [*line.curves(), *line.pace_curves()]
+    strip_axis = f"y{len(curves) + 1}"
     strips_px = _STRIP_PX * len(strips)
     height_px = strips_px + len(curves) * (_CURVE_PX + _GAP_PX) - _GAP_PX
     traces, titles = [], []
     layout: dict[str, Any] = {}
-    for row, (curve, color) in enumerate(zip(curves, (BLUE, ORANGE), strict=True), 1):
+    for row, (curve, color) in enumerate(zip(curves, _PALETTE, strict=False), 1):
         top = 1 - (row - 1) * (_CURVE_PX + _GAP_PX) / height_px
         mode = "lines+markers" if len(curve.times) < 20 else "lines"
         style = {"mode": mode, "line": {"color": color, "width": 1.8}, "yaxis": f"y{row}"}
@@ -83,12 +84,16 @@ def timeline(calls: list[Call]) -> Any:
         scale = [[0, "rgba(128,140,160,0.1)"], [1, "rgba(16,163,127,1)"]]
         strip = go.Heatmap(x=edges, y=[-row - 0.95, -row - 0.65], z=[shares.round(2)], zmin=0, zmax=1, colorscale=scale)
         hover = "%{z:.0%} of the time<extra></extra>"
-        traces.append(strip.update(name=label(name), yaxis="y3", showscale=False, hovertemplate=hover))
-        titles.append(_title_at(short_label(name), -row - 0.65, "y3"))
+        traces.append(strip.update(name=label(name), yaxis=strip_axis, showscale=False, hovertemplate=hover))
+        titles.append(_title_at(short_label(name), -row - 0.65, strip_axis))
     if strips:
         place = {"domain": [0, strips_px / height_px], "range": [-len(strips), 0], "anchor": "x"}
-        layout["yaxis3"] = {**place, "visible": False, "fixedrange": True}
-    layout["xaxis"] = {"title": {"text": line.unit}, "anchor": "y3" if strips else "y2", "showgrid": False}
+        layout[f"yaxis{len(curves) + 1}"] = {**place, "visible": False, "fixedrange": True}
+    layout["xaxis"] = {
+        "title": {"text": line.unit},
+        "anchor": strip_axis if strips else f"y{len(curves)}",
+        "showgrid": False,
+    }
     return styled(go.Figure(traces, {**layout, "annotations": titles, "showlegend": False}), height_px + _MARGINS_PX)
 
 

@@ -14,6 +14,7 @@ from itwin_profile.common.units import (
     format_number,
     format_percent,
     format_ranks,
+    format_step_time,
 )
 from itwin_profile.recording.samples import FULL_COVERAGE
 
@@ -71,6 +72,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         ("Steps", summary.steps or None, ""),
         (f"Samples per second{label}", rates.samples_per_s, ""),
         (f"Tokens per second{label}", rates.tokens_per_s, ""),
+        ("Padding", summary.padding_percent, "%"),
         ("MFU, steady", steady.mfu_percent if steady else None, "%"),
         (f"Energy per step{label}", rates.energy_per_step_J, "J"),
         (f"Energy per sample{label}", rates.energy_per_sample_J, "J"),
@@ -86,10 +88,6 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
     return figures + [(name, format_number(value, unit)) for name, value, unit in optional if value is not None]
 
 
-def format_step_time(seconds: float | None) -> str:
-    return format_number(1e3 * seconds, "ms") if seconds is not None and seconds < 1 else format_duration(seconds)
-
-
 def quality_notes(summary: Summary) -> list[str]:
     notes = [(note, gpu) for gpu in summary.gpus for note in gpu.quality]
     by_gpu = [
@@ -100,6 +98,11 @@ def quality_notes(summary: Summary) -> list[str]:
     counted = [f"carbon and cost count {summary.footprint.counted}"] if summary.footprint else []
     if summary.steady and summary.steady.mfu_basis:
         counted.append(f"MFU: {summary.steady.mfu_basis}")
+    if summary.step_basis:
+        counted.append(f"a step is {summary.step_basis}")
+    if summary.steady and summary.steady.cycles:
+        counted.append(f"the steady state is {summary.steady.cycles} whole cycle(s) of steps and the work between them")
+    counted += summary.count_notes
     return (summary.quality + by_gpu or [f"{who}, with no gaps and no shared sensors"]) + counted
 
 
@@ -304,6 +307,8 @@ def comparison_sentences(rows: list[Compared]) -> list[str]:
             )
         if row.steady_energy_change_percent is not None:
             parts.append(f"Its energy per {row.unit} changed by {row.steady_energy_change_percent:+.1f}%.")
+        if row.why_no_unit:
+            parts.append(f"We cannot tell whether {row.label} is faster than {rows[0].label}, since {row.why_no_unit}.")
         if speedup is None and row.unit:
             parts.append(
                 f"{row.label} cannot be compared per {row.unit}: both jobs need a steady state that counts them."
@@ -317,6 +322,7 @@ def comparison_sentences(rows: list[Compared]) -> list[str]:
             )
             parts.append(f"The finding {found.kind} is gone in {row.label}.{forecast}")
         parts += [f"The finding {found.kind} is still there." for found in row.remaining]
+        parts += [f"The finding {found.kind} is new in {row.label}: {found.evidence}" for found in row.new_findings]
         if not parts:
             continue
         if state(row.summary) != "complete":

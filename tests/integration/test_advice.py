@@ -12,7 +12,7 @@ from tests.support.lab import PROGRAMS, ROOT, line_of
 def test_steps_and_samples_are_exact_and_nothing_else_changes(lab):
     lab.gpus()
     told = lab.run_program("advice/loops.py").told
-    assert len(told) == 13
+    assert len(told) == 20
     assert {name: counted for name, (counted, _) in told.items()} == {name: right for name, (_, right) in told.items()}
 
 

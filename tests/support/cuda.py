@@ -39,6 +39,7 @@ class Truth:
     busy_s: float
     contexts: list[int]  # the GPUs that had one
     idle_W: float  # of those together
+    spinning_s: float = 0.0  # their mean, in collectives and with no kernel beside
 
     @classmethod
     def read(cls, path, output):
@@ -48,7 +49,8 @@ class Truth:
         used = [index for index, gpu in enumerate(rig["gpus"]) if gpu["contexts"]]
         idle_W = sum(rig["gpus"][index]["idle_W"] for index in used)
         if not lifetimes:
-            return cls(np.nan, np.nan, np.nan, used, idle_W)
+            spins_s = [rig["gpus"][index]["busy_s"] - rig["gpus"][index]["compute_s"] for index in used]
+            return cls(np.nan, np.nan, np.nan, used, idle_W, sum(spins_s) / max(len(used), 1))
         energies_J, busy_s, idle_s = [], [], []
         for index in used:
             gpu, lifetime = rig["gpus"][index], lifetimes[index if len(lifetimes) > 1 else 0]

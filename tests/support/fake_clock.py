@@ -63,6 +63,7 @@ class Job:
         self.end = START
         self.idle_s = Counter()  # the truth, by cause
         self.spans, self.steps = [], []
+        self.step_sizes, self.idle_cores, self.record = [], None, {}
         self._starts, self._pieces = [0.0], [(self.card.idle_watts, 0.0, 0.0, 0.0, HOST)]
 
     def add(self, seconds, busy=0.0, site=HOST, watts=None):
@@ -170,7 +171,13 @@ class _Devices:
         history = DeviceHistory(0, lambda kind, message: event_log.incident(kind, message, 0))
         history.default_power_limit_W = run.job.card.default_limit_watts
         self.histories, self.schedule = [history], SensorSchedule(history)
-        device = Device(f"GPU-{run.gpu_number}", "Modelled GPU", 0, default_power_limit_W=history.default_power_limit_W)
+        device = Device(
+            f"GPU-{run.gpu_number}",
+            "Modelled GPU",
+            0,
+            memory_total_MiB=81_000,
+            default_power_limit_W=history.default_power_limit_W,
+        )
         event_log.device(
             0, {name: value for name, value in asdict(device).items() if name != "handle"}, run.holds_memory
         )
@@ -251,7 +258,7 @@ class Run:
         self._is_suspended = is_suspended
         self.now, self.wakeups = START - 0.02, 0
         self._has_events, self.holds_memory = has_events, holds_memory
-        self._counter, self._loader, self._sources = StepCounter(True), loader, sources
+        self._counter, self._loader, self._sources = StepCounter(), loader, sources
         settings = Settings.resolve({"savedir": savedir, "warmup_time": warmup_time, "log_interval": log_interval})
         place = Rank(rank, rank, world_size)
         self.gpu_number = rank if gpu_number is None else gpu_number
@@ -261,6 +268,7 @@ class Run:
             settings, place, JobIdentity(job_id), call_id, pid or os.getpid(), "", read_gpus=False, subject=subject
         )
         host = SimpleNamespace(read=lambda: HostReading(None, None, None), is_trainer_stopped=False)
+        host.idle_cores = SimpleNamespace(look=lambda: job.idle_cores)
         with (
             mock.patch.object(recorder_module, "time", SimpleNamespace(monotonic=lambda: self.now)),
             mock.patch("itwin_profile.backends.host.HostSource", return_value=host),
@@ -333,7 +341,8 @@ class Run:
         progress = Progress(counter.steps, counter.samples, counter.tokens, counter.last_step_at, tallies)
         progress.ended, progress.running = ended, running
         progress.first_steps = counter.first[:]
-        progress.record = StepRecord(step_bins=dict(counter.bins), loader=self._loader)
+        progress.record = StepRecord(step_bins=dict(counter.bins), loader=self._loader, **self.job.record)
+        progress.long_step, progress.step_sizes = counter.take_long_step(), self.job.step_sizes
         if counter.steps > FIRST_STEPS:
             progress.steady_end = counter.last
             if self._has_events:

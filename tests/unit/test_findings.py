@@ -9,7 +9,8 @@ import pytest
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.backends.base import Throttle
 from itwin_profile.monitor import auto_steps
-from itwin_profile.monitor.locations import Frame, classify
+from itwin_profile.monitor.frames import Frame
+from itwin_profile.monitor.locations import classify
 from itwin_profile.recording.lines import CodeLocation
 from itwin_profile.recording.reader import open_recording
 from itwin_profile.recording.steps import GPUTimes
@@ -224,8 +225,8 @@ def test_a_short_leak_is_found_though_the_last_interval_repeats_a_reading(tmp_pa
     assert kinds(summarize(open_recording(tmp_path / "job"))) == ["memory_growth"]
 
 
-def frame(filename, function, line):
-    return Frame(types.SimpleNamespace(co_filename=filename, co_name=function), line)
+def frame(filename, function, line, module=""):
+    return Frame(types.SimpleNamespace(co_filename=filename, co_name=function), line, module)
 
 
 @pytest.mark.parametrize(
@@ -244,10 +245,17 @@ def test_generated_code_is_never_the_users_line(generated):
     assert site.cause in ("attend", "forward pass")
 
 
-@pytest.mark.parametrize("called", [json.__file__, "/env/site-packages/torch/functional.py", auto_steps.__file__])
-def test_where_all_code_is_installed_the_line_is_the_callers(called):
+@pytest.mark.parametrize(
+    ("called", "module"),
+    [
+        (json.__file__, "json"),
+        ("/env/site-packages/torch/functional.py", "torch.functional"),
+        (auto_steps.__file__, auto_steps.__name__),
+    ],
+)
+def test_where_all_code_is_installed_the_line_is_the_callers(called, module):
     caller = frame("/env/site-packages/lab/train.py", "prepare", 14)
-    site = classify([frame(called, "work", 80), caller, frame("/env/site-packages/lab/cli.py", "main", 3)])
+    site = classify([frame(called, "work", 80, module), caller, frame("/env/site-packages/lab/cli.py", "main", 3)])
     assert (site.cause, site.location) == ("prepare", "train.py:14")
 
 

@@ -18,7 +18,7 @@ from itwin_profile.loggers.csv import CSVLogger
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.loggers.mlflow import target as targets
 from itwin_profile.monitor.batches import count_samples
-from itwin_profile.monitor.locations import Frame
+from itwin_profile.monitor.frames import Frame
 from itwin_profile.recording import job_id
 from itwin_profile.recording.reader import read_streams
 from itwin_profile.settings import Settings

@@ -9,7 +9,7 @@ from itwin_profile.analysis.comparison import compare, failed_gates
 from itwin_profile.analysis.peaks import peak_tflops
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.errors import ConfigError
-from itwin_profile.monitor.locations import Frame
+from itwin_profile.monitor.frames import Frame
 from itwin_profile.recording.lines import START_UP, CodeLocation
 from itwin_profile.recording.steps import LoaderFacts
 from itwin_profile.settings import Settings
@@ -88,9 +88,9 @@ def test_a_forecast_has_its_savings(tmp_path):
 @pytest.mark.parametrize(
     ("loader", "advice"),
     [
-        (LoaderFacts(0, False, 16), "Give it num_workers="),
-        (LoaderFacts(8, True, 8, 0, 10), "has 8 workers already"),
-        (LoaderFacts(2, True, 16, 0, 10), "raise num_workers from 2"),
+        (LoaderFacts(0, False, 16), "Give the DataLoader `num_workers="),
+        (LoaderFacts(8, True, 8, 0, 10), "8 core(s) of this rank are full"),
+        (LoaderFacts(2, True, 16, 0, 10), "where it has 2"),
         (LoaderFacts(4, False, 16, 10, 0), "anew for each epoch"),
     ],
 )

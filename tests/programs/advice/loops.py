@@ -16,6 +16,14 @@ class Derived(torch.optim.SGD):
         return super().step()
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
 def fit(model, optimizers, loader, every=1):
     for number, batch in enumerate(loader, 1):
         model(batch).sum().backward()
@@ -110,6 +118,55 @@ def compiles_the_optimizer(model, optimizer):
     return 10, 40
 
 
+def steps_each_group(model, optimizer):
+    """As DeepSpeed's ZeRO does."""
+    groups = [{**optimizer.param_groups[0], "params": [weight]} for weight in model.parameters()]
+    for batch in DATA.split(4):
+        model(batch).sum().backward()
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+    return 11, 0
+
+
+def updates_thrice_a_batch(model, optimizer):
+    for batch in DataLoader(DATA, 4):
+        fit(model, [optimizer], [batch] * 3)
+    return 11, 42
+
+
+def overfits_one_batch(model, optimizer):
+    batches = iter(DataLoader(DATA, 4))
+    fit(model, [optimizer], [next(batches)] * 30)
+    return 30, 0
+
+
+def only_infers(model, optimizer):
+    with torch.inference_mode():
+        sum(model(each).sum() for each in DataLoader(DATA, 4))
+    return 11, 42
+
+
+def has_batches_of_its_own_sizes(model, optimizer):
+    time_first = lambda rows: torch.stack(rows).expand(7, -1, -1)  # noqa: E731
+    fit(
+        model,
+        [optimizer],
+        DataLoader(DATA, batch_sampler=[[0], [1, 2, 3], [4, 5]], collate_fn=time_first, num_workers=1),
+    )
+    return 3, 6
+
+
+def streams_with_a_short_last_batch(model, optimizer):
+    fit(model, [optimizer], DataLoader(Stream(DATA), 4, collate_fn=torch.stack))
+    return 11, 42
+
+
+def streams_ready_batches(model, optimizer):
+    fit(model, [optimizer], DataLoader(Stream(DATA.split(4)), batch_size=None))
+    return 11, 42
+
+
 def run(loop, is_measured):
     torch.manual_seed(0)
     torch._dynamo.reset()
@@ -135,6 +192,8 @@ LOOPS = [
     *(plain, accumulates, two_optimizers, one_optimizer_after_another, subclass, skips_under_a_scaler, validates),
     *(collates_time_first, two_loaders, only_validation_has_a_loader, counts_its_own),
     *(compiles_the_model, compiles_the_optimizer),
+    *(steps_each_group, updates_thrice_a_batch, overfits_one_batch, only_infers, has_batches_of_its_own_sizes),
+    *(streams_with_a_short_last_batch, streams_ready_batches),
 ]
 bare = [run(loop, is_measured=False) for loop in LOOPS]
 for loop, result in zip(LOOPS, bare, strict=True):

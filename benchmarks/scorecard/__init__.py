@@ -1,0 +1,1 @@
+"""Scores our advice on public training scripts. docs/benchmarks.md has the method."""

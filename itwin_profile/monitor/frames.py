@@ -1,0 +1,152 @@
+"""`Frame`: one level of a stack, with its module, its line's text, and whether it is the user's own."""
+
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from itwin_profile.common.text import encodable
+
+_LITERAL_OR_COMMENT = re.compile(
+    r"""("{3}|'{3})(?:\\.|[^\\])*?(?:\1|\Z)|(["'])(?:\\.|(?!\2)[^\\\n])*\2?|#[^\n]*""", re.DOTALL
+)
+_MAX_FILE_LENGTH = 1_000_000  # A longer file is generated, and reading it would hold up training.
+_MAX_SOURCE_LENGTH = 160
+# Code that a compiler or `exec` made. Inductor and Triton name their files by hash, in a folder that users can move.
+_GENERATED = re.compile(
+    r"^<(?!stdin>|console>|cell |ipython-input-|python-input-|command-)|/torchinductor_|/c[a-z2-7]{51}\.py$"
+    r"|/\.triton/|/torch_compile_(cache|debug)/|/__autograph_generated_file|/_remote_module_non_scriptable\.py$"
+)
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_ROOTS = (_STDLIB, _THIS_PACKAGE, sysconfig.get_path("scripts") + os.sep)
+# Libraries wherever they lie, as when built from source. `datasets` is not here: users give that name to their files.
+_LIBRARIES = {
+    *("accelerate", "deepspeed", "ffcv", "jax", "lightning", "mlflow", "pytorch_lightning"),
+    *("ray", "torch", "tqdm", "transformers", "triton", "wandb"),
+}
+_CALL = re.compile(r"(\w+)\s*\(")
+_BYTES_PER_INSTRUCTION = 2
+
+_first_with_name: dict[str, str] = {}
+
+
+class CallText(NamedTuple):
+    """A call as it is written."""
+
+    function: str
+    arguments: str
+
+
+class Frame(NamedTuple):
+    """One level of a stack."""
+
+    code: CodeType
+    line: int
+    module: str = ""
+    offset: int = -1  # of the instruction that is running
+
+    @classmethod
+    def of(cls, frame: FrameType, line: int | None = None) -> "Frame":
+        return cls(frame.f_code, line or frame.f_lineno or 0, str(frame.f_globals.get("__name__", "")), frame.f_lasti)
+
+    @property
+    def name(self) -> str:
+        """Such as `torch.serialization:save`. The user's modules go unnamed, so that none is taken for a library."""
+        return f"{'' if self.is_users else self.module}:{self.code.co_name}"
+
+    @property
+    def is_users(self) -> bool:
+        return _is_users(self.code.co_filename) and self.module.partition(".")[0] not in _LIBRARIES
+
+    @property
+    def is_generated(self) -> bool:
+        return _GENERATED.search(self.code.co_filename) is not None
+
+    @property
+    def is_standard_library(self) -> bool:
+        return self.module.partition(".")[0] in sys.stdlib_module_names and not self.is_users
+
+    @property
+    def location(self) -> str:
+        return f"{encodable(_short_name(self.code.co_filename))}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        """The line's text. String literals and comments may hold secrets, and are left out."""
+        lines = _lines_without_literals("".join(linecache.getlines(self.code.co_filename)))
+        return encodable(lines[self.line - 1].strip()[:_MAX_SOURCE_LENGTH]) if 0 < self.line <= len(lines) else ""
+
+    @property
+    def calls(self) -> list[CallText]:
+        """The call that it is making. Python 3.10 tells only the line, which may have several."""
+        if (expression := self._expression()) is not None:
+            return _last_call(_without_literals(expression))
+        line = _without_literals(linecache.getline(self.code.co_filename, self.line))
+        return [CallText(found[1], line[found.end() :].partition(")")[0]) for found in _CALL.finditer(line)]
+
+    def _expression(self) -> str | None:
+        if self.offset < 0 or not hasattr(self.code, "co_positions"):
+            return None
+        position: Any = next(islice(self.code.co_positions(), self.offset // _BYTES_PER_INSTRUCTION, None), [None])
+        if None in position:
+            return None
+        first_line, last_line, start, end = position
+        lines = [line.encode() for line in linecache.getlines(self.code.co_filename)[first_line - 1 : last_line]]
+        return b"".join([*lines[:-1], lines[-1][:end]])[start:].decode(errors="replace") if lines else None
+
+
+def users_frame(frames: Sequence[Frame]) -> Frame:
+    """The innermost of the user's own, or else the innermost."""
+    return next((frame for frame in frames if frame.is_users), frames[0])
+
+
+def _last_call(expression: str) -> list[CallText]:
+    """That with which an expression ends, if any."""
+    depth = 0
+    for position in reversed(range(len(expression))):
+        depth += {")": 1, "(": -1}.get(expression[position], 0)
+        if depth == 0:
+            name = re.search(r"\w+$", expression[:position])
+            is_call = name is not None and expression[position] == "("
+            return [CallText(name[0], expression[position + 1 : -1])] if name and is_call else []
+    return []
+
+
+def _without_literals(source: str) -> str:
+    def hide(found: re.Match[str]) -> str:
+        return "" if found[0].startswith("#") else "\n".join(['"..."'] * (found[0].count("\n") + 1))
+
+    return _LITERAL_OR_COMMENT.sub(hide, source)
+
+
+@lru_cache(maxsize=32)
+def _lines_without_literals(source: str) -> list[str]:
+    """Only the whole file shows whether a line begins inside a string."""
+    return _without_literals(source).split("\n") if len(source) <= _MAX_FILE_LENGTH else []
+
+
+def _short_name(filename: str) -> str:
+    """A notebook's cell goes by its number. Of the user's files with one name, all but the first get their folder."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda name: None)(filename)
+    if cell:
+        return " ".join(cell)
+    folder, name = os.path.split(filename)
+    if not folder or not _is_users(filename) or _first_with_name.setdefault(name, filename) == filename:
+        return name
+    return f"{os.path.basename(folder)}/{name}"
+
+
+@lru_cache(maxsize=4096)
+def _is_users(filename: str) -> bool:
+    if _GENERATED.search(filename):
+        return False
+    is_installed = os.path.normpath(filename).startswith(_LIBRARY_ROOTS) or "-packages/" in filename
+    return not is_installed and not filename.endswith("/bin/itwin-profile")  # pipx links it from elsewhere.
