@@ -13,7 +13,7 @@ from itwin_profile.analysis.results import Finding
 from itwin_profile.common.arithmetic import grouped, times
 from itwin_profile.recording.lines import CodeLocation
 
-_RECOVERED = 0.94  # of the idle time. Handing batches over, or replaying a graph, takes a little too.
+_RECOVERED = 0.97  # of the idle time. Handing batches over, or replaying a graph, takes a little too.
 _NOTED_SHARE = 0.3  # of a finding's seconds, from which a further line is named
 _ESTIMATED_SHARE = 0.3
 # Lines are taken to have run once if all but the ends of their time lies within a small part of the span.

@@ -11,6 +11,7 @@ from itwin_profile.common.log import log_error
 # This runs on the training thread, and a batch may hold a million numbers.
 _MAX_PARTS = 100
 _MAX_MASK_ENTRIES = 1 << 20
+_BATCH_AXIS = "_itwin_profile_batch_axis"  # on an iterator, as its first full batch showed it
 
 
 class BatchCounts(NamedTuple):
@@ -58,7 +59,7 @@ def loader_batch_size(iterator: Any, batch: Any) -> int | None:
         return count_samples(batch) or None
     if not iterator._auto_collation:
         return _size_of_ready_batch(batch)
-    return _size_of_collated_batch(batch, getattr(sampler, "batch_size", None))
+    return _size_of_collated_batch(iterator, batch, getattr(sampler, "batch_size", None))
 
 
 def _size_of_ready_batch(batch: Any) -> int | None:
@@ -67,16 +68,17 @@ def _size_of_ready_batch(batch: Any) -> int | None:
     return next(iter(lengths.pop()), 1) if len(lengths) == 1 else None
 
 
-def _size_of_collated_batch(batch: Any, full_size: int | None) -> int | None:
+def _size_of_collated_batch(iterator: Any, batch: Any, full_size: int | None) -> int | None:
     """A stream's batch has the loader's size in one of its first two dimensions, unless it is a worker's last."""
     if full_size is None:
         return None
     if isinstance(batch, list) and len(batch) == full_size:
         return full_size
     sizes = next(shapes_of(batch), ())[:2]
-    if full_size in sizes or not sizes:
-        return full_size
-    return next((size for size in sizes if size < full_size), full_size)
+    if full_size in sizes:
+        vars(iterator).setdefault(_BATCH_AXIS, sizes.index(full_size))
+    axis = vars(iterator).get(_BATCH_AXIS)
+    return min(sizes[axis], full_size) if axis is not None and axis < len(sizes) else full_size
 
 
 def _leaves(batch: Any) -> Iterator[Any]:

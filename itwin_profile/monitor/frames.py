@@ -1,5 +1,6 @@
 """`Frame`: one level of a stack, with its module, its line's text, and whether it is the user's own."""
 
+import dis
 import linecache
 import os
 import re
@@ -90,6 +91,19 @@ class Frame(NamedTuple):
             return _last_call(_without_literals(expression))
         line = _without_literals(linecache.getline(self.code.co_filename, self.line))
         return [CallText(found[1], line[found.end() :].partition(")")[0]) for found in _CALL.finditer(line)]
+
+    def in_same_loop(self, name: str) -> "Frame | None":
+        """The line that uses `name`, in a loop that this frame is running."""
+        if name not in self.code.co_names:
+            return None
+        instructions = list(dis.get_instructions(self.code))
+        jumps = [each for each in instructions if "JUMP" in each.opname and isinstance(each.argval, int)]
+        loops = [range(jump.argval, jump.offset) for jump in jumps if jump.argval <= self.offset < jump.offset]
+        for each in instructions:
+            if each.argval == name and any(each.offset in loop for loop in loops):
+                line = next(line for start, end, line in self.code.co_lines() if start <= each.offset < end)
+                return self._replace(line=line or 0, offset=each.offset)
+        return None
 
     def _expression(self) -> str | None:
         if self.offset < 0 or not hasattr(self.code, "co_positions"):

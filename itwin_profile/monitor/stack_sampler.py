@@ -52,17 +52,21 @@ class StackSampler:
 
     def _sample_collections(self, after: CodeLocation, now: float) -> float:
         """Add the samples that the collections since the last one have held up. Returns their seconds."""
-        site, total_s = CodeLocation("host", GARBAGE_COLLECTION, after.inside or after.location), 0.0
-        if after.cause in (START_UP, COMPILATION):  # Collections are part of that work, and `gc.freeze` comes too late.
-            site = after
+        total_s = 0.0
         for start, end in self._collections.take(now):
             start, end = max(start, self._sampled_at), min(end, now)
             if end - start <= _MIN_COLLECTION_S:
                 continue
+            site = self._collection_site(after)
             count = min(math.ceil((end - start) / DENSE_SAMPLE_PERIOD_S), 100)
             each_s, total_s = (end - start) / count, total_s + end - start
             self._samples += [StackSample(start + (number + 0.5) * each_s, each_s, site) for number in range(count)]
         return total_s
+
+    def _collection_site(self, after: CodeLocation) -> CodeLocation:
+        if after.cause in (START_UP, COMPILATION):  # Collections are part of that work, and `gc.freeze` comes too late.
+            return after
+        return CodeLocation("host", GARBAGE_COLLECTION, self._stack.collecting_line() or after.inside or after.location)
 
     def take(self) -> list[StackSample]:
         samples, self._samples = self._samples, []

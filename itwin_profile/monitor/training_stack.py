@@ -43,6 +43,8 @@ class TrainingStack:
         self._first_thread, self._stepping_thread = first_thread, stepping_thread
         self.seen_functions: set[str] = set()  # of libraries, as `Frame.name` gives them
         self._new_sources: dict[str, str] = {}
+        self._last: _Stack | None = None
+        self._collecting_lines: dict[CodeLocation, str | None] = {}
         self._stacks: dict[tuple[int, ...], _Stack] = {}
         self._random = random.Random()  # Not the global one, whose sequence the user may have seeded.
 
@@ -56,13 +58,24 @@ class TrainingStack:
         thread, frames = self._training_frames(_MAX_DEPTH)
         if not frames:
             return None
-        stack = self._named(frames)
+        stack = self._last = self._named(frames)
         is_own_wait = stack.is_blocked and (stack.site.activity == "wait" or stack.site.cause == LOGGING)
         if not is_own_wait or (awaited := self._awaited(stack, thread)) is None:
             return stack.site
         if awaited.site.activity == "host" and not awaited.site.has_known_cause:
             return CodeLocation("host", OTHER_THREAD, stack.site.location, awaited.site.location)
         return awaited.site
+
+    def collecting_line(self) -> str | None:
+        """The `gc.collect()` of the loop in which the last sample was. No sample can be taken during that call."""
+        if (stack := self._last) is None:
+            return None
+        if stack.site not in self._collecting_lines:
+            lines = (frame.in_same_loop("collect") for frame in stack.frames if frame.is_users)
+            line = next((line for line in lines if line and "gc.collect(" in line.source), None)
+            self._collecting_lines[stack.site] = line.location if line else None
+            self._new_sources.update({line.location: line.source} if line else {})
+        return self._collecting_lines[stack.site]
 
     def describe(self) -> list[str]:
         """Outermost first. File names and functions only: a line's text may hold a secret."""

@@ -53,5 +53,5 @@ def test_short_waits_are_found(cuda, name, rank, card):
 
 
 def test_generated_tokens_count(cuda):
-    summary = cuda.run("shapes.py", "generates").summary
-    assert (summary.steps, summary.samples, summary.tokens) == (6, 12, 6 * 2 * 7)
+    job = cuda.run("shapes.py", "generates")
+    assert (job.summary.steps, job.summary.samples, job.summary.tokens) == (6, 12, job.process.told["tokens"])

@@ -1,5 +1,6 @@
 """`shapes.py NAME`: a job of one shape on CUDA. It knows nothing of the profiler."""
 
+import json
 import os
 import random
 import sys
@@ -97,8 +98,9 @@ def generates():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=100, eos_token_id=None)).cuda().eval()
-    for _ in range(6):
-        model.generate(torch.ones(2, 5, dtype=torch.long, device="cuda"), max_new_tokens=7, pad_token_id=0)
+    prompts = torch.ones(2, 5, dtype=torch.long, device="cuda")
+    outputs = [model.generate(prompts, max_new_tokens=7, pad_token_id=0) for _ in range(6)]
+    print("TOLD", json.dumps({"tokens": sum(output.numel() - prompts.numel() for output in outputs)}))
 
 
 globals()[sys.argv[1]]()
