@@ -132,7 +132,7 @@ class Settings:
     )
     extra_metrics: bool = _setting(False, parse_bool, "Also log SM, tensor-core and DRAM activity.")
     idle_causes: bool = _setting(True, parse_bool, "Sample the training thread's stack to explain idle time.")
-    stall_timeout: float = _setting(15.0, _number(1), "The seconds with no step before a busy GPU counts as stalled.")
+    stall_timeout: float = _setting(15.0, _number(1), "The seconds with no sign of life from which a hang is judged.")
     carbon_intensity: float | None = _setting(None, _number(0), "The grid's carbon intensity, in g CO2e per kWh.")
     electricity_price: float | None = _setting(None, _number(0), "The price of one kWh, in your currency.")
     pue: float = _setting(1.0, _number(1), "The data centre's power usage effectiveness.")

@@ -83,7 +83,7 @@ SCRIPTS = {
     "dqn": Script(
         "vwxyzjn/cleanrl",
         "cleanrl/dqn.py",
-        0.003,
+        0.0015,
         "optimizer.step()",
         "--learning-starts 10 --train-frequency 1",
         (_NO_TENSORBOARD, ("dim=1).cpu().numpy()", "dim=1).cpu().numpy() % 2")),

@@ -22,8 +22,8 @@ from itwin_profile.timeline.gpus import Span
 def find(ranks: list[RankData], sees_whole_job: bool, gpu_hour_price: float | None = None) -> list[Finding]:
     """The most urgent first. Findings with the same advice are merged, and the worst rank speaks for all."""
     straggler = find_straggler(ranks)
-    # What keeps one rank after the last step is what the others wait for there, unless the job never ended.
-    is_tail_explained = any(map(has_slow_tail, ranks)) and all(rank.summary.outcome == "returned" for rank in ranks)
+    # What follows the last step is told by one rank's own finding, or by the job's ending.
+    is_tail_explained = any(has_slow_tail(rank) or not rank.has_ended_well for rank in ranks)
     own = {rank: _own_findings(rank, straggler, is_tail_explained) for rank in ranks}
     each_rank = []
     for rank, found in own.items():
@@ -109,7 +109,8 @@ def _waiting(rank: RankData, ranks: list[RankData], is_tail_explained: bool) -> 
         end_s = stages.tail_start_s if is_tail_explained else stages.call.duration_s
         spans.append(Span(stages.call, min(stages.startup_s or 0.0, end_s), end_s))
     seconds = span_budget(spans, sum(span.seconds for span in spans)).waiting_s or 0.0
-    stalled_s = sum(stall.seconds or 0 for stall in _stalls(rank, is_tail_explained))  # That finding has them already.
+    # That finding has them already.
+    stalled_s = sum(stall.seconds or 0 for each in ranks for stall in _stalls(each, is_tail_explained))
     if not matters("waiting", seconds - stalled_s, rank.duration_s):
         return
     trace = max(rank.gpus, key=lambda found: found.waiting_s or 0)
@@ -128,17 +129,21 @@ def _waiting(rank: RankData, ranks: list[RankData], is_tail_explained: bool) -> 
 
 
 def _stalls(rank: RankData, is_tail_explained: bool) -> Iterator[Finding]:
-    advice = "Check whether another rank died or took another branch; a collective that waits reads as a busy GPU."
+    """Standstills from which the job has recovered. One that lasts is its `hang`, or its `ending`."""
+    advice = "Look at what that line waits for, and give it a timeout."
     for stages in rank.stages:
         call = stages.call
         for stall in {event["start_s"]: event for event in call.stream.events("stall")}.values():
-            if is_tail_explained and stall["start_s"] >= stages.tail_start_s:
+            is_told = call.stream.last("still") and not stall["ended"]
+            if is_told or (is_tail_explained and rank.has_ended_well and stall["start_s"] >= stages.tail_start_s):
                 continue
             seconds = stall["seconds"] if stall["ended"] else max(call.duration_s - stall["start_s"], stall["seconds"])
-            where = f", at {stall['location']}" if stall["location"] else ""
-            evidence = f"Rank {rank.rank} made no step for {format_duration(seconds)} while its GPU was busy{where}."
+            culprit, where = stall.get("rank", rank.rank), f", at {stall['location']}" if stall["location"] else ""
+            who = "The job" if culprit is None else f"Rank {culprit}"
+            evidence = f"{who} made no step for {format_duration(seconds)}{where}."
             energy_J = times(ratio(stall["energy_J"], stall["seconds"]), seconds)
-            yield finding("stalled", rank.rank, evidence, advice, seconds, energy_J, stall["stack"])
+            found = finding("stalled", culprit, evidence, advice, seconds, energy_J, stall["stack"])
+            yield replace(found, location=stall["location"], source=stall.get("source"))
 
 
 def _idle_own_gpu(rank: RankData, others: list[Finding]) -> Iterator[Finding]:

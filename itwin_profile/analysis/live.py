@@ -31,6 +31,7 @@ class State(enum.Enum):
 
     WAITING = "Waiting"
     LIVE = "Live"
+    HANGING = "Hanging"
     STALE = "Stale"
     RANK_STOPPED = "Rank stopped"
     SOURCE_DOWN = "Source down"
@@ -137,6 +138,8 @@ class LiveJob:
             state, detail = State.RANK_STOPPED, f"{_who_stopped(stopped, now)} The others still run."
             lost = (gpu for gpu in _latest_gpus(stopped, math.inf) if gpu.uuid not in {live.uuid for live in gpus})
             gpus += tuple(replace(gpu, has_stopped=True) for gpu in lost)
+        elif summary.hang:
+            state = State.HANGING
         elif not any(followed.rank is not None for followed in running):
             state, detail = State.WAITING, "The command still runs, and none of its ranks does."
         return JobStatus(state, detail, summary, gpus, _phase(running_ranks, now))
@@ -174,11 +177,8 @@ class LiveJob:
             self._final = (read, summarize(Recording(self.folder, read_streams(self.folder)), self._prices))
         summary = self._final[1]
         ago = format_duration(max(now - max(followed.stream.ended_at for followed in self._followed.values()), 0))
-        stopped = self._stopped(job)
-        if summary.failed:
-            return JobStatus(State.FAILED, _who_stopped(stopped, now) or f"The command failed {ago} ago.", summary)
-        if summary.outcome == "killed":
-            return JobStatus(State.STOPPED, _who_stopped(stopped, now) or f"The command was killed {ago} ago.", summary)
+        if summary.ending:  # Its banner says which rank it was, and why.
+            return JobStatus(State.FAILED if summary.failed else State.STOPPED, f"The job ended {ago} ago.", summary)
         if summary.missing_ranks:
             missing = f"The recording stopped {ago} ago, and has nothing from {format_ranks(summary.missing_ranks)}."
             return JobStatus(State.STOPPED, missing, summary)
@@ -187,8 +187,6 @@ class LiveJob:
 
 def _who_stopped(stopped: list[FollowedStream], now: float) -> str:
     """The first is the likely cause."""
-    if not stopped:
-        return ""
     first, *later = sorted((followed.stream for followed in stopped), key=lambda stream: stream.ended_at)
     how = (
         f"raised {(first.last('failure') or {}).get('error', 'an exception')}"

@@ -70,7 +70,7 @@ def _warm_up(rank: RankData) -> Iterator[Finding]:
 
 
 def _tail(rank: RankData) -> Iterator[Finding]:
-    if has_slow_tail(rank):
+    if has_slow_tail(rank) and rank.has_ended_well:  # Else the ending tells of that time.
         sites = _without(rank.stages[-1].tail_sites, WAITING_FOR_OTHERS)
         kind = {CHECKPOINTING: "checkpoint_bound", DATA_LOADING: "input_bound"}.get(_longest(sites).cause, "host_bound")
         advice = "Speed that work up, or do it after the job has given its GPUs back."

@@ -159,6 +159,11 @@ class RankData:
         return self.outcome == "killed" or (self.outcome is not None and not self.calls[-1].is_complete)
 
     @property
+    def has_ended_well(self) -> bool:
+        """Whether it has returned, in a job that has not failed."""
+        return self.outcome == "returned" and self._job.outcome in ("returned", None)
+
+    @property
     def has_not_trained(self) -> bool:
         """Whether it made no step, in a job that has not ended well either."""
         return not self.progress.steps and (self._job.outcome != "returned" or self.has_stopped_early)

@@ -1,13 +1,15 @@
 """What the analysis finds. Field names are the keys of `summary --json`, and None is an unknown figure."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from itwin_profile.analysis.hangs import StackGroup
 from itwin_profile.analysis.kinds import KINDS
 from itwin_profile.analysis.thresholds import BUSY_ENOUGH_PERCENT
 from itwin_profile.common.arithmetic import percent_of
 from itwin_profile.common.units import format_duration
+from itwin_profile.recording import endings
 from itwin_profile.recording.profile import SensorTraits
 
 
@@ -105,6 +107,48 @@ class Failure:
     error: str  # its type
     location: str
     source: str
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a job died, or that it hangs."""
+
+    kind: str
+    message: str
+    advice: str
+    rank: int | None = None  # the one that caused it; None where none did, or we cannot tell which
+    location: str | None = None
+    source: str | None = None
+    signal: str | None = None
+    last_step: int = 0
+    lost_gpu_hours: float | None = None  # since the last checkpoint that we saw, or else since the attempt began
+    loss: str = ""  # that, as a sentence
+    is_failure: bool = False  # whether it ended itself, with an error
+    groups: list[StackGroup] = field(default_factory=list)  # of a hang's ranks
+
+    @property
+    def title(self) -> str:
+        return _ENDING_TITLES.get(self.kind) or ("The job failed." if self.is_failure else "The job was killed.")
+
+    @property
+    def state(self) -> str:
+        """In a word or three, for a table."""
+        if self.kind in (endings.EXCEPTION, endings.SIGNAL, endings.UNKNOWN):
+            return "failed" if self.is_failure or self.kind == endings.EXCEPTION else "killed"
+        return self.kind.replace("_", " ").replace("gpu", "GPU")
+
+
+_ENDING_TITLES = {
+    endings.EXCEPTION: "The job failed.",
+    endings.GPU_OUT_OF_MEMORY: "The job ran out of GPU memory.",
+    endings.HOST_OUT_OF_MEMORY: "The job ran out of host memory.",
+    endings.HANG: "The job hung.",
+    endings.GPU_FAULT: "A GPU failed.",
+    endings.DISK_FULL: "The job ran out of disk space.",
+    endings.TIME_LIMIT: "The job reached its time limit.",
+    endings.CANCELLED: "The job was cancelled.",
+    endings.INTERRUPTED: "The job was interrupted.",
+}
 
 
 @dataclass(frozen=True)
@@ -259,6 +303,11 @@ class Summary:
     padding_percent: float | None = None  # None where no mask tells it
     tokens_include_padding: bool = False  # whether they may, since they are counted from batches with no mask
     count_notes: tuple[str, ...] = ()  # which counts are unknown, and how to get them
+    ending: Ending | None = None  # None while the job runs, or if it has succeeded
+    hang: Ending | None = None  # of a job that still runs
+    repeated_gpu_hours: float | None = None  # that were done again after restarts; None where no checkpoint was seen
+    idle_gpu_hours: float | None = None  # idle, or waiting at idle power
+    peak_host_memory_MiB: float | None = None  # of the fullest node
 
     @property
     def knows_idle_time(self) -> bool:

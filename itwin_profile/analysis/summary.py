@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from itwin_profile.analysis.counts import count_notes, padding_percent, step_basis, tokens_include_padding
+from itwin_profile.analysis.ending import find_ending, find_live_hang
 from itwin_profile.analysis.findings import find
 from itwin_profile.analysis.footprint import footprint, with_prices
 from itwin_profile.analysis.gpus import summarize_gpus
 from itwin_profile.analysis.idle import rank_causes
+from itwin_profile.analysis.lost_work import repeated_gpu_hours
+from itwin_profile.analysis.memory import peak_host_MiB
 from itwin_profile.analysis.phases import summarize_epochs, summarize_phases
 from itwin_profile.analysis.ranks import RankData, time_budget
 from itwin_profile.analysis.results import Cause, GPUSummary, Summary
@@ -124,6 +127,13 @@ def summarize_calls(
         time_spent=rank_causes(spent, run_s, len(ranks), idle_only=False, sources=sources),
         findings=find(ranks, not job.missing_ranks and not simulations, settings.gpu_hour_price) if follows_job else [],
         quality=_quality(job, calls, ranks, gpus, missing),
+        ending=find_ending(job, calls),
+        hang=find_live_hang(job, calls),
+        repeated_gpu_hours=repeated_gpu_hours(job, calls),
+        idle_gpu_hours=times(ratio(total([budget.idle_s, budget.waiting_s]), run_s), gpu_hours)
+        if follows_job
+        else None,
+        peak_host_memory_MiB=peak_host_MiB(rank_calls),
     )
     heading, detail = headline(summary)
     return replace(summary, verdict=verdict(summary), headline=heading, headline_detail=detail)

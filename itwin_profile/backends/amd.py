@@ -24,6 +24,7 @@ from itwin_profile.backends.base import (
     probe,
 )
 from itwin_profile.backends.visibility import rocm_visible
+from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.errors import NoGPUError
 
@@ -163,6 +164,7 @@ class AMDBackend(GPUBackend):
         status.temperature_C = probe(problems, "temperature", self._temperature_C, own)
         status.sm_clock_MHz = probe(problems, "clock", self._clock_MHz, own)
         status.throttle = probe(problems, "throttling", self._throttle, device)
+        status.faults = self._faults(device)
         if self.settings.extra_metrics:
             status.dram_activity_percent = probe(
                 problems, "DRAM activity", lambda: _number(self.man_lib.amdsmi_get_gpu_activity(own), "umc_activity")
@@ -178,6 +180,24 @@ class AMDBackend(GPUBackend):
     def close(self) -> None:
         with suppress(self.man_lib.AmdSmiException):
             self.man_lib.amdsmi_shut_down()
+
+    def _faults(self, device: Device) -> list[str]:
+        """The driver resets a GPU that has hung or has an uncorrectable error, and tells only a subscriber."""
+        smi = self.man_lib
+        if device.uuid not in self._reset_events:
+            self._reset_events[device.uuid] = None
+            with suppress_and_log("the driver tells no resets"):
+                kinds = [smi.AmdSmiEvtNotificationType.GPU_PRE_RESET]
+                self._reset_events[device.uuid] = smi.AmdSmiEventReader(device.handle.own, kinds)
+        with suppress(smi.AmdSmiException):  # It says that there is no event.
+            if (reader := self._reset_events[device.uuid]) and reader.read(0):
+                return ["a reset of the GPU"]
+        return []
+
+    @cached_property
+    def _reset_events(self) -> dict[str, Any]:
+        """None for a GPU that tells none."""
+        return {}
 
     @cached_property
     def _devices(self) -> list[Device]:

@@ -79,6 +79,7 @@ class Status:
     tensor_activity_percent: float | None = None
     dram_activity_percent: float | None = None
     problems: dict[str, str] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)  # of the hardware, since the last reading
 
 
 class GPUBackend(ABC):

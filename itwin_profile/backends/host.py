@@ -119,6 +119,19 @@ class HostSource:
             return self._trainer.status() == psutil.STATUS_STOPPED
         return False
 
+    def io_bytes(self) -> int:
+        """All that the processes have read and written."""
+        total = 0
+        for process in self._processes:
+            with suppress(psutil.Error, AttributeError, ValueError, RuntimeError):  # Not every kernel counts it.
+                counters = process.io_counters()
+                total += counters.read_chars + counters.write_chars
+        return total
+
+    def reserved_MiB(self) -> float | None:
+        """The most memory that one of the processes has asked for, whether it has filled that yet or not."""
+        return max(_read_bytes(pid, "status", "VmData:") for pid in self.pids) / BYTES_PER_MIB or None
+
     def read(self) -> HostReading:
         now = time.monotonic()
         if now - self._scanned_at >= _RESCAN_S or not self._newest_pid:

@@ -27,6 +27,9 @@ from itwin_profile.common.units import BYTES_PER_MIB
 from itwin_profile.errors import NoGPUError
 
 _POWER_INSTANT_FIELD = 186
+_LOST = "GPU is lost"  # NVML's words for a card that has fallen off the bus
+_MAX_XIDS = 10  # at one reading
+_PROGRAMS_XIDS = {13, 31, 43, 45, 68, 109}  # These come from a program's own errors, and not from a bad card.
 _GPU_SCOPE = 0
 _MODULE_SCOPE = 1
 _MAX_POWER_OVER_LIMIT = 3  # A laptop's boost can double its default limit.
@@ -64,6 +67,7 @@ class NvidiaBackend(GPUBackend):
             raise NoGPUError(str(error)) from error
         self._activity: dict[str, ActivityMeter] = {}
         self._busy: dict[Device, BusyMeter] = {}
+        self._xid_events: dict[str, Any] = {}  # None for a GPU that tells none
 
     @property
     def man_lib(self) -> Any:
@@ -143,6 +147,9 @@ class NvidiaBackend(GPUBackend):
         status.temperature_C = probe(problems, "temperature", self._temperature_C, board)
         status.sm_clock_MHz = probe(problems, "clock", self.man_lib.nvmlDeviceGetClockInfo, board, 1)
         status.throttle = probe(problems, "throttling", self._throttle, device)
+        status.faults = self._faults(device)
+        if any(_LOST in reason for reason in problems.values()):
+            status.faults.append(f"that the {_LOST}")
         if self.settings.extra_metrics:
             self._read_activity(device, status)
         return status
@@ -279,6 +286,21 @@ class NvidiaBackend(GPUBackend):
         ):
             kinds.remove(Throttle.POWER)
         return sum(kinds)
+
+    def _faults(self, device: Device) -> list[str]:
+        """The driver tells Xid errors only to a subscriber."""
+        nvml, faults = self.man_lib, []
+        if device.uuid not in self._xid_events:
+            self._xid_events[device.uuid] = None
+            with suppress_and_log("the driver tells no Xid errors"):
+                events = nvml.nvmlEventSetCreate()
+                nvml.nvmlDeviceRegisterEvents(self._handles(device).board, nvml.nvmlEventTypeXidCriticalError, events)
+                self._xid_events[device.uuid] = events
+        with suppress(nvml.NVMLError):  # A timeout says that there is no more.
+            for _ in range(_MAX_XIDS if self._xid_events[device.uuid] else 0):
+                if (code := nvml.nvmlEventSetWait(self._xid_events[device.uuid], 0).eventData) not in _PROGRAMS_XIDS:
+                    faults.append(f"Xid {code}")
+        return faults
 
     def _first_of(self, *calls: Callable[[], Any]) -> Any:
         """Bindings and drivers of different ages offer different calls. The first failure is the one reported."""

@@ -20,6 +20,7 @@ from itwin_profile.cli.options import (
     with_settings,
     writing,
 )
+from itwin_profile.cli.sync import suggest_sync
 from itwin_profile.common.log import warn
 from itwin_profile.errors import ConfigError, RecordingError
 
@@ -80,6 +81,8 @@ def summary(
         return
     with open_job(job, tracking_uri) as recording:
         result = summarize(recording, settings)
+        if result.ending and not (job or "").startswith("runs:/"):
+            suggest_sync(recording)
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     else:

@@ -45,6 +45,15 @@ def sync(
         warn(f"that was the newest job. The savedir also has {_some(others)}; to deliver them too: {command}")
 
 
+def suggest_sync(recording: "Recording") -> None:
+    """A job that was killed with its samplers could not end its runs, or write its totals."""
+    if any(stream.outcome is None and stream.last("tracker") and not stream.is_live for stream in recording.calls):
+        command = own_command("sync", recording.folder)
+        warn(
+            f"the job was killed whole, so MLflow may show it as running and lack its totals; to repair that: {command}"
+        )
+
+
 def _try_to_sync(job: str, tracking_uri: str | None, experiment_name: str | None) -> bool:
     try:
         with open_job(job) as recording:

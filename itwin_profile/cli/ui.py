@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from itwin_profile.cli.options import Job, TrackingUri, job_path, tracker_errors
+from itwin_profile.cli.sync import suggest_sync
 from itwin_profile.common.log import suppress_and_log, warn
 from itwin_profile.common.paths import own_command
 from itwin_profile.errors import ProfileError, RecordingError
@@ -45,6 +46,8 @@ def ui(
         options = ["--tracking-uri", uri] if tracking_uri else []
         command = own_command("sync", recording.folder, *options)
         warn(f"MLflow does not have the job {recording.job_id} yet; to deliver it: {command}")
+    elif recording and run and run.status == "RUNNING":
+        suggest_sync(recording)
     if has_own_ui(uri):
         _show(home_of(uri), pages)
     else:

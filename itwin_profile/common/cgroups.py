@@ -35,3 +35,23 @@ def cpu_limit() -> float | None:
         if len(pair) == 2 and min(pair) > 0:
             limits.append(pair[0] / pair[1])
     return min(limits, default=None)
+
+
+def memory_limit_bytes(pid: int) -> int | None:
+    """Version 1 gives a huge number for no limit."""
+    paths = (folder / name for folder in folders("memory", pid) for name in ("memory.max", "memory.limit_in_bytes"))
+    return min((limit for path in paths for limit in read_numbers(path)), default=None)
+
+
+def oom_kill_counters(pid: int) -> list[Path]:
+    """The files that count the kills for lack of memory in a process's own group. They outlast the process."""
+    paths = (folder / name for folder in folders("memory", pid) for name in ("memory.events", "memory.oom_control"))
+    return [path for path in paths if path.exists()][:1]
+
+
+def oom_kills(counters: list[Path]) -> int | None:
+    with suppress(OSError):
+        for line in (line for path in counters for line in path.read_text().splitlines()):
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return None

@@ -22,8 +22,9 @@ from itwin_profile.recording.events import Start
 from itwin_profile.recording.reader import Stream
 from itwin_profile.timeline.calls import Call
 from itwin_profile.timeline.curves import job_curves, launches
-from itwin_profile.views.answer import banners
+from itwin_profile.views.answer import banners, verdict
 
+ENDING_TAG = "job_ending"
 _SHARE_TAG = "itwin_profile.share."
 _DESCRIBED_TAG = "itwin_profile.description"  # a checksum, which tells our description from the user's
 _REPORT_TAG = "itwin_profile.report"  # how much of the job its report takes in
@@ -70,6 +71,8 @@ def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool
         return False
     news = {key: value for key, value in totals.values.items() if not _has(run, key, order)}
     tags = {**_tags(summary).values, **_description(summary, run).values}
+    if ENDING_TAG in run.tags and not summary.ending:  # That was an earlier attempt's.
+        tags[ENDING_TAG] = "none"
     writer.write([totals._replace(values=news), _changed(tags, run)])
     # A point cannot be taken back, so the curves wait until every rank is in them.
     if not summary.missing_ranks and not summary.running:
@@ -174,7 +177,7 @@ def _description(summary: Summary, run: Run, has_report: bool = False) -> Tags:
     if MADE_TAG not in run.tags or (now and _checksum(now) != run.tags.get(_DESCRIBED_TAG)):
         return Tags({})
     link = f"[Open the GPU report]({page_of(run, REPORT)}). "  # First, since MLflow folds a long description.
-    lead = _as_markdown(" ".join([*map(str, banners(summary)), summary.verdict]))[: _MAX_DESCRIPTION_LENGTH // 2]
+    lead = _as_markdown(" ".join([*map(str, banners(summary)), verdict(summary)]))[: _MAX_DESCRIPTION_LENGTH // 2]
     findings = (
         f"{number}. {_as_markdown(finding.message.replace('`', ''))}"
         for number, finding in enumerate(summary.findings[:3], 1)
@@ -210,7 +213,8 @@ def _tags(summary: Summary) -> Tags:
     return Tags(
         {
             **({"job_restarts": str(summary.restarts)} if summary.restarts else {}),
-            "gpu_verdict": summary.verdict,
+            **({ENDING_TAG: summary.ending.kind} if summary.ending else {}),
+            "gpu_verdict": f"{summary.ending.title} {summary.ending.message}" if summary.ending else summary.verdict,
             "gpu_findings": ", ".join(finding.kind for finding in summary.findings) or "none",
             "job_gpu_energy_method": _energy_method(summary.gpus),
             "job_missing_ranks": format_ranks(summary.missing_ranks) if summary.missing_ranks else no_missing_ranks,

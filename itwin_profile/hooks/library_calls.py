@@ -23,6 +23,7 @@ FETCH_BATCH = LibraryCall("loaders", "torch.utils.data.dataloader", "_BaseDataLo
 DRAW_INDICES = LibraryCall("loaders", "torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index")
 SET_LOADER_OPTION = LibraryCall("loaders", "torch.utils.data.dataloader", "DataLoader.__setattr__")
 GENERATE = LibraryCall("generation", "transformers.generation.utils", "GenerationMixin.generate")
+OPEN_CHECKPOINT = LibraryCall("checkpoints", "torch.serialization", "_open_zipfile_writer")
 LOADER_WORKER = LibraryCall("loaders", "torch.utils.data.dataloader", "_utils.worker._worker_loop")
 BEGIN_CAPTURE = LibraryCall("cuda_graphs", "torch.cuda.graphs", "CUDAGraph.capture_begin")
 END_CAPTURE = LibraryCall("cuda_graphs", "torch.cuda.graphs", "CUDAGraph.capture_end")

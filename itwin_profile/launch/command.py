@@ -58,6 +58,7 @@ def _run(command: Sequence[str], settings: Settings, plan: LaunchConfig, mailbox
     child.accept_interrupts()
     with suppress(KeyboardInterrupt), suppress_and_warn("the job's last steps failed"):
         outcome = _outcome(exit_code, child.received)
+        call.observer.failure = _failure(exit_code, child.received)
         call.stop(outcome, is_quiet=bool(mailbox.ranks_below), finalizes=False)
         finalize_command(call, outcome, mailbox, launched_at)
         if mailbox.result is not None:
@@ -78,3 +79,12 @@ def _outcome(exit_code: int, signals: set[int]) -> str:
     if -exit_code in _KILLING or (was_asked_to_stop and (exit_code != 0 or "SLURM_JOB_ID" in os.environ)):
         return "killed"
     return "raised" if exit_code else "returned"
+
+
+def _failure(exit_code: int, signals: set[int]) -> dict[str, str] | None:
+    """In place of an exception's type: the signal that ended the command, or that it was sent, or else its status."""
+    if not exit_code:
+        return None
+    ending = next((number for number in (-exit_code, *signals) if number in set(signal.Signals)), None)
+    error = f"exit status {exit_code}" if ending is None else signal.Signals(ending).name
+    return {"error": error, "location": "", "source": ""}

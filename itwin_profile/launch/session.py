@@ -24,7 +24,7 @@ from itwin_profile.launch.job import DefaultTarget, begin_launch, command_target
 from itwin_profile.launch.mailbox import Failure, Mailbox, NodeResult, make_mailbox_folder
 from itwin_profile.loggers.entries import Tags
 from itwin_profile.loggers.mlflow.target import PARENT_TAG, MLflowTarget, configured_tracking_uri, store_uri
-from itwin_profile.monitor.locations import describe_failure
+from itwin_profile.monitor.failures import describe_failure
 from itwin_profile.monitor.measured_call import MeasuredCall, running_call
 from itwin_profile.recording.events import COMMAND, SCRIPT
 from itwin_profile.recording.job_id import job_of_launch

@@ -61,12 +61,12 @@ class CudaEvents:
     def read_all_passed(self) -> None:
         self._with_cuda(lambda cuda: self._read_passed(_MAX_PENDING))
 
-    def allocated_MiB(self) -> float | None:
-        """All that torch has ever allocated on the device, by its allocator's own statistics."""
+    def allocated_MiB(self) -> tuple[float, float] | None:
+        """All that torch has ever allocated on the device, and what it still holds, by its allocator's statistics."""
         with suppress_and_log("torch does not tell its allocations"):  # Not every allocator keeps them.
             if self._device is not None and (cuda := started_cuda()):
-                stats = cuda.memory_stats_as_nested_dict(self._device)
-                return float(stats["allocated_bytes"]["all"]["allocated"] / BYTES_PER_MIB)
+                stats = cuda.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
+                return stats["allocated"] / BYTES_PER_MIB, stats["current"] / BYTES_PER_MIB
         return None
 
     def check_device_soon(self) -> None:

@@ -5,28 +5,14 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from itwin_profile.common.source_lines import is_generated, is_users_file, source_of, without_literals
 from itwin_profile.common.text import encodable
 
-_LITERAL_OR_COMMENT = re.compile(
-    r"""("{3}|'{3})(?:\\.|[^\\])*?(?:\1|\Z)|(["'])(?:\\.|(?!\2)[^\\\n])*\2?|#[^\n]*""", re.DOTALL
-)
-_MAX_FILE_LENGTH = 1_000_000  # A longer file is generated, and reading it would hold up training.
-_MAX_SOURCE_LENGTH = 160
-# Code that a compiler or `exec` made. Inductor and Triton name their files by hash, in a folder that users can move.
-_GENERATED = re.compile(
-    r"^<(?!stdin>|console>|cell |ipython-input-|python-input-|command-)|/torchinductor_|/c[a-z2-7]{51}\.py$"
-    r"|/\.triton/|/torch_compile_(cache|debug)/|/__autograph_generated_file|/_remote_module_non_scriptable\.py$"
-)
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
-_THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY_ROOTS = (_STDLIB, _THIS_PACKAGE, sysconfig.get_path("scripts") + os.sep)
 # Libraries wherever they lie, as when built from source. `datasets` is not here: users give that name to their files.
 _LIBRARIES = {
     *("accelerate", "deepspeed", "ffcv", "jax", "lightning", "mlflow", "pytorch_lightning"),
@@ -64,11 +50,11 @@ class Frame(NamedTuple):
 
     @property
     def is_users(self) -> bool:
-        return _is_users(self.code.co_filename) and self.module.partition(".")[0] not in _LIBRARIES
+        return is_users_file(self.code.co_filename) and self.module.partition(".")[0] not in _LIBRARIES
 
     @property
     def is_generated(self) -> bool:
-        return _GENERATED.search(self.code.co_filename) is not None
+        return is_generated(self.code.co_filename)
 
     @property
     def is_standard_library(self) -> bool:
@@ -80,16 +66,14 @@ class Frame(NamedTuple):
 
     @property
     def source(self) -> str:
-        """The line's text. String literals and comments may hold secrets, and are left out."""
-        lines = _lines_without_literals("".join(linecache.getlines(self.code.co_filename)))
-        return encodable(lines[self.line - 1].strip()[:_MAX_SOURCE_LENGTH]) if 0 < self.line <= len(lines) else ""
+        return source_of(self.code.co_filename, self.line)
 
     @property
     def calls(self) -> list[CallText]:
         """The call that it is making. Python 3.10 tells only the line, which may have several."""
         if (expression := self._expression()) is not None:
-            return _last_call(_without_literals(expression))
-        line = _without_literals(linecache.getline(self.code.co_filename, self.line))
+            return _last_call(without_literals(expression))
+        line = without_literals(linecache.getline(self.code.co_filename, self.line))
         return [CallText(found[1], line[found.end() :].partition(")")[0]) for found in _CALL.finditer(line)]
 
     def in_same_loop(self, name: str) -> "Frame | None":
@@ -133,19 +117,6 @@ def _last_call(expression: str) -> list[CallText]:
     return []
 
 
-def _without_literals(source: str) -> str:
-    def hide(found: re.Match[str]) -> str:
-        return "" if found[0].startswith("#") else "\n".join(['"..."'] * (found[0].count("\n") + 1))
-
-    return _LITERAL_OR_COMMENT.sub(hide, source)
-
-
-@lru_cache(maxsize=32)
-def _lines_without_literals(source: str) -> list[str]:
-    """Only the whole file shows whether a line begins inside a string."""
-    return _without_literals(source).split("\n") if len(source) <= _MAX_FILE_LENGTH else []
-
-
 def _short_name(filename: str) -> str:
     """A notebook's cell goes by its number. Of the user's files with one name, all but the first get their folder."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
@@ -153,14 +124,6 @@ def _short_name(filename: str) -> str:
     if cell:
         return " ".join(cell)
     folder, name = os.path.split(filename)
-    if not folder or not _is_users(filename) or _first_with_name.setdefault(name, filename) == filename:
+    if not folder or not is_users_file(filename) or _first_with_name.setdefault(name, filename) == filename:
         return name
     return f"{os.path.basename(folder)}/{name}"
-
-
-@lru_cache(maxsize=4096)
-def _is_users(filename: str) -> bool:
-    if _GENERATED.search(filename):
-        return False
-    is_installed = os.path.normpath(filename).startswith(_LIBRARY_ROOTS) or "-packages/" in filename
-    return not is_installed and not filename.endswith("/bin/itwin-profile")  # pipx links it from elsewhere.

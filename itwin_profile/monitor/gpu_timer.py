@@ -15,6 +15,7 @@ _ALWAYS_TIMED = 16  # enough for a median, however far the host is ahead
 _GAP_GROWS_EVERY = 100  # occurrences: the more there have been, the smaller a share tells their mean
 _MIN_GAP_S = 0.01  # A timed step costs about 0.1 ms, which is then 1% of the time.
 _MAX_MEAN_GAP = 32
+_ALLOCATIONS_PERIOD_S = 0.5
 _MIN_TIMED_SHARE = 0.9  # of a phase's occurrences that the sample must stand for
 _MAX_OVERRUN = 0.01  # of the steady state, by which its estimated end may lie in the future
 
@@ -58,6 +59,8 @@ class StepTimer:
         self._weight = 0  # of the step that is running
         self._stamped_steps = 0
         self._allocated_MiB: list[float] = []  # in all, at the end of each step from the last of the first ones on
+        self._allocations_read_at = 0.0
+        self.held_MiB: list[float] = []
         self._seconds: dict[int, float] = {}  # of those steps that were timed
         self._finished: tuple[StepMark, float] | None = None  # as the host dated it, and when the GPU was done
 
@@ -102,7 +105,12 @@ class StepTimer:
     def _note_allocations(self, step: StepMark) -> None:
         """What a step allocates grows with its batch, and so tells its size where nothing else does."""
         is_next = step.steps == FIRST_STEPS + len(self._allocated_MiB) <= FIRST_STEPS + SIZED_STEPS
-        if is_next and (allocated_MiB := self._events.allocated_MiB()) is not None:
+        is_due = step.steps > FIRST_STEPS and step.at - self._allocations_read_at >= _ALLOCATIONS_PERIOD_S
+        if not (is_next or is_due) or (figures := self._events.allocated_MiB()) is None:
+            return
+        self._allocations_read_at, (allocated_MiB, held_MiB) = step.at, figures
+        self.held_MiB = [*(self.held_MiB[:1] or [held_MiB]), held_MiB]
+        if is_next:
             self._allocated_MiB.append(allocated_MiB)
 
     def _on_passed(self, step: StepMark, weight: int, seconds: float) -> None:
@@ -223,7 +231,7 @@ class GPUTimer:
 
     def times(self, phase_counts: dict[PhasePath, int]) -> GPUTimes | None:
         """From any thread. None if nothing has been timed."""
-        times = GPUTimes(dict(self.steps.bins))
+        times = GPUTimes(dict(self.steps.bins), held_MiB=self.steps.held_MiB)
         for path, phase in self._phases.items():
             if (seconds := phase.seconds(phase_counts[path])) is not None:
                 times.phases_s["/".join(path)] = seconds

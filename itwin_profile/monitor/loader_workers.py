@@ -21,7 +21,9 @@ from itwin_profile.hooks.switch_interval import on_time
 from itwin_profile.monitor.frames import Frame, users_frame
 from itwin_profile.monitor.phases import current_tracker
 
-_SAMPLED_WORKERS = 2  # They all do the same.
+_SAMPLED_WORKERS = 2  # They all do the same. The others only tell where they are, in case one hangs.
+_OTHERS_PERIOD_S = 2.0
+_RECENT_S = 4.0
 _MIN_PERIOD_S = 0.03
 _MAX_PERIOD_S = 0.5
 _SEND_PERIOD_S = 0.25
@@ -43,6 +45,7 @@ class WorkerSamples:
     def __init__(self) -> None:
         self.address: WorkerAddress | None = None
         self.seconds: dict[str, float] = {}
+        self._heard_at: dict[str, float] = {}
         self._socket: _socket.socket | None = None
 
     def open(self) -> None:
@@ -61,7 +64,11 @@ class WorkerSamples:
                 self.seconds[location], sources[location] = 0.0, source
             if location in self.seconds:
                 self.seconds[location] += seconds
+                self._heard_at[location] = time.monotonic()
         return sources
+
+    def recent_lines(self) -> list[str]:
+        return [location for location, at in self._heard_at.items() if time.monotonic() - at < _RECENT_S]
 
     def close(self) -> None:
         with suppress(OSError):  # The program has closed it.
@@ -111,14 +118,16 @@ def _sample(thread: int, address: WorkerAddress) -> None:
     scatter = random.Random()  # Not the global one, which torch has seeded for the user.
     with closing(unix_socket(_socket.SOCK_DGRAM)) as sender:
         sender.setblocking(False)
-        while getattr(sys.modules["torch.utils.data"].get_worker_info(), "id", 0) < _SAMPLED_WORKERS:
+        while True:
+            is_sampled = getattr(sys.modules["torch.utils.data"].get_worker_info(), "id", 0) < _SAMPLED_WORKERS
             pause_s = scatter.uniform(0, 2) * min(max((sampled_at - began_at) / 400, _MIN_PERIOD_S), _MAX_PERIOD_S)
+            pause_s = pause_s if is_sampled else _OTHERS_PERIOD_S
             due = time.monotonic() + pause_s
             sleep(pause_s)
             with on_time(due):
                 frame, now = _fetching_frame(thread), time.monotonic()
             if frame:
-                seconds[frame.location, frame.source] += now - sampled_at  # type: ignore[assignment]
+                seconds[frame.location, frame.source] += is_sampled * (now - sampled_at)  # type: ignore[assignment]
             sampled_at = now
             if seconds and now - sent_at >= _SEND_PERIOD_S:
                 message = json.dumps([[*line, line_s] for line, line_s in seconds.items()])

@@ -1,11 +1,10 @@
 """Names what a stack is doing, and the user's own line that is responsible."""
 
 import re
-import traceback
 from collections.abc import Sequence
 from functools import lru_cache
 
-from itwin_profile.monitor.frames import Frame, users_frame
+from itwin_profile.monitor.frames import Frame
 from itwin_profile.recording.lines import (
     BACKWARD,
     CHECKPOINTING,
@@ -68,14 +67,6 @@ _GPU_WAITS = {"item", "synchronize", "block_until_ready"}
 _ONLY_CONVERTS = re.compile(r"\s*(dtype\b|memory_format\b|[\w.]*dtype\s*$|torch\.(?!device|cuda)\w+\s*$)")
 _TAKES_FROM_QUEUE = re.compile(r"\s*($|timeout\b|block\b)")  # A dict's `get` has a key.
 _RESUMED_FUNCTION = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")  # after a graph break
-
-
-def describe_failure(error: BaseException | None) -> dict[str, str] | None:
-    """Its type, and the user's line that it came from. Its message may hold secrets or data, and is left out."""
-    if error is None or error.__traceback__ is None:
-        return None
-    frame = users_frame([Frame.of(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1])
-    return {"error": type(error).__name__, "location": frame.location, "source": frame.source}
 
 
 def classify(frames: Sequence[Frame]) -> CodeLocation:

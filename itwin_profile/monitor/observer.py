@@ -5,6 +5,7 @@ import sys
 import time
 from collections import deque
 from dataclasses import replace
+from typing import Any
 
 from itwin_profile import hooks
 from itwin_profile.common.log import Warn, suppress_and_log
@@ -12,17 +13,20 @@ from itwin_profile.common.ranks import Rank, process_group
 from itwin_profile.common.threads import can_read_stacks
 from itwin_profile.hooks import cuda_graphs
 from itwin_profile.hooks.garbage_collection import CollectionTimer
+from itwin_profile.hooks.stack_dumps import DumpAddress
 from itwin_profile.monitor import auto_steps
+from itwin_profile.monitor.checkpoints import follow_checkpoints
+from itwin_profile.monitor.collectives import read_collectives
+from itwin_profile.monitor.failures import describe_failure
 from itwin_profile.monitor.gpu_timer import GPUTimer
 from itwin_profile.monitor.loader_workers import WorkerSamples
-from itwin_profile.monitor.locations import describe_failure
 from itwin_profile.monitor.phases import PhaseTracker
 from itwin_profile.monitor.stack_sampler import StackSampler
 from itwin_profile.monitor.torch_devices import TorchDevices
 from itwin_profile.monitor.training_stack import TrainingStack
 from itwin_profile.recording.events import CALL
 from itwin_profile.recording.lines import TELLING_FUNCTIONS
-from itwin_profile.sampler.protocol import EPOCH, Mark, RunEdge, Span, Update
+from itwin_profile.sampler.protocol import EPOCH, Mark, RunEdge, Snapshot, Span, Update
 from itwin_profile.settings import Settings
 
 _MAX_UNSENT = 10_000  # marks or edges in one second
@@ -44,8 +48,9 @@ class TrainerObserver:
         self._marks: deque[Mark] = deque(maxlen=_MAX_UNSENT)
         self._run_edges: deque[RunEdge] = deque(maxlen=_MAX_UNSENT)
         self._recent_epochs: deque[Span] = deque(maxlen=_MAX_RECENT_EPOCHS)
-        self._steps_told = -1
-        self.failure: dict[str, str] | None = None  # as `describe_failure` gives it
+        self.is_snapshot_wanted = False
+        self.dump_address: DumpAddress | None = None
+        self.failure: dict[str, Any] | None = None  # as `describe_failure` gives it
 
     # On the training thread
 
@@ -61,6 +66,7 @@ class TrainerObserver:
         if self._settings.idle_causes:
             self._workers.open()
             self._phases.worker_address = self._workers.address
+        follow_checkpoints()
         if self._settings.auto_steps:
             auto_steps.install()
             self._phases.auto_steps = auto_steps.TrainingLoop(self._phases, self._rank)
@@ -98,14 +104,16 @@ class TrainerObserver:
 
     def update(self, now: float) -> Update:
         update = self.bare_update(now)
-        steps, steps_before, self._steps_told = update.progress.steps, self._steps_told, update.progress.steps
         update.progress.record.functions = sorted(TELLING_FUNCTIONS & self._stack.seen_functions)
         marks = []
         while self._marks and self._marks[0].at <= now:
             marks.append(self._marks.popleft())
         return update._replace(
             stack_samples=[sample for sample in self.stacks.take() if sample.at <= now],
-            stack=self._stack.describe() if steps and steps == steps_before else [],
+            snapshot=self._snapshot() if self.is_snapshot_wanted else None,
+            torch_memory_MiB=self.torch_devices.memory_MiB(),
+            dump_address=self.dump_address,
+            training_thread=self._phases.stepping_thread or self._training_thread,
             torch_devices=self.torch_devices.look(),
             visibility=self.torch_devices.visibility,
             marks=marks,
@@ -124,7 +132,7 @@ class TrainerObserver:
             now,
             progress,
             [],
-            [],
+            None,
             [],
             training_since=self.training_since,
             failure=self.failure if self._phases.is_closed else None,
@@ -138,6 +146,11 @@ class TrainerObserver:
 
     def close(self) -> None:
         self._workers.close()
+
+    def _snapshot(self) -> Snapshot:
+        self.is_snapshot_wanted = False
+        own, *others = self._stack.describe()
+        return Snapshot(own, others, self._stack.awaits_work(), self._workers.recent_lines(), read_collectives())
 
     def _has_unmeasured_ranks(self) -> bool:
         """Below `run`, every rank measures itself."""

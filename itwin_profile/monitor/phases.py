@@ -58,6 +58,7 @@ class PhaseTracker:
         self.timer: GPUTimer | None = None
         self.auto_steps: Any = None  # the state of `auto_steps.py`
         self.worker_address: Any = None  # to which DataLoader workers send their stack samples
+        self.last_save: tuple[float, int] | None = None  # its instant, and the steps until then
         self.ended: list[Span] = []
         self._nodes: list[_Node] = []
 
@@ -128,6 +129,7 @@ class PhaseTracker:
             progress, counter = self.totals(now), self.counter
             progress.ended, self.ended = self.ended, []
             progress.batches, progress.long_step = counter.batches, counter.take_long_step()
+            progress.last_save = self.last_save
             progress.record = StepRecord(
                 step_bins=dict(counter.bins),
                 precision=counter.precision,

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itwin_profile.common.log import Warn, log_error, suppress_and_log
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import Event, Thread, Wakeup
+from itwin_profile.hooks.stack_dumps import dumps_on_request
 from itwin_profile.loggers.entries import Entry
 from itwin_profile.monitor.observer import TrainerObserver
 from itwin_profile.monitor.runs import ScriptRuns
@@ -110,7 +111,8 @@ class Supervisor:
         try:
             self.config = self._configure()
             self._launch_first(self.config)
-            self._supervise(self.config._replace(resumes=self.begin))
+            with dumps_on_request() as self._observer.dump_address:
+                self._supervise(self.config._replace(resumes=self.begin))
             self._end_call(self.config, self._observer.update(self._ended_at))
         except Exception as error:
             log_error("the supervisor failed", error)
@@ -267,7 +269,9 @@ class Supervisor:
                 sampler.stop_flag_address = message.stop_flag_address
             elif isinstance(message, Heartbeat):
                 sampler.unanswered_updates = 0
-                sampler.driver_silent_s, sampler.has_last_update, self._observer.stacks.is_dense = message
+                sampler.driver_silent_s, sampler.has_last_update = message.driver_silent_s, message.has_last_update
+                self._observer.stacks.is_dense = message.wants_dense_samples
+                self._observer.is_snapshot_wanted = message.wants_snapshot
             elif isinstance(message, Notice):
                 self._warn(message.text)
             elif isinstance(message, Delivered):

@@ -41,6 +41,18 @@ class TorchDevices:
                 self._look_at_devices(cuda)
         return list(self._found.values())
 
+    def memory_MiB(self) -> tuple[float, float] | None:
+        """The most that torch has had in tensors, and what it has reserved now, on the device where that is most."""
+        with suppress_and_log("torch does not tell its memory"):
+            if self._found and (cuda := started_cuda()):
+                stats = cuda.memory_stats_as_nested_dict(
+                    max(self._found.values(), key=lambda device: device.reserved_MiB).ordinal
+                )
+                return stats["allocated_bytes"]["all"]["peak"] / BYTES_PER_MIB, stats["reserved_bytes"]["all"][
+                    "current"
+                ] / BYTES_PER_MIB
+        return None
+
     def _look_at_devices(self, cuda: Any) -> None:
         for ordinal in range(cuda.device_count()):
             known_MiB = self._found[ordinal].reserved_MiB if ordinal in self._found else 0

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from itwin_profile.common.log import suppress_and_log
+from itwin_profile.common.source_lines import describe_frame
 from itwin_profile.common.threads import Thread, stack_of, threads_in_python
 from itwin_profile.monitor.frames import Frame
 from itwin_profile.monitor.locations import classify, is_blocked
@@ -19,6 +20,11 @@ _MAX_DESCRIBED_DEPTH = 40
 _MAX_FOLLOWED_THREADS = 32  # Each costs a walk of its stack.
 _ENGINE_CALLERS = {"_engine_run_backward", "backward", "grad"}  # The first is that of torch 2.3 and later.
 _POOLS = ("concurrent.futures.", "multiprocessing.pool")
+_FETCHES = {"torch.utils.data.dataloader:__next__"}
+_TASK_LOOPS = {
+    *("multiprocessing.pool:worker", "concurrent.futures.process:_process_worker", "ray._private.worker:main_loop"),
+    *("bdb:trace_dispatch", "code:interact"),  # A person is at a prompt.
+}
 _PROCESSES = ("multiprocessing.", "subprocess")
 
 
@@ -77,10 +83,25 @@ class TrainingStack:
             self._new_sources.update({line.location: line.source} if line else {})
         return self._collecting_lines[stack.site]
 
-    def describe(self) -> list[str]:
-        """Outermost first. File names and functions only: a line's text may hold a secret."""
-        frames = reversed(self._training_frames(_MAX_DESCRIBED_DEPTH)[1])
-        return [f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in frames]
+    def describe(self) -> list[list[str]]:
+        """The training thread's stack, and then the program's other threads'. A line's text may hold a secret."""
+        thread, frames = self._training_frames(_MAX_DESCRIBED_DEPTH)
+        stacks = [frames, *(stack_of(other, _MAX_DESCRIBED_DEPTH) for other in self._other_threads(thread))]
+        return [
+            [
+                describe_frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+                for frame in reversed(stack)
+            ]
+            for stack in stacks
+        ]
+
+    def awaits_work(self) -> bool:
+        """Whether the training thread waits, and not for anything that the user's code has asked for."""
+        if not (frames := self._training_frames(_MAX_DEPTH)[1]):
+            return True
+        stack = self._named(frames)
+        names = {frame.name for frame in stack.frames[: _users_depth(stack)]}
+        return bool(names & _TASK_LOOPS) or (stack.is_blocked and _users_depth(stack) is None and not names & _FETCHES)
 
     def take_sources(self) -> dict[str, str]:
         """The text of each line that has been seen since the last call."""
@@ -98,8 +119,9 @@ class TrainingStack:
 
     def _awaited(self, waiting: _Stack, thread: int) -> _Stack | None:
         """The thread that works meanwhile, unless that could be any of several which do different things."""
-        others = list(threads_in_python() - Thread.running - {thread})[:_MAX_FOLLOWED_THREADS]
-        stacks = [self._named(frames) for other in others if (frames := stack_of(other, _MAX_DEPTH))]
+        stacks = [
+            self._named(frames) for other in self._other_threads(thread) if (frames := stack_of(other, _MAX_DEPTH))
+        ]
         working = [stack for stack in stacks if stack.site.activity != "wait" and _entry(stack) is not None]
         inner = _Stack(waiting.site, waiting.frames[: _users_depth(waiting)])
         if inner.has_module(_POOLS):
@@ -110,6 +132,9 @@ class TrainingStack:
             working = [stack for stack in working if _fills_queue(stack)]
         working = [stack for stack in working if stack.site.activity != "host"] or working
         return self._random.choice(working) if len({_entry(stack) for stack in working}) == 1 else None
+
+    def _other_threads(self, thread: int) -> list[int]:
+        return list(threads_in_python() - Thread.running - {thread})[:_MAX_FOLLOWED_THREADS]
 
     def _named(self, stack: list[FrameType]) -> _Stack:
         # Hashing a code object, or asking for its line, is slow.

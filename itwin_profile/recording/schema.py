@@ -106,7 +106,15 @@ _STEP_RECORD = _record(
             built_at=_NAME,
         )
     ),
-    gpu_times=_or_null(_record(step_bins=_BINS, phases_s=_map(_AMOUNT), loading_s=_AMOUNT, fetching_s=_AMOUNT)),
+    gpu_times=_or_null(
+        _record(
+            step_bins=_BINS,
+            phases_s=_map(_AMOUNT),
+            loading_s=_AMOUNT,
+            fetching_s=_AMOUNT,
+            held_MiB=_list(_AMOUNT, 0, 2),
+        )
+    ),
     flops_note=_NAME,
     trainer_keys=_list(_TEXT),
     basis=_or_null(_whole(0, 3)),
@@ -181,7 +189,9 @@ _EVENTS: dict[str, Check] = {
             "energy_J": _FIGURE,
             "location": _NAME,
             "stack": _or_null(_list(_TEXT)),
-        }
+        },
+        rank=_or_null(_RANK),
+        source=_NAME,
     ),
     "excerpt": lambda event: _EXCERPT(event) and 0 <= max(event["stack"]["values"], default=-1) < len(event["places"]),
     "tracker": _record(
@@ -196,7 +206,37 @@ _EVENTS: dict[str, Check] = {
         sampler=_a(int),
         usage=_USAGE,
     ),
-    "failure": _record({"error": _TEXT, "location": _TEXT, "source": _TEXT}),
+    "failure": _record(
+        {"error": _TEXT, "location": _TEXT, "source": _TEXT},
+        kind=_TEXT,
+        unix_time=_UNIX_TIME,
+        is_from_peer=_BOOL,
+        is_timeout=_BOOL,
+        memory_MiB=_map(_AMOUNT),
+        killed_children=_map(_TEXT, _is_digits),
+    ),
+    "still": _record(
+        {"start_s": _SECONDS, "limit_s": _AMOUNT},
+        end_s=_or_null(_SECONDS),
+        last_step=_COUNT,
+        **dict.fromkeys(("location", "source", "cause", "gpu"), _NAME),
+        stack=_list(_TEXT),
+        other_stacks=_list(_list(_TEXT)),
+        worker_lines=_list(_TEXT),
+        collectives=_or_null(_map(_list(_INTEGER, 2, 2))),
+    ),
+    "death": _record(
+        {"unix_time": _UNIX_TIME},
+        **dict.fromkeys(("signal", "scheduler_reason", "location", "source"), _NAME),
+        was_out_of_memory=_BOOL,
+        was_sent_to_group=_BOOL,
+    ),
+    "memory": _record(
+        {"elapsed_s": _SECONDS},
+        **dict.fromkeys(("host_limit_MiB", "host_reserved_MiB", "shm_free_MiB"), _FIGURE),
+        **dict.fromkeys(("torch_allocated_MiB", "torch_reserved_MiB"), _FIGURE),
+    ),
+    "checkpoint": _record({"elapsed_s": _SECONDS, "steps": _COUNT}),
     "command": _record({"outcome": _TEXT}),
     "log": lambda event: _TEXT(event.get("type")) and _ENTRIES.get(event["type"], _a(dict))(event),
     "end": _record({"outcome": _TEXT, "elapsed_s": _SECONDS}),

@@ -67,6 +67,7 @@ class GPUTimes:
     phases_s: dict[str, float] = field(default_factory=dict)  # by path
     loading_s: float = 0.0  # the part of `fetching_s` in which the job's stream had nothing to do
     fetching_s: float = 0.0  # the host's time in a DataLoader's fetches: in the steady state, if there is one
+    held_MiB: list[float] = field(default_factory=list)  # in tensors, after an early step and after the latest
 
 
 @dataclass

@@ -102,6 +102,9 @@ class EventLog:
             }
             self.log(Tags({key: value for key, value in tags.items() if value}))
 
+    def device_facts(self, number: int) -> dict[str, Any]:
+        return self._devices.get(number, {})
+
     def dropped(self, number: int) -> None:
         self._devices.pop(number, None)
         self.event("device_dropped", number=number)

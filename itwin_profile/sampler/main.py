@@ -8,7 +8,6 @@ import math
 import os
 import signal
 import sys
-import threading
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from itwin_profile.common.log import WarnOnce, suppress_and_warn
 from itwin_profile.common.processes import collect_rarely, exit_now, update_environment
 from itwin_profile.recording.events import CALL
 from itwin_profile.sampler.channel import PARENT_CHECK_S, Channel, LocalChannel, TrainerChannel
+from itwin_profile.sampler.deaths import PARENT_DEATH_SIGNAL, ParentWatch, slurm_reason
 from itwin_profile.sampler.protocol import (
     Attach,
     Begin,
@@ -35,23 +35,25 @@ if TYPE_CHECKING:
     from itwin_profile.sampler.recorder import Recorder
 
 # These come to a whole process group, or Slurm step. The trainer decides what they mean, and we follow it.
-_IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_GROUPS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _TIME_TO_REPORT_S = 0.4  # of flush_timeout, kept for saying what was not delivered
 
 
 _FLAG_TIMEOUT_S = 1.0  # after the last update. A trainer with green threads cannot reach the Manager.
 _TRAINER_EXIT_S = 3.0
+_FATAL_WITHIN_S = 40.0  # A trainer that outlives a signal by longer has handled it.
 _HUNG_DRIVER_S = 1.0  # A thread is then left in the driver, so the next call needs a new process.
-_terminated = threading.Event()
+_received: dict[str, float] = {}  # each of those signals that has come, with its Unix time
+_parent: ParentWatch | None = None
 
 
 def run_sampler(descriptor: int, config: SamplerConfig) -> None:
     """The target of the daemon process that `monitor.supervisor` starts."""
-    for number in _IGNORED_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    if "SLURM_JOB_ID" in os.environ:  # It means a cancellation or a time limit, however the trainer takes it.
-        signal.signal(signal.SIGTERM, lambda number, frame: _terminated.set())
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # They have been blocked since before the process began.
+    for number in _GROUPS_SIGNALS:
+        signal.signal(number, lambda number, frame: _received.setdefault(signal.Signals(number).name, time.time()))
+    signal.pthread_sigmask(signal.SIG_SETMASK, [PARENT_DEATH_SIGNAL])  # All have been blocked since before we began.
+    global _parent
+    _parent = ParentWatch(config.trainer_pid)
     sys.setswitchinterval(0.001)  # Readings stay punctual while another thread imports mlflow.
     collect_rarely()
     stop_flag, address = serve_stop_flag()
@@ -137,7 +139,25 @@ def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin:
         recorder.event_log.event("exec")
         outcome = "returned"
     outcome = str(last.outcome) if last else outcome
-    _end(channel, recorder, exports, last, "killed" if _terminated.is_set() else outcome)
+    # In Slurm, SIGTERM means a cancellation or a time limit, however the trainer takes it.
+    is_ended_by_slurm = "SLURM_JOB_ID" in os.environ and "SIGTERM" in _received
+    if is_ended_by_slurm or outcome != "returned":
+        _note_death(channel, recorder, is_ended_by_slurm)
+    _end(channel, recorder, exports, last, "killed" if is_ended_by_slurm else outcome)
+
+
+def _note_death(channel: Channel, recorder: "Recorder", is_ended_by_slurm: bool) -> None:
+    died_at, name = time.time(), None
+    if _parent is not None and channel.is_trainer_gone:
+        died_at, name = _parent.died_at or died_at, _parent.fatal_signal()
+    was_sent_to_group = False
+    for received, at in list(_received.items()):
+        # A scheduler's warning may have been handled. SIGKILL follows a SIGTERM that has not been obeyed.
+        is_fatal = received == name or received == "SIGTERM" or (name is None and received in ("SIGINT", "SIGHUP"))
+        if is_fatal and at >= died_at - _FATAL_WITHIN_S:
+            died_at, name, was_sent_to_group = min(at, died_at), name or received, True
+    reason = slurm_reason(asks_controller=channel.config.rank.global_rank == 0) if is_ended_by_slurm else None
+    recorder.note_death(died_at, name, was_sent_to_group, reason)
 
 
 def _end(channel: Channel, recorder: "Recorder", exports: "ExportManager", last: Update | None, outcome: str) -> None:

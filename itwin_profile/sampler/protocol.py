@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from itwin_profile.backends.selection import TorchDevice
 from itwin_profile.common.ranks import JobIdentity, Rank
+from itwin_profile.hooks.stack_dumps import DumpAddress
+from itwin_profile.recording.endings import Collectives
 from itwin_profile.recording.events import CALL
 from itwin_profile.recording.lines import CodeLocation
 from itwin_profile.recording.steps import LongStep, StepMark, StepRecord
@@ -52,6 +54,7 @@ class Progress:
     first_steps: list[StepMark] = field(default_factory=list)
     steady_end: StepMark | None = None  # its last step so far, dated by the GPU where CUDA events tell
     batches: int = 0
+    last_save: tuple[float, int] | None = None  # of a checkpoint: its instant, and the steps until then
     long_step: LongStep | None = None  # the longest since the last update
     step_sizes: list[tuple[float, float]] = field(default_factory=list)  # as `StepTimer.sizes` gives them
     record: StepRecord = field(default_factory=StepRecord)
@@ -63,6 +66,16 @@ class StackSample(NamedTuple):
     at: float
     seconds: float
     site: CodeLocation
+
+
+class Snapshot(NamedTuple):
+    """Where a trainer that stands still is. Each stack has its outermost frame first."""
+
+    stack: list[str]
+    other_stacks: list[list[str]]
+    awaits_work: bool = False  # as a notebook's kernel or a pool's worker does between two tasks
+    worker_lines: Sequence[str] = ()
+    collectives: Collectives | None = None
 
 
 # From the trainer
@@ -142,7 +155,7 @@ class Update(NamedTuple):
     at: float
     progress: Progress
     stack_samples: list[StackSample]
-    stack: list[str]
+    snapshot: Snapshot | None  # if the last heartbeat asked for one
     torch_devices: list[TorchDevice]
     outcome: str | None = None  # "returned" or "raised", in the last update
     marks: Sequence[Mark] = ()
@@ -153,7 +166,10 @@ class Update(NamedTuple):
     training_since: float | None = None  # for a process below `run`: when it first showed that it trains
     has_unmeasured_ranks: bool = False
     has_spawned_ranks: bool = False  # whether it has been seen to wait for ranks that it started
-    failure: Mapping[str, str] | None = None  # the `error` that ended the call, and its `location` and `source`
+    failure: Mapping[str, Any] | None = None  # as `describe_failure` gives it
+    torch_memory_MiB: tuple[float, float] | None = None  # the most that was allocated, and what is reserved
+    dump_address: DumpAddress | None = None
+    training_thread: int | None = None
     hands_over: bool = False  # in the last update: the trainer does not wait, and the sampler finalizes the job
 
 
@@ -172,6 +188,7 @@ class Heartbeat(NamedTuple):
     driver_silent_s: float
     has_last_update: bool = False
     wants_dense_samples: bool = False  # of the stack
+    wants_snapshot: bool = False
 
 
 class Notice(NamedTuple):

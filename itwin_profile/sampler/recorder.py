@@ -8,12 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from itwin_profile.common.cores import ranks_on_node
 from itwin_profile.common.log import Warn
 from itwin_profile.loggers.entries import Metrics
 from itwin_profile.recording import events
 from itwin_profile.recording.events import COMMAND, OUTLIVED, UNKNOWN_RANKS, Event, Start, read_last
 from itwin_profile.recording.layout import StreamFiles, rank_folder
 from itwin_profile.recording.samples import Flag, read_last_interval
+from itwin_profile.recording.steps import FIRST_STEPS
 from itwin_profile.recording.warmup import EPSILON_S, next_tick
 from itwin_profile.recording.writer import StreamWriter
 from itwin_profile.sampler.brief import Brief
@@ -21,9 +23,11 @@ from itwin_profile.sampler.devices.device_set import DeviceSet, DriverDeviceSet
 from itwin_profile.sampler.devices.energy import EnergyTotals
 from itwin_profile.sampler.devices.rows import RowMaker, interval_statistics, resume_points
 from itwin_profile.sampler.event_log import EventLog
+from itwin_profile.sampler.hang_watch import HangWatch
+from itwin_profile.sampler.memory_watch import MemoryWatch
 from itwin_profile.sampler.phases import RowPhases
 from itwin_profile.sampler.protocol import Begin, Heartbeat, SamplerConfig, Update
-from itwin_profile.sampler.stalls import StallDetector
+from itwin_profile.sampler.stillness import StillnessDetector
 from itwin_profile.sampler.tallies import TallyLog
 from itwin_profile.sampler.trainer_news import TrainerNews
 from itwin_profile.settings import DEMO_BACKEND
@@ -61,7 +65,8 @@ class Recorder:
         self._host: HostSource | None = None
         self.devices = self._open_devices(resume_points(self._last_rows, resumed.at) if resumed else {})
         self._unwritten: deque[tuple[float, HostReading]] = deque()  # intervals that have ended, by their end
-        self._is_driver_silent = self._has_noted_ranks = self._has_noted_training = False
+        self._is_driver_silent = self._has_noted_ranks = self._has_noted_training = self._is_training = False
+        self._cpu_percent: float | None = None
         self._due = math.inf
         self.on_statistics: Callable[[Metrics], None] | None = None
 
@@ -91,7 +96,9 @@ class Recorder:
         tallies = TallyLog(self.writer, self.event_log, earlier)
         self._rows, self._row_phases = RowMaker(begin.at, self._last_rows), RowPhases(self.event_log, earlier)
         self._news = TrainerNews(begin, self.event_log, tallies, earlier, self._last_profile)
-        self._stalls = StallDetector(begin.at, self._settings.stall_timeout, self.event_log)
+        self._stillness = StillnessDetector(config, begin.at, self.event_log, self._news.lines.sources.get)
+        self._hangs = HangWatch(self.writer.files.folder.parent, config.rank, begin.unix_time, self.event_log)
+        self._memory = MemoryWatch(config.measured_pid, ranks_on_node(config.rank), self.event_log)
         self._brief = Brief(begin.at, self._last_rows)
         self._written_s = self._profile_due_s = 0.0
         if config.resumes:
@@ -102,13 +109,20 @@ class Recorder:
         return start
 
     def heartbeat(self, has_last_update: bool) -> Heartbeat:
-        return Heartbeat(self.devices.driver_silent_s, has_last_update, self._news.excerpts.wants_dense_samples)
+        return Heartbeat(
+            self.devices.driver_silent_s,
+            has_last_update,
+            self._news.excerpts.wants_dense_samples,
+            self._stillness.wants_snapshot,
+        )
 
     def observe(self, update: Update) -> None:
         self.devices.follow_trainer(update)
         self._news.add(update)
         self._row_phases.add(update.progress)
-        self._stalls.observe(update, self.devices.histories)
+        self._stillness.observe(update)
+        self._memory.torch_MiB = update.torch_memory_MiB or self._memory.torch_MiB
+        self._is_training = update.progress.steps > FIRST_STEPS
         if update.training_since is not None and not self._has_noted_training:
             self._has_noted_training = True
             self.event_log.event("training", elapsed_s=max(update.training_since - self._origin, 0.0))
@@ -123,6 +137,7 @@ class Recorder:
         now, histories = time.monotonic(), self.devices.histories
         if now - self._due >= _MIN_PAUSE_S:
             self.event_log.event("pause", start_s=self._due - self._origin, seconds=now - self._due)
+            self._stillness.note_life(now)
         settled_until = min((history.settled_until(now) for history in histories), default=now)
         self._settle(settled_until - _PHASE_DELAY_S)
         self._note_silence()
@@ -131,6 +146,9 @@ class Recorder:
         # The trainer reports an interval's phases at its end, which takes a moment too.
         while self._unwritten and self._origin + self._unwritten[0][0] <= min(settled_until, now - _PHASE_DELAY_S):
             self._write_interval(*self._unwritten.popleft())
+        assert self._host is not None
+        self._stillness.look(now, self._host, self._cpu_percent, histories)
+        self._hangs.check(self._stillness.stillness, now - self._origin)
         for history in histories:
             history.trim(now, self._settings.probing_interval)
             history.needed_at = self._origin + (self._unwritten[0][0] if self._unwritten else next_end_s)
@@ -138,6 +156,24 @@ class Recorder:
             self._write_profile(now)
         self._due = min(self._origin + next_end_s, now + (_CHECK_PERIOD_S if self._unwritten else _MAX_SLEEP_S))
         return self._due
+
+    def note_death(
+        self, unix_time: float, signal: str | None, was_sent_to_group: bool, scheduler_reason: str | None
+    ) -> None:
+        """For a trainer that has not returned."""
+        site = self._stillness.site
+        location = site and (site.inside or site.location)
+        self.event_log.event(
+            "death",
+            unix_time=unix_time,
+            signal=signal,
+            was_sent_to_group=was_sent_to_group,
+            scheduler_reason=scheduler_reason,
+            was_out_of_memory=self._memory.has_seen_oom_kill,
+            location=location,
+            source=self._news.lines.sources.get(location or ""),
+        )
+        self._memory.record(time.monotonic() - self._origin, None)
 
     def end(self, at: float, outcome: str) -> Path:
         """Write the rest and close the recording. Returns the job's folder."""
@@ -150,6 +186,9 @@ class Recorder:
             if tick_s < end_s - _MIN_ROW_S:
                 self._write_interval(tick_s, host)
         self._write_interval(end_s, self._host.read(), Flag.FINAL)
+        if outcome == "returned":
+            self._stillness.note_life(at)
+            self._hangs.check(None, end_s)
         self._write_profile(at)
         if self._config.subject == COMMAND:
             self.event_log.event("command", outcome=outcome)
@@ -195,7 +234,7 @@ class Recorder:
         while (end_s := next_tick(self._ended_s, interval_s, warmup_s)) <= elapsed_s:
             is_timely = elapsed_s - end_s <= _MAX_HOST_DELAY_S
             self._unwritten.append((end_s, self._host.read() if is_timely else HostReading(None, None, None)))
-            self._ended_s = end_s
+            self._ended_s, self._cpu_percent = end_s, self._unwritten[-1][1].cpu_utilization_percent
             if is_timely and self._host.is_trainer_stopped:
                 self._news.lines.note_suspension(self._origin + end_s)
         return end_s
@@ -208,6 +247,8 @@ class Recorder:
         self._last_rows = self._rows.make(histories, host, start_s, end_s, phase, flags)
         self.writer.interval(self._last_rows)
         self._written_s = end_s
+        assert self._host is not None
+        self._memory.add(self._last_rows, self._host, self._is_training)
         if self.on_statistics and (values := interval_statistics(self._last_rows, histories, self._origin)):
             self.on_statistics(Metrics(values, 0, 0))
 

@@ -27,6 +27,7 @@ class StepLog:
         self._long_steps: list[LongStep] = []
         self._sizes: list[tuple[float, float]] = []
         self._has_recorded_sizes = False
+        self._last_save: tuple[float, int] | None = None
         self._paced: StepMark | None = None  # the step of the curves' last point
 
     def add(self, progress: Progress) -> None:
@@ -49,6 +50,9 @@ class StepLog:
     def tally(self, progress: Progress, histories: list[DeviceHistory]) -> None:
         if progress.first_steps and progress.first_steps != self._first_steps:
             self._record_first_steps(progress.first_steps, histories)
+        if progress.last_save is not None and progress.last_save != self._last_save:
+            saved_at, steps = self._last_save = progress.last_save
+            self._event_log.event("checkpoint", elapsed_s=saved_at - self._origin, steps=steps)
         counts = (progress.steps, progress.samples, progress.tokens)
         if progress.steps and self._tallies.has_changed((PROGRESS,), counts):
             self._tallies.update((PROGRESS,), progress.last_step_at - self._origin, counts)

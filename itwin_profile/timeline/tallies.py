@@ -73,6 +73,13 @@ class Tallies:
         positions = positions[(self._times_s[positions] > start_s) & (self._times_s[positions] <= end_s)]
         return self._times_s[positions], self._amounts[positions, 0]
 
+    def last_line(self) -> CodeLocation | None:
+        """Where the training thread spent most of the last tally."""
+        numbers = [number for number, name in self._names.items() if name[0] == LINE]
+        times_s = self._times_s[np.isin(self._series, numbers)]
+        sites = self.lines(start_s=np.nextafter(times_s.max(), -np.inf)) if len(times_s) else {}
+        return max(sites, key=lambda site: sites[site].seconds, default=None)
+
     def between(self, start_s: float, end_s: float) -> "Tallies":
         """Those of a span, as if the call had begun with it."""
         is_inside = (self._times_s > start_s) & (self._times_s <= end_s)

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from itwin_profile.analysis.advice import format_gain
-from itwin_profile.analysis.results import Finding, RankSummary, Summary
+from itwin_profile.analysis.results import Ending, Finding, Summary
 from itwin_profile.common.units import format_duration, format_energy, format_number, format_ranks
 from itwin_profile.timeline.usage import MIN_COVERAGE
 
 _MAX_TOP_FINDINGS = 3
+_MIN_REPEATED_SHARE = 0.02
 
 
 class Banner(NamedTuple):
@@ -16,41 +17,37 @@ class Banner(NamedTuple):
     is_severe: bool
     title: str
     text: str
+    ending: Ending | None = None  # for a page, which shows its line and its stacks
 
     def __str__(self) -> str:
         return f"{self.title} {self.text}"
 
 
 def banners(summary: Summary) -> list[Banner]:
-    return [*filter(None, (_ending(summary), _coverage(summary), _simulation(summary)))]
+    return [*filter(None, (_ending(summary), _repeated(summary), _coverage(summary), _simulation(summary)))]
 
 
 def live_banners(summary: Summary) -> list[Banner]:
     """While a job runs, its state says the rest."""
-    return [*filter(None, [_simulation(summary)])] if summary.running else banners(summary)
+    if summary.running:
+        return [*filter(None, [_ending(summary) if summary.hang or summary.ending else None, _simulation(summary)])]
+    return banners(summary)
 
 
 def _ending(summary: Summary) -> Banner | None:
-    until = "The figures cover the time until then."
-    if summary.failed:
-        raised = sorted((rank for rank in summary.ranks if rank.outcome == "raised"), key=lambda rank: rank.duration_s)
-        what = _failure(raised[0], summary) if raised else "Its command ended with an error."
-        return Banner(True, "The job failed.", f"{what} The whole error is in its stderr. {until}")
-    if summary.outcome == "killed":
-        what = f"Its command was stopped after {format_duration(summary.duration_s)}."
-        if killed := [rank for rank in summary.ranks if rank.outcome == "killed"]:
-            who = format_ranks(rank.rank for rank in killed).capitalize() if summary.world_size > 1 else "It"
-            after = format_duration(min(rank.duration_s for rank in killed))
-            what = f"{who} stopped after {after}, before training ended."
-        return Banner(True, "The job was killed.", f"{what} Look for a time limit or a lack of memory. {until}")
+    if ending := summary.ending or summary.hang:
+        parts = [ending.message, ending.loss, f"Try: {ending.advice}" if ending.advice else ""]
+        title = ending.title if summary.ending else "The job seems to hang."
+        return Banner(True, title, " ".join(filter(None, parts)), ending)
     return Banner(False, "The job is still running.", "The figures cover the time so far.") if summary.running else None
 
 
-def _failure(rank: RankSummary, summary: Summary) -> str:
-    who, failure = f"rank {rank.rank}" if summary.world_size > 1 else "it", rank.failure
-    what = " at ".join(filter(None, [failure.error, failure.location])) if failure else "an exception"
-    source = f": `{failure.source}`" if failure and failure.source else ""
-    return f"After {format_duration(rank.duration_s)}, {who} raised {what}{source}."
+def _repeated(summary: Summary) -> Banner | None:
+    if (summary.repeated_gpu_hours or 0) <= _MIN_REPEATED_SHARE * summary.gpu_hours:
+        return None
+    hours = format_number(summary.repeated_gpu_hours, "GPU-hours")
+    text = f"It was restarted, and did {hours} twice: those since its last checkpoint. Save more often, or on SIGTERM."
+    return Banner(False, "Some work was done twice.", text)
 
 
 def _coverage(summary: Summary) -> Banner | None:
@@ -80,7 +77,8 @@ def _simulation(summary: Summary) -> Banner | None:
 
 def is_healthy(summary: Summary) -> bool:
     """Measured well, and found busy. Having no finding is not enough."""
-    return summary.complete and summary.is_busy and not summary.findings and not banners(summary)
+    has_caveat = summary.ending or _repeated(summary) or _coverage(summary)
+    return summary.complete and summary.is_busy and not summary.findings and not has_caveat
 
 
 def top_findings(summary: Summary) -> tuple[list[Finding], list[Finding]]:
@@ -96,9 +94,18 @@ def without_findings(summary: Summary) -> str:
     if not summary.knows_idle_time:
         hint = "" if summary.gpus else " To try them on a simulated GPU, set backend to demo."
         return f"Findings need a GPU's utilisation.{hint}"
-    if banners(summary):
+    if summary.ending or summary.hang:
+        return "Until then, there was no finding about speed."
+    if _repeated(summary):
+        return "There is no finding about speed."
+    if _coverage(summary) or summary.running:
         return "The part that was measured has no finding about speed."
     return "No one cause costs enough for a finding. The GPU was idle at times all the same, so see the causes."
+
+
+def verdict(summary: Summary) -> str:
+    """For a place below the banners."""
+    return f"Until then: {summary.verdict}" if summary.ending else summary.verdict
 
 
 def total_sentence(summary: Summary) -> str:
@@ -113,10 +120,10 @@ def total_sentence(summary: Summary) -> str:
 
 def closing_lines(summary: Summary) -> list[str]:
     """The banners, the verdict, the total and the top finding."""
-    lines = [*map(str, banners(summary)), summary.verdict, total_sentence(summary)]
+    lines = [*map(str, banners(summary)), verdict(summary), total_sentence(summary)]
     if not summary.gpus:
         lines.append(without_findings(summary))
-    for top in summary.findings[:1]:
+    for top in [] if summary.ending else summary.findings[:1]:
         which = f"Top finding of {len(summary.findings)}" if summary.findings[1:] else "Finding"
         lines += [f"{which} ({top.kind}): {top.evidence}", f"Try: {top.advice} {format_gain(top)}".rstrip()]
     return lines

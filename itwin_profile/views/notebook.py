@@ -18,7 +18,7 @@ _CELL = "style='text-align: left; padding-right: 12px'"
 def summary_html(summary: Summary) -> str:
     """It sets no colours, and so follows the notebook's theme."""
     parts = [_quoted(banner.title, banner.text) for banner in answer.banners(summary)]
-    parts.append(f"<p><b>{escape(summary.verdict)}</b></p>")
+    parts.append(f"<p><b>{escape(answer.verdict(summary))}</b></p>")
     for finding in answer.top_findings(summary)[0]:
         parts.append(_quoted(f"{finding.title}.", finding.evidence, f"Try: {finding.advice} {format_gain(finding)}"))
     if not summary.findings and summary.knows_idle_time:

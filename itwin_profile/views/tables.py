@@ -37,7 +37,9 @@ class Table:
 def state(summary: Summary) -> str:
     if summary.running:
         return "running"
-    return "failed" if summary.failed else "complete" if summary.complete else "incomplete"
+    if summary.ending:
+        return summary.ending.state
+    return "complete" if summary.complete else "incomplete"
 
 
 def with_coverage(figure: str, coverage: float | None) -> str:
@@ -78,6 +80,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         (f"Energy per sample{label}", rates.energy_per_sample_J, "J"),
         (f"Energy per token{label}", rates.energy_per_token_J, "J"),
         ("Tensor cores active", steady.tensor_activity_percent if steady else None, "%"),
+        ("Host memory, peak", summary.peak_host_memory_MiB, "MiB"),
         ("CPU energy", summary.cpu_energy_J, "J"),
         ("GPU rent", summary.gpu_cost, ""),
         ("GPU waiting", summary.waiting_s if (summary.waiting_s or 0) >= 0.01 * summary.duration_s > 0 else None, "s"),

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from itwin_profile.analysis.advice import format_gain
 from itwin_profile.analysis.results import Summary
+from itwin_profile.common.units import format_ranks
 from itwin_profile.views import answer, tables
 
 _MAX_ROWS = 16
@@ -49,7 +50,10 @@ def _summary_parts(summary: Summary) -> Iterator[RenderableType]:
     yield from (
         plain(str(banner), "bold red" if banner.is_severe else "bold yellow") for banner in answer.banners(summary)
     )
-    yield from map(plain, (summary.verdict, answer.total_sentence(summary)))
+    for group in ending.groups if (ending := summary.ending or summary.hang) else ():
+        lines = [f"{format_ranks(group.ranks).capitalize()}:", *(f"  {frame}" for frame in group.stack[-8:])]
+        yield from (plain(f"   {line}", "dim") for line in lines if group.stack)
+    yield from map(plain, (answer.verdict(summary), answer.total_sentence(summary)))
     for number, finding in enumerate(summary.findings, 1):
         yield plain(f"\n{number}. {finding.title} ({finding.kind})", "bold yellow")
         lines = [finding.evidence, *(finding.stack or [])[-8:], f"Try: {finding.advice}", format_gain(finding)]

@@ -81,6 +81,7 @@ def test_a_cancelled_job_is_killed_with_its_total(lab, batch, words):
     batch.slurm.wait_for_jobs()
     check_one_job(lab, batch.tracker, [0, 2], "KILLED")
     assert [run.info.status for run in batch.tracker.workers()] == ["KILLED"] * 2
+    assert (lab.summary().ending.kind, lab.summary().ending.rank) == ("cancelled", None)
 
 
 @pytest.mark.schedulers
@@ -95,7 +96,7 @@ def test_a_cancelled_job_reaches_a_local_store(lab, batch, store):
 @pytest.mark.schedulers
 def test_a_time_limit(lab, batch):
     assert "TIME LIMIT" in batch.run(f"srun {RUN} {PLAIN} 500", "--nodes=2", "--time=1")
-    check_one_job(lab, batch.tracker, [0, 2], "KILLED")
+    assert check_one_job(lab, batch.tracker, [0, 2], "KILLED").ending.kind == "time_limit"
 
 
 @pytest.mark.schedulers
@@ -104,7 +105,7 @@ def test_a_rank_that_fails_takes_the_others_with_it(lab, batch):
     batch.wait_for_training(2)
     (lab.folder / "fail").touch()
     batch.slurm.wait_for_jobs()
-    assert check_one_job(lab, batch.tracker, [0, 2], "FAILED").failed
+    assert check_one_job(lab, batch.tracker, [0, 2], "FAILED").ending.rank == 1
     assert [run.info.status for run in batch.tracker.workers()] == ["KILLED", "FAILED"]
 
 

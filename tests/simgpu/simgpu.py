@@ -43,6 +43,7 @@ class Fault(enum.IntFlag):
     STUCK_COUNTER = 1024
     NO_GPM = 2048
     PARTITION = 4096
+    XID = 8192  # A subscriber is told of one double-bit ECC error.
 
 
 class Step(ctypes.Structure):

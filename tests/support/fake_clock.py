@@ -28,7 +28,7 @@ from itwin_profile.recording.steps import FIRST_STEPS, GPUTimes, StepRecord
 from itwin_profile.sampler import recorder as recorder_module
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
-from itwin_profile.sampler.protocol import Begin, Progress, SamplerConfig, StackSample, Update
+from itwin_profile.sampler.protocol import Begin, Progress, SamplerConfig, Snapshot, StackSample, Update
 from itwin_profile.settings import Settings
 from tests.simgpu.simgpu import CARDS, Card
 from tests.support.rules import JobTruth, check_rules
@@ -114,6 +114,12 @@ class Job:
 
     def memory_MiB_at(self, at):
         return 1024
+
+    def host_at(self, at):
+        return HostReading(None, None, None)
+
+    def reserved_MiB_at(self, at):
+        return None
 
     def site_at(self, at):
         return self._pieces[bisect_right(self._starts, at) - 1][4]
@@ -255,7 +261,7 @@ class Run:
     ):
         self.job, self.sensors, self.rank = job, Sensors(job, seed, **faults), rank
         self._random, self._late_s, self._frozen = random.Random(seed), late_s, frozen
-        self._is_suspended = is_suspended
+        self._is_suspended, self._snapshot, self.warnings = is_suspended, Snapshot([], []), []
         self.now, self.wakeups = START - 0.02, 0
         self._has_events, self.holds_memory = has_events, holds_memory
         self._counter, self._loader, self._sources = StepCounter(), loader, sources
@@ -267,13 +273,14 @@ class Run:
         config = SamplerConfig(
             settings, place, JobIdentity(job_id), call_id, pid or os.getpid(), "", read_gpus=False, subject=subject
         )
-        host = SimpleNamespace(read=lambda: HostReading(None, None, None), is_trainer_stopped=False)
+        host = SimpleNamespace(read=lambda: job.host_at(self.now), is_trainer_stopped=False)
+        host.io_bytes, host.reserved_MiB = lambda: 0, lambda: job.reserved_MiB_at(self.now)
         host.idle_cores = SimpleNamespace(look=lambda: job.idle_cores)
         with (
             mock.patch.object(recorder_module, "time", SimpleNamespace(monotonic=lambda: self.now)),
             mock.patch("itwin_profile.backends.host.HostSource", return_value=host),
         ):
-            self._measure(recorder_module.Recorder(config, lambda text: None))
+            self._measure(recorder_module.Recorder(config, lambda text: self.warnings.append((self.now - START, text))))
         self.recording = open_recording(f"{savedir}/{job_id}")
         if checks:
             is_whole_job = world_size == 1 and len(self.recording.calls) == 1 and killed_at > job.end
@@ -347,7 +354,7 @@ class Run:
             progress.steady_end = counter.last
             if self._has_events:
                 progress.record.gpu_times = self.job.loading_between(counter.first[-1].at, counter.last_step_at)
-        return Update(now, progress, samples, [], [], sources=self._sources)
+        return Update(now, progress, samples, self._snapshot, [], sources=self._sources)
 
 
 def draw_card(seed):

@@ -9,6 +9,7 @@ from itwin_profile.backends.base import Device, GPUBackend, Sensor, Status, prob
 from itwin_profile.common.log import log_error
 from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import Wakeup
+from itwin_profile.recording.endings import GPU_FAULT
 from itwin_profile.sampler.devices.history import DeviceHistory
 from itwin_profile.sampler.devices.sensors import RawReading, SensorSchedule
 
@@ -35,6 +36,7 @@ class DevicePoller:
         history.default_power_limit_W = device.default_power_limit_W
         self._schedule = SensorSchedule(history, reads_power)
         self._problems: dict[str, str] = {}
+        self._faults: set[str] = set()  # of the last reading
         self._reported: set[str] = set()
         self._wake = Wakeup()
         self._unobserved: list[tuple[float, list[RawReading]]] = []
@@ -117,6 +119,9 @@ class DevicePoller:
             log_error("cannot read the GPU's status", error)
             status = Status(problems={"memory": describe(error)})
         self.history.add_status(time.monotonic(), status if self.reads_power else replace(status, average_power_W=None))
+        for fault in sorted(set(status.faults) - self._faults):
+            self.history.on_incident(GPU_FAULT, f"the driver reported {fault}")
+        self._faults = set(status.faults)
         problems = {**self._problems, **status.problems}
         if news := {sensor: reason for sensor, reason in problems.items() if sensor not in self._reported}:
             self._on_problems(news)
