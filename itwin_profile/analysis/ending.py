@@ -65,7 +65,7 @@ class _LastAttempt:
         first = suspects[0]
         everyone = [*self._stops, *self._launchers]
         reason = next(filter(None, (stop.death.get("scheduler_reason") for stop in everyone)), None)
-        has_own_cause = first.evidence == Evidence.OWN and (first.failure or first.kind != endings.SIGNAL)
+        has_own_cause = first.evidence == Evidence.OWN and first.kind not in (endings.SIGNAL, endings.UNKNOWN)
         if not has_own_cause and self._has_hung(is_ended_by_scheduler=bool(reason)):
             return self.hang(first)
         if first.evidence < Evidence.OWN and reason:

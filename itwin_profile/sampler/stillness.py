@@ -25,7 +25,7 @@ _BUSY_HOST = 40  # An endless loop looks like any long computation.
 _OVER_EARLIER = 3  # A hang also lasts this many times as long as any earlier stillness.
 
 _LOOK_PERIOD_S = 0.9
-_SETTLED_S = 1.3  # by when the slowest sensor has told of an instant
+_MAX_READING_AGE_S = 5.0
 _MIN_BUSY_SHARE = 0.05
 _MIN_BUSY_CPU_PERCENT = 30
 _MIN_IO_BYTES_PER_S = 50_000  # Our own messages, and a progress bar, are far less.
@@ -77,7 +77,7 @@ class StillnessDetector:
         if self._update is None or self._config.tree or now - self._since < 2 * _LOOK_PERIOD_S:
             return
         io_bytes, io_before = host.io_bytes(), self._io_bytes
-        self._io_bytes, self._gpu = io_bytes, _gpu_state(histories, now - _SETTLED_S - seconds, now - _SETTLED_S)
+        self._io_bytes, self._gpu = io_bytes, _gpu_state(histories, now, seconds)
         self._cpu_percents.append(cpu_percent or 0.0)
         has_traffic = io_before is not None and io_bytes - io_before > _MIN_IO_BYTES_PER_S * seconds
         is_suspended = self._config.rank.world_size == 1 and host.is_trainer_stopped
@@ -180,23 +180,20 @@ def _is_in_new_phase(progress: Progress) -> bool:
     return any(not span.steps and not progress.tallies.get(span.path, (0, 0.0))[0] for span in progress.running)
 
 
-def _gpu_state(histories: list[DeviceHistory], start: float, end: float) -> str | None:
-    """That of the busiest GPU. One of which we cannot tell counts as working."""
+def _gpu_state(histories: list[DeviceHistory], now: float, seconds: float) -> str | None:
+    """That of the busiest GPU, in its newest readings. None if no GPU has any."""
     states = set()
     for history in histories:
         with history.lock:
-            share, powers = history.utilization.busy_share(start, end), history.power.between(start, end)
-            levels = history.power.levels.idle_and_spinning_W(history.default_power_limit_W)
-            is_answering = history.utilization.settled_until > start - _SETTLED_S
-        if share is None:
-            states.add(WORKING if is_answering or not history.utilization.settled_until else IDLE)
-        elif share < _MIN_BUSY_SHARE:
-            states.add(IDLE)
-        else:
-            power_W = mean([point.power_W for point in powers]) if powers else math.inf
-            states.add(
-                SPINNING
-                if levels and share > 1 - _MIN_BUSY_SHARE and power_W <= _SPINNING_MARGIN * levels[1]
-                else WORKING
+            end = history.utilization.settled_until
+            share, powers = (
+                history.utilization.busy_share(end - seconds, end),
+                history.power.between(end - seconds, now),
             )
+            levels = history.power.levels.idle_and_spinning_W(history.default_power_limit_W)
+        if share is None or now - end > _MAX_READING_AGE_S:
+            continue
+        power_W = mean([point.power_W for point in powers]) if powers else math.inf
+        is_spinning = levels and share > 1 - _MIN_BUSY_SHARE and power_W <= _SPINNING_MARGIN * levels[1]
+        states.add(IDLE if share < _MIN_BUSY_SHARE else SPINNING if is_spinning else WORKING)
     return next((state for state in (WORKING, SPINNING, IDLE) if state in states), None)
