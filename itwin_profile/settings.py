@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from itwin_profile import hooks
 from itwin_profile.common.carbon import REGIONS, find_region
+from itwin_profile.common.kinds import KINDS, OPPORTUNITIES
 from itwin_profile.common.paths import absolute_path, checked_path
 from itwin_profile.errors import ConfigError, did_you_mean
 
@@ -81,11 +82,14 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def _hooks(value: Any) -> tuple[str, ...]:
-    names = _names(value) if value else ()
-    for name in set(names) - set(hooks.NAMES):
-        raise ValueError(f"has no hook '{name}'. {did_you_mean(name, hooks.NAMES)}")
-    return names
+def _names_among(what: str, known: Sequence[str]) -> Callable[[Any], tuple[str, ...]]:
+    def parse(value: Any) -> tuple[str, ...]:
+        names = _names(value) if value else ()
+        for name in set(names) - set(known):
+            raise ValueError(f"has no {what} '{name}'. {did_you_mean(name, known)}")
+        return names
+
+    return parse
 
 
 def _url(value: Any) -> str:
@@ -156,7 +160,14 @@ class Settings:
     private_recording: bool = _setting(
         True, parse_bool, "Let only you open a job's folder. Else it follows your umask."
     )
-    disabled_hooks: tuple[str, ...] = _setting((), _hooks, "Hooks to leave out of your process, with commas between.")
+    disabled_hooks: tuple[str, ...] = _setting(
+        (), _names_among("hook", hooks.NAMES), "Hooks to leave out of your process, with commas between."
+    )
+    ignore: tuple[str, ...] = _setting(
+        (),
+        _names_among("kind", [*KINDS, *OPPORTUNITIES]),
+        "Kinds of findings and opportunities to leave out, with commas between.",
+    )
 
     def __post_init__(self) -> None:
         if self.log_interval is not None and self.log_interval < self.probing_interval:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from itwin_profile.analysis.ranks import RankData
-from itwin_profile.analysis.results import Finding
+from itwin_profile.analysis.results import Finding, Opportunity
 from itwin_profile.analysis.thresholds import MAX_SPEEDUP
 from itwin_profile.common.arithmetic import ratio, times, total
 from itwin_profile.common.units import format_duration, format_energy, format_number
@@ -82,6 +82,14 @@ def format_gain(found: Finding) -> str:
     listed = " and ".join(filter(None, [", ".join(savings[:-1]), *savings[-1:]]))
     saving = f", which would save {listed} in a job like this" if savings else ""
     return f"Expect about {format_speedup(found.expected_speedup)} times the speed{saving}."
+
+
+def format_range(found: Opportunity) -> str:
+    return f"{format_speedup(found.min_speedup)} to {format_speedup(found.max_speedup)}"
+
+
+def format_speedups(found: Opportunity) -> str:
+    return f"Expect {format_range(found)} times the speed, by {found.basis}."
 
 
 def format_speedup(speedup: float) -> str:

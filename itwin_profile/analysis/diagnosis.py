@@ -10,12 +10,12 @@ from dataclasses import replace
 from itwin_profile.analysis.advice import finding, in_yaml, judged_span, quote, whose
 from itwin_profile.analysis.idle import LocationTime, rank_causes
 from itwin_profile.analysis.idleness import Idleness
-from itwin_profile.analysis.kinds import matters
 from itwin_profile.analysis.loading import copy_bound, input_bound
 from itwin_profile.analysis.one_time_costs import AVOID_RECOMPILING, one_time_costs
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding
 from itwin_profile.common.arithmetic import times
+from itwin_profile.common.kinds import matters
 from itwin_profile.recording.lines import (
     CHECKPOINTING,
     COMPILATION,

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from itwin_profile.analysis.advice import complete, finding, whose
 from itwin_profile.analysis.diagnosis import diagnose
-from itwin_profile.analysis.kinds import KINDS, matters
 from itwin_profile.analysis.memory import memory_growth
 from itwin_profile.analysis.one_time_costs import has_slow_tail
 from itwin_profile.analysis.ranks import RankData, span_budget
@@ -15,6 +14,7 @@ from itwin_profile.analysis.stragglers import find_straggler
 from itwin_profile.analysis.thresholds import MIN_JUDGED_S
 from itwin_profile.analysis.throttling import throttling
 from itwin_profile.common.arithmetic import grouped, ratio, times, total
+from itwin_profile.common.kinds import KINDS, matters
 from itwin_profile.common.units import format_duration, format_number, format_ranks
 from itwin_profile.timeline.gpus import Span
 

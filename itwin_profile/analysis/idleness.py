@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from itwin_profile.analysis.advice import at_line, finding, judged_span, quote, speedup_without, whose
-from itwin_profile.analysis.kinds import KINDS, matters
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding
 from itwin_profile.common.arithmetic import grouped, times
+from itwin_profile.common.kinds import KINDS, matters
 from itwin_profile.recording.lines import CodeLocation
 
 _RECOVERED = 0.97  # of the idle time. Handing batches over, or replaying a graph, takes a little too.

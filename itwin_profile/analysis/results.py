@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from itwin_profile.analysis.hangs import StackGroup
-from itwin_profile.analysis.kinds import KINDS
 from itwin_profile.analysis.thresholds import BUSY_ENOUGH_PERCENT
 from itwin_profile.common.arithmetic import percent_of
+from itwin_profile.common.kinds import KINDS, OPPORTUNITIES
 from itwin_profile.common.units import format_duration
 from itwin_profile.recording import endings
 from itwin_profile.recording.profile import SensorTraits
@@ -200,6 +200,27 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Opportunity:
+    """A way to do the same training with less of the GPU's work. Its gain is a range."""
+
+    kind: str
+    evidence: str
+    advice: str
+    min_speedup: float
+    max_speedup: float
+    basis: str  # where that range comes from
+    changes_results: bool = False
+    location: str | None = None
+    source: str | None = None
+    edit: str | None = None  # the change as code
+    message: str = ""  # all of it, as sentences
+
+    @property
+    def title(self) -> str:
+        return OPPORTUNITIES[self.kind]
+
+
+@dataclass(frozen=True)
 class Steady:
     """A job's figures after its start-up and first steps, and up to its last step."""
 
@@ -224,6 +245,7 @@ class Steady:
     waiting_s: float | None = None  # a GPU's mean
     cycles: int = 0  # of steps and other work, such as an evaluation; 0 for a job that has none
     step_allocation_MiB: float | None = None  # what a usual step allocates on the GPU, which grows with its batch
+    estimated_mfu_percent: float | None = None  # tensor activity times the clock's share of its highest
 
     @property
     def working_percent(self) -> float | None:
@@ -308,6 +330,7 @@ class Summary:
     repeated_gpu_hours: float | None = None  # that were done again after restarts; None where no checkpoint was seen
     idle_gpu_hours: float | None = None  # idle, or waiting at idle power
     peak_host_memory_MiB: float | None = None  # of the fullest node
+    opportunities: list[Opportunity] = field(default_factory=list)  # the largest first
 
     @property
     def knows_idle_time(self) -> bool:

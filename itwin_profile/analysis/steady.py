@@ -83,6 +83,7 @@ def summarize_steady(ranks: list[RankData], settings: Settings) -> Steady | None
         gpu_utilization_percent=timeline.usage(spans).busy_percent,
         **_mfu(flops_per_s, stages, _gpus_in_use(spans, steady_s), settings),  # type: ignore[arg-type]
         tensor_activity_percent=_tensor_activity_percent(spans),
+        estimated_mfu_percent=_tensor_activity_percent(spans, at_clock=True),
         gpu_step_time_s=quantile_s(gpu_bins, 0.5),
         noise_percent=100 * _noise(lead.judged, bins),
         time_spent=rank_causes(map(_naming_waits, lines), done.at, len(stepping), idle_only=False, sources=sources),
@@ -177,12 +178,17 @@ def _mfu(
     return {"mfu_percent": percent, "mfu_basis": basis}
 
 
-def _tensor_activity_percent(spans: list[Span]) -> float | None:
+def _tensor_activity_percent(spans: list[Span], at_clock: bool = False) -> float | None:
+    """Times the clock's share of its highest, it estimates MFU (arXiv 2605.20799). A counter may stick at 0."""
     means = []
     for trace, start_s, end_s, *_ in timeline.gpu_pieces(spans):
         is_inside = (trace["elapsed_s"] - trace["duration_s"] >= start_s) & (trace["elapsed_s"] <= end_s)
         amount, seconds = trace.integral("tensor_activity_percent", is_inside)
-        means.append((ratio(amount, seconds), seconds))
+        percent = ratio(amount, seconds)
+        if at_clock:
+            clock_share = ratio(ratio(*trace.integral("sm_clock_MHz", is_inside)), trace.device.get("max_sm_clock_MHz"))
+            percent = percent * clock_share if percent and clock_share else None
+        means.append((percent, seconds))
     return weighted_mean(means)
 
 

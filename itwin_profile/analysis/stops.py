@@ -80,7 +80,7 @@ class Stop:
             return Evidence.OWN
         if self.failure.get("is_from_peer"):
             return Evidence.PEERS_ERROR
-        if self.kind == endings.INTERRUPTED or (not self.failure and self.death.get("was_sent_to_group")):
+        if self.signal and self.death.get("was_sent_to_group"):
             return Evidence.GROUPS_SIGNAL
         return Evidence.KILL if self.signal == "SIGKILL" or self.is_silent else Evidence.OWN
 

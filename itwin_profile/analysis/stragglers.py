@@ -7,11 +7,11 @@ import numpy as np
 
 from itwin_profile.analysis.advice import at_line, finding, judged_span, quote, speedup_without
 from itwin_profile.analysis.idle import LocationTime, group_key
-from itwin_profile.analysis.kinds import matters
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding
 from itwin_profile.analysis.throttling import throttling
 from itwin_profile.common.arithmetic import grouped, times, total
+from itwin_profile.common.kinds import matters
 from itwin_profile.common.units import format_duration
 from itwin_profile.recording.lines import BACKWARD, WAITING_FOR_RANKS
 

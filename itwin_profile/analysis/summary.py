@@ -12,6 +12,7 @@ from itwin_profile.analysis.gpus import summarize_gpus
 from itwin_profile.analysis.idle import rank_causes
 from itwin_profile.analysis.lost_work import repeated_gpu_hours
 from itwin_profile.analysis.memory import peak_host_MiB
+from itwin_profile.analysis.opportunities import find_opportunities
 from itwin_profile.analysis.phases import summarize_epochs, summarize_phases
 from itwin_profile.analysis.ranks import RankData, time_budget
 from itwin_profile.analysis.results import Cause, GPUSummary, Summary
@@ -30,10 +31,12 @@ LAUNCH = "before and after the ranks"  # as a cause of idle time
 
 _MAX_DAMAGE_NOTES = 10
 _MIN_LAUNCH_IDLE_S = 0.05
+_SLOW_EVERY_LAUNCH = ("debug_mode", "data_parallel")  # These opportunities are the cause of
+_SYMPTOMS = ("launch_bound", "sync_bound", "unexplained_idle")  # these findings.
 
 
 def summarize(recording: Recording, prices: Mapping[str, Any] | None = None) -> Summary:
-    """`prices` overrides the recorded `carbon_intensity`, the other prices, `pue` and `peak_tflops`."""
+    """`prices` overrides the recorded `carbon_intensity`, the other prices, `pue`, `peak_tflops` and `ignore`."""
     return summarize_calls(recording.job_id, load_calls(recording), prices)
 
 
@@ -68,6 +71,12 @@ def summarize_calls(
     steps = sum(max(rank.progress.steps for rank in group) for group in groups)  # A group's ranks step together.
     samples = sum(rank.progress.samples for rank in ranks)
     tokens = sum(rank.progress.tokens for rank in ranks)
+
+    steady = summarize_steady(ranks, settings)
+    opportunities = find_opportunities(ranks, steady) if follows_job else []
+    findings = find(ranks, not job.missing_ranks and not simulations, settings.gpu_hour_price) if follows_job else []
+    if any(each.kind in _SLOW_EVERY_LAUNCH for each in opportunities):
+        findings = [found for found in findings if found.kind not in _SYMPTOMS]
 
     has_ended_itself = job.outcome in ("returned", "raised") and not job.is_running
     summary = Summary(
@@ -118,14 +127,15 @@ def summarize_calls(
         energy_per_step_J=ratio(energy_J, steps),
         energy_per_sample_J=ratio(energy_J, samples),
         energy_per_token_J=ratio(energy_J, tokens),
-        steady=summarize_steady(ranks, settings),
+        steady=steady,
         gpus=gpus,
         ranks=[rank.summary for rank in ranks],
         phases=summarize_phases(rank_calls),
         epochs=summarize_epochs(rank_calls),
         idle=idle,
         time_spent=rank_causes(spent, run_s, len(ranks), idle_only=False, sources=sources),
-        findings=find(ranks, not job.missing_ranks and not simulations, settings.gpu_hour_price) if follows_job else [],
+        findings=[found for found in findings if found.kind not in settings.ignore],
+        opportunities=[found for found in opportunities if found.kind not in settings.ignore],
         quality=_quality(job, calls, ranks, gpus, missing),
         ending=find_ending(job, calls),
         hang=find_live_hang(job, calls),

@@ -1,6 +1,7 @@
 """When a figure is worth a reader's time. Every finding and every view uses these, so that none contradicts another.
 
 They are judgements, set so that the healthy jobs of the tests and benchmarks get no finding.
+`common/kinds.py` has what each kind of finding must cost.
 """
 
 BUSY_ENOUGH_PERCENT = 85  # From here on a GPU is called busy. Any job leaves some gaps between kernels.
@@ -8,8 +9,6 @@ NOTED_SHARE = 0.05  # Waiting or unmeasured time is mentioned from this share of
 LISTED_SHARE = 0.02  # A cause is named in the verdict from this share of the run on.
 LOW_TENSOR_PERCENT = 30  # Two jobs on H100s that both read 100% busy had 11% and 58%.
 
-MIN_FINDING_SHARE = 0.1  # of the span that is judged; `kinds.py` has those that need more
-MIN_FINDING_S = 1.5
 MIN_JUDGED_S = 3.0  # A shorter job shows no trend.
 
 # For the start-up, and for what follows the last step:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from itwin_profile.analysis.advice import finding, speedup_without, whose
-from itwin_profile.analysis.kinds import matters
 from itwin_profile.analysis.ranks import RankData
 from itwin_profile.analysis.results import Finding
 from itwin_profile.analysis.thresholds import MIN_CLOCK_LOSS
 from itwin_profile.backends.base import Throttle
 from itwin_profile.common.arithmetic import ratio
+from itwin_profile.common.kinds import matters
 
 _THROTTLE_ADVICE = {
     Throttle.POWER: (

@@ -1,5 +1,6 @@
 """A job's verdict, in a sentence or two and as a headline."""
 
+from itwin_profile.analysis.advice import format_range
 from itwin_profile.analysis.results import Cause, Steady, Summary, format_cause_time
 from itwin_profile.analysis.thresholds import BUSY_ENOUGH_PERCENT, LISTED_SHARE, LOW_TENSOR_PERCENT, NOTED_SHARE
 from itwin_profile.common.units import format_duration
@@ -34,6 +35,7 @@ def headline(summary: Summary) -> tuple[str, str]:
         sentences.append(f"A waiting GPU reads as busy but does little work, as when {example}.")
     if note := _tensor_note(steady):
         sentences.append(f"{note.capitalize()}.")
+    sentences = _opportunity_notes(summary) + sentences
     percent = steady.working_percent
     state = f"busy {percent:.0f}%" if summary.is_busy else f"{not_working} {100 - percent:.0f}%"
     return f"GPU {state} of the steady state", " ".join(sentences)
@@ -51,7 +53,7 @@ def _parts(summary: Summary) -> tuple[str, str, list[str]]:
     if (unmeasured_s := summary.unmeasured_s or 0.0) > max(NOTED_SHARE * summary.run_s, _MIN_UNMEASURED_S):
         span = f"of the {format_duration(summary.measured_s)} that were measured"
         notes.append(f"Nothing is known of the other {format_duration(unmeasured_s)}.")
-    notes += _steady_notes(summary)
+    notes += _steady_notes(summary) + _opportunity_notes(summary)
 
     idle, waiting = summary.idle_percent, summary.waiting_percent
     if waiting > max(idle, _NOTED_PERCENT):
@@ -90,9 +92,17 @@ def _steady_notes(summary: Summary) -> list[str]:
     return [f"In the steady state it was busy {percent:.0f}% of the time{included}."]
 
 
+def _opportunity_notes(summary: Summary) -> list[str]:
+    return [
+        f"It could run {format_range(top)} times as fast. {top.title}."
+        for top in summary.opportunities[:1]
+        if summary.is_busy
+    ]
+
+
 def _tensor_note(steady: Steady) -> str | None:
     percent = steady.tensor_activity_percent
-    if percent is None or percent >= LOW_TENSOR_PERCENT or (steady.gpu_utilization_percent or 0) < BUSY_ENOUGH_PERCENT:
+    if not percent or percent >= LOW_TENSOR_PERCENT or (steady.gpu_utilization_percent or 0) < BUSY_ENOUGH_PERCENT:
         return None
     return f"its tensor cores were active only {percent:.0f}% of the time, so it does little work"
 

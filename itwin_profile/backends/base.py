@@ -49,6 +49,7 @@ class Device:
     power_limit_W: float | None = None
     memory_total_MiB: float | None = None
     default_power_limit_W: float | None = None
+    max_sm_clock_MHz: float | None = None
 
     @classmethod
     def unreadable(cls, index: int, reason: str) -> "Device":

@@ -209,6 +209,7 @@ class NvidiaBackend(GPUBackend):
             power_limit_W=self._limit_W(nvml.nvmlDeviceGetEnforcedPowerLimit, handle),
             memory_total_MiB=probe({}, "memory", lambda: self._memory(handle).total / BYTES_PER_MIB),
             default_power_limit_W=self._limit_W(nvml.nvmlDeviceGetPowerManagementDefaultLimit, handle),
+            max_sm_clock_MHz=probe({}, "clock", nvml.nvmlDeviceGetMaxClockInfo, handle, 1),
         )
 
     def _text(self, query: Callable[..., Any], *arguments: Any) -> str | None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from itwin_profile import __version__
-from itwin_profile.cli import dashboard, doctor, fetch, results, run, sync, train, ui
+from itwin_profile.cli import dashboard, doctor, fetch, results, run, sync, train, trial, ui
 from itwin_profile.common.log import log_error, warn
 from itwin_profile.errors import ConfigError, ProfileError
 
@@ -17,6 +17,7 @@ app.command()(results.summary)
 app.command()(ui.ui)
 app.command()(results.report)
 app.command()(results.compare)
+app.command(context_settings={"allow_interspersed_args": False})(trial.trial)
 app.command("list")(results.list_jobs)
 app.command()(dashboard.dashboard)
 app.command()(run.attach)

@@ -58,7 +58,7 @@ def list_jobs(
         make_console().print(render_table(job_table(summaries, total)))
 
 
-@with_settings(*PRICE_SETTINGS)
+@with_settings(*PRICE_SETTINGS, "ignore")
 def summary(
     job: Job = None,
     as_json: AsJson = False,
@@ -89,7 +89,7 @@ def summary(
         make_console().print(render_summary(result))
 
 
-@with_settings(*PRICE_SETTINGS)
+@with_settings(*PRICE_SETTINGS, "ignore")
 def report(
     job: Job = None,
     output: Annotated[

@@ -25,8 +25,12 @@ _LIBRARY_ROOTS = (_STDLIB, _THIS_PACKAGE, sysconfig.get_path("scripts") + os.sep
 
 def source_of(filename: str, line: int) -> str:
     """String literals and comments may hold secrets, and are left out."""
-    lines = _lines_without_literals("".join(linecache.getlines(filename)))
+    lines = lines_of(filename)
     return encodable(lines[line - 1].strip()[:_MAX_SOURCE_LENGTH]) if 0 < line <= len(lines) else ""
+
+
+def lines_of(filename: str) -> list[str]:
+    return _lines_without_literals("".join(linecache.getlines(filename)))
 
 
 def describe_frame(filename: str, line: int, function: str) -> str:

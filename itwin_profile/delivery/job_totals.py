@@ -178,10 +178,8 @@ def _description(summary: Summary, run: Run, has_report: bool = False) -> Tags:
         return Tags({})
     link = f"[Open the GPU report]({page_of(run, REPORT)}). "  # First, since MLflow folds a long description.
     lead = _as_markdown(" ".join([*map(str, banners(summary)), verdict(summary)]))[: _MAX_DESCRIPTION_LENGTH // 2]
-    findings = (
-        f"{number}. {_as_markdown(finding.message.replace('`', ''))}"
-        for number, finding in enumerate(summary.findings[:3], 1)
-    )
+    messages = [each.message for each in summary.findings] + [each.message for each in summary.opportunities]
+    findings = (f"{number}. {_as_markdown(text.replace('`', ''))}" for number, text in enumerate(messages[:3], 1))
     if has_report or link in now:
         lead = link + lead
     text = "\n".join([lead, "", *findings]).strip()[:_MAX_DESCRIPTION_LENGTH]
@@ -216,6 +214,7 @@ def _tags(summary: Summary) -> Tags:
             **({ENDING_TAG: summary.ending.kind} if summary.ending else {}),
             "gpu_verdict": f"{summary.ending.title} {summary.ending.message}" if summary.ending else summary.verdict,
             "gpu_findings": ", ".join(finding.kind for finding in summary.findings) or "none",
+            "gpu_opportunities": ", ".join(each.kind for each in summary.opportunities) or "none",
             "job_gpu_energy_method": _energy_method(summary.gpus),
             "job_missing_ranks": format_ranks(summary.missing_ranks) if summary.missing_ranks else no_missing_ranks,
         }

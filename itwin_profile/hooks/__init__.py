@@ -7,7 +7,7 @@ import os
 
 NAMES = (
     *("waits", "garbage_collection", "switch_interval", "sigterm", "optimizers", "loaders", "cuda_graphs"),
-    *("generation", "checkpoints", "stack_dumps"),
+    *("generation", "checkpoints", "stack_dumps", "backward"),
     # Only below `run`:
     *("exits", "process_groups", "mlflow_runs", "launchers", "trainers"),
 )

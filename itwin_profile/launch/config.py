@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 WORKER_MODULE = "itwin_profile.launch.worker"
+TRIAL_VARIABLE = "_ITWIN_PROFILE_TRIAL"
 _VARIABLE = "_ITWIN_PROFILE_PLAN"
 _SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
 
@@ -42,6 +43,10 @@ def entry_environment() -> dict[str, str]:
     """What makes each new Python process enter the launch. An installed `itwin_profile.pth` needs nothing."""
     if any(os.path.exists(os.path.join(folder, "itwin_profile.pth")) for folder in sys.path if "-packages" in folder):
         return {}
+    return site_environment()
+
+
+def site_environment() -> dict[str, str]:
     inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     return {"PYTHONPATH": os.pathsep.join(dict.fromkeys([_SITE_FOLDER, *inherited]))}
 

@@ -13,7 +13,7 @@ from itwin_profile.common.log import suppress_and_warn
 from itwin_profile.common.ranks import launcher_rank
 from itwin_profile.hooks.imports import before_import
 from itwin_profile.launch import process
-from itwin_profile.launch.config import LaunchConfig
+from itwin_profile.launch.config import TRIAL_VARIABLE, LaunchConfig
 from itwin_profile.launch.shadowing import forget_shadowed
 
 # By command or top-level module. They start ranks, or serve them, and train nothing themselves.
@@ -57,6 +57,12 @@ class Program(NamedTuple):
 def enter() -> None:
     code = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-c"] else ""
     if code and sys.argv[-1].startswith("itwin-profile-") and "_bootstrap()" in code:  # One of our own helpers.
+        return
+    if TRIAL_VARIABLE in os.environ:
+        from itwin_profile.launch.trial import probe
+
+        probe.install()
+        forget_shadowed(Program.of_this_process().folder)
         return
     with suppress_and_warn("this process is not measured"):
         program, plan, rank = Program.of_this_process(), LaunchConfig.from_environment(), launcher_rank()

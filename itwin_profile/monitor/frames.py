@@ -62,7 +62,7 @@ class Frame(NamedTuple):
 
     @property
     def location(self) -> str:
-        return f"{encodable(_short_name(self.code.co_filename))}:{self.line}"
+        return location_of(self.code.co_filename, self.line)
 
     @property
     def source(self) -> str:
@@ -98,6 +98,10 @@ class Frame(NamedTuple):
         first_line, last_line, start, end = position
         lines = [line.encode() for line in linecache.getlines(self.code.co_filename)[first_line - 1 : last_line]]
         return b"".join([*lines[:-1], lines[-1][:end]])[start:].decode(errors="replace") if lines else None
+
+
+def location_of(filename: str, line: int) -> str:
+    return f"{encodable(_short_name(filename))}:{line}"
 
 
 def users_frame(frames: Sequence[Frame]) -> Frame:

@@ -65,6 +65,7 @@ _WAITING_FUNCTIONS = {"item", "cpu", "tolist", "synchronize", "block_until_ready
 # These have no Python frame, so only the calling line shows them. NumPy's `tolist` is work, so that is not here.
 _GPU_WAITS = {"item", "synchronize", "block_until_ready"}
 _ONLY_CONVERTS = re.compile(r"\s*(dtype\b|memory_format\b|[\w.]*dtype\s*$|torch\.(?!device|cuda)\w+\s*$)")
+_NAMES_DEVICE = re.compile(r"\bdevice\s*=")
 _TAKES_FROM_QUEUE = re.compile(r"\s*($|timeout\b|block\b)")  # A dict's `get` has a key.
 _RESUMED_FUNCTION = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")  # after a graph break
 
@@ -110,6 +111,8 @@ def _copy_direction(frame: Frame) -> str | None:
         if function == "cpu":
             return COPY_FROM_GPU
         if function == "cuda" or (function == "to" and not _ONLY_CONVERTS.match(arguments)):
+            return COPY_TO_GPU
+        if function in ("tensor", "as_tensor") and _NAMES_DEVICE.search(arguments):
             return COPY_TO_GPU
     return None
 

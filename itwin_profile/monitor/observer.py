@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from itwin_profile import hooks
+from itwin_profile.common.cores import cores_of_rank
 from itwin_profile.common.log import Warn, suppress_and_log
 from itwin_profile.common.ranks import Rank, process_group
 from itwin_profile.common.threads import can_read_stacks
@@ -17,6 +18,7 @@ from itwin_profile.hooks.stack_dumps import DumpAddress
 from itwin_profile.monitor import auto_steps
 from itwin_profile.monitor.checkpoints import follow_checkpoints
 from itwin_profile.monitor.collectives import read_collectives
+from itwin_profile.monitor.computation import ComputationWatch
 from itwin_profile.monitor.failures import describe_failure
 from itwin_profile.monitor.gpu_timer import GPUTimer
 from itwin_profile.monitor.loader_workers import WorkerSamples
@@ -45,6 +47,8 @@ class TrainerObserver:
         self._stack = TrainingStack(training_thread, lambda: self._phases.stepping_thread)
         self._collections = CollectionTimer()
         self._workers = WorkerSamples()
+        self._computation = ComputationWatch(cores_of_rank(rank))
+        self._phases.on_first_step = self._computation.note_step
         self._marks: deque[Mark] = deque(maxlen=_MAX_UNSENT)
         self._run_edges: deque[RunEdge] = deque(maxlen=_MAX_UNSENT)
         self._recent_epochs: deque[Span] = deque(maxlen=_MAX_RECENT_EPOCHS)
@@ -72,7 +76,7 @@ class TrainerObserver:
             self._phases.auto_steps = auto_steps.TrainingLoop(self._phases, self._rank)
 
     def begin(self, at: float) -> None:
-        self.stacks = StackSampler(self._stack, at, self._collections)
+        self.stacks = StackSampler(self._stack, at, self._collections, self._note_sample)
         if self._settings.idle_causes:
             self._collections.start()
 
@@ -93,6 +97,7 @@ class TrainerObserver:
         if outcome == "raised" and self.failure is None:
             self.failure = describe_failure(sys.exc_info()[1] or getattr(sys, "last_value", None))
         self._phases.close()
+        self._computation.close()
         self._collections.stop()
         return ended_at
 
@@ -104,7 +109,11 @@ class TrainerObserver:
 
     def update(self, now: float) -> Update:
         update = self.bare_update(now)
-        update.progress.record.functions = sorted(TELLING_FUNCTIONS & self._stack.seen_functions)
+        record = update.progress.record
+        record.functions = sorted(TELLING_FUNCTIONS & self._stack.seen_functions)
+        record.computation = self._computation.collect(now, update.progress.steps)
+        if record.computation and not record.computation.has_hidden_work:
+            record.precision = record.precision or record.computation.precision
         marks = []
         while self._marks and self._marks[0].at <= now:
             marks.append(self._marks.popleft())
@@ -146,6 +155,9 @@ class TrainerObserver:
 
     def close(self) -> None:
         self._workers.close()
+
+    def _note_sample(self, seconds: float) -> None:
+        self._computation.add_sample(self._stack.evaluation, seconds, self._phases.counter.steps)
 
     def _snapshot(self) -> Snapshot:
         self.is_snapshot_wanted = False

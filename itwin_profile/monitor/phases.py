@@ -57,6 +57,7 @@ class PhaseTracker:
         self.stepping_thread: int | None = None  # which made the last training step
         self.timer: GPUTimer | None = None
         self.auto_steps: Any = None  # the state of `auto_steps.py`
+        self.on_first_step: Callable[[int], None] = lambda steps: None
         self.worker_address: Any = None  # to which DataLoader workers send their stack samples
         self.last_save: tuple[float, int] | None = None  # its instant, and the steps until then
         self.ended: list[Span] = []
@@ -101,6 +102,8 @@ class PhaseTracker:
             counter.add(samples, tokens, flops)
             if basis is not Basis.BATCH:  # Batches may be fetched ahead, on a thread that feeds no GPU.
                 self.stepping_thread = thread_id()
+            if counter.steps <= FIRST_STEPS:
+                self.on_first_step(counter.steps)
             if self.timer is not None:
                 self.timer.add_step(counter.last, self.stepping_thread)
 

@@ -16,14 +16,22 @@ def precision_name(dtype: str, model: Any) -> str | None:
     return "fp16" if "16" in dtype else None
 
 
-def _uses_tf32(torch: Any, model: Any) -> bool:
+def tf32_users(torch: Any) -> set[str]:
     """Matrix products use it where they are allowed to, and convolutions unless they are forbidden."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     if hasattr(torch.backends, "fp32_precision"):  # From torch 2.9, the older flags raise once these are set.
-        in_products = matmul.fp32_precision == "tf32"
-        in_convolutions = cudnn.conv.fp32_precision == "tf32"
+        uses = {"products": matmul.fp32_precision == "tf32", "convolutions": cudnn.conv.fp32_precision == "tf32"}
     else:
-        in_products = matmul.allow_tf32
-        in_convolutions = cudnn.allow_tf32
+        uses = {"products": matmul.allow_tf32, "convolutions": cudnn.allow_tf32}
+    return {name for name, is_used in uses.items() if is_used}
+
+
+def forbids_tf32(torch: Any) -> bool:
+    """Whether the script has asked for full precision. Before torch 2.9, only the flag of convolutions shows that."""
+    is_explicit = hasattr(torch.backends, "fp32_precision") and torch.backends.cuda.matmul.fp32_precision == "ieee"
+    return is_explicit or "convolutions" not in tf32_users(torch)
+
+
+def _uses_tf32(torch: Any, model: Any) -> bool:
     has_convolutions = any(isinstance(module, torch.nn.modules.conv._ConvNd) for module in model.modules())
-    return bool(in_products or (in_convolutions and has_convolutions))
+    return bool(tf32_users(torch) & ({"products", "convolutions"} if has_convolutions else {"products"}))

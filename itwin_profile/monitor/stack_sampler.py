@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 
 from itwin_profile.hooks.garbage_collection import CollectionTimer
@@ -27,7 +28,14 @@ def sample_period_s(age_s: float, is_dense: bool) -> float:
 class StackSampler:
     """Samples one thread's stack when `due`, and names the location of each sample."""
 
-    def __init__(self, stack: TrainingStack, origin: float, collections: CollectionTimer) -> None:
+    def __init__(
+        self,
+        stack: TrainingStack,
+        origin: float,
+        collections: CollectionTimer,
+        on_sample: Callable[[float], None] = lambda seconds: None,
+    ) -> None:
+        self._on_sample = on_sample
         self._stack = stack
         self._collections = collections
         self._origin = self._sampled_at = self._slot_end = self.due = origin
@@ -44,6 +52,7 @@ class StackSampler:
         if site is not None:
             paused_s = self._sample_collections(site, now)
             self._samples.append(StackSample(now, max(now - self._sampled_at - paused_s, 0.0), site))
+            self._on_sample(now - self._sampled_at)
         period_s = sample_period_s(now - self._origin, self.is_dense)
         # At a random point of each slot, so as not to beat with a loop of the same period.
         slot_start = max(self._slot_end, now)

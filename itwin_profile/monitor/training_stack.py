@@ -11,6 +11,7 @@ from itwin_profile.common.source_lines import describe_frame
 from itwin_profile.common.threads import Thread, stack_of, threads_in_python
 from itwin_profile.monitor.frames import Frame
 from itwin_profile.monitor.locations import classify, is_blocked
+from itwin_profile.monitor.script_lines import evaluation_line
 from itwin_profile.monitor.torch_devices import started_cuda
 from itwin_profile.recording.lines import LOGGING, OTHER_THREAD, CodeLocation
 
@@ -34,6 +35,7 @@ class _Stack(NamedTuple):
     site: CodeLocation
     frames: list[Frame]
     is_blocked: bool = False
+    evaluation: Frame | None = None
 
     def has_module(self, prefixes: tuple[str, ...]) -> bool:
         return any(frame.name.startswith(prefixes) for frame in self.frames)
@@ -58,6 +60,11 @@ class TrainingStack:
     def has_seen_spawn(self) -> bool:
         """Whether the thread has waited for ranks that it started."""
         return "torch.multiprocessing.spawn:join" in self.seen_functions
+
+    @property
+    def evaluation(self) -> Frame | None:
+        """The line of the evaluation in which the last sample was."""
+        return self._last.evaluation if self._last else None
 
     def site(self) -> CodeLocation | None:
         """Where training is now. None if its thread has ended."""
@@ -152,7 +159,7 @@ class TrainingStack:
                 self.seen_functions.add(frame.name)
                 if frame.location in (site.location, site.inside):
                     self._new_sources[frame.location] = frame.source
-            return _Stack(site, frames, is_blocked(frames))
+            return _Stack(site, frames, is_blocked(frames), evaluation_line(frames))
         return _Stack(CodeLocation("host", "other code", ""), frames)
 
 

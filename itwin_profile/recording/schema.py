@@ -122,6 +122,17 @@ _STEP_RECORD = _record(
     padding=_COUNT,
     unmasked_tokens=_COUNT,
     functions=_list(_TEXT),
+    computation=_or_null(
+        _record(
+            {},
+            **dict.fromkeys(("weight_bytes", "activation_bytes", "score_bytes", "cores", "queued_cores"), _AMOUNT),
+            **dict.fromkeys(("attention_length", "operations", "backward_passes", "threads"), _COUNT),
+            flops=_map(_number(0, 1e30)),
+            debug_modes=_list(_TEXT),
+            lines=_map(_list(_TEXT, 2, 2)),
+            evaluation_s=_map(_AMOUNT),
+        )
+    ),
 )
 _FORMAT_1_TOTALS = {
     **_PROGRESS,
@@ -167,6 +178,7 @@ _EVENTS: dict[str, Check] = {
         idle_until_s=_SECONDS,
         memory_total_MiB=_FIGURE,
         default_power_limit_W=_FIGURE,
+        max_sm_clock_MHz=_FIGURE,
     ),
     "device_dropped": _record({"number": _COUNT}),
     "visible": _record({"uuid": _TEXT, "idle": _BOOL, "power_W": _FIGURE}),

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from itwin_profile.recording.computation import Computation
 from itwin_profile.recording.profile import from_known_keys
 
 FIRST_STEPS = 3  # The steady state begins when these have ended. They allocate, tune and compile.
@@ -85,6 +86,7 @@ class StepRecord:
     padding: int = 0  # and their padding
     unmasked_tokens: int = 0  # of the other batches
     functions: list[str] = field(default_factory=list)  # those of `TELLING_FUNCTIONS` that a stack sample showed
+    computation: Computation | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -94,6 +96,7 @@ class StepRecord:
         record = from_known_keys(cls, entry := profile.get("step_record", {}))
         record.step_bins = _with_whole_keys(record.step_bins)
         record.loader = entry.get("loader") and from_known_keys(LoaderFacts, entry["loader"])
+        record.computation = entry.get("computation") and from_known_keys(Computation, entry["computation"])
         if entry.get("gpu_times"):
             record.gpu_times = from_known_keys(GPUTimes, entry["gpu_times"])
             record.gpu_times.step_bins = _with_whole_keys(record.gpu_times.step_bins)

@@ -78,7 +78,7 @@ def _simulation(summary: Summary) -> Banner | None:
 def is_healthy(summary: Summary) -> bool:
     """Measured well, and found busy. Having no finding is not enough."""
     has_caveat = summary.ending or _repeated(summary) or _coverage(summary)
-    return summary.complete and summary.is_busy and not summary.findings and not has_caveat
+    return summary.complete and summary.is_busy and not (summary.findings or summary.opportunities or has_caveat)
 
 
 def top_findings(summary: Summary) -> tuple[list[Finding], list[Finding]]:
@@ -96,6 +96,8 @@ def without_findings(summary: Summary) -> str:
         return f"Findings need a GPU's utilisation.{hint}"
     if summary.ending or summary.hang:
         return "Until then, there was no finding about speed."
+    if summary.opportunities:
+        return "No one cause of idle time costs enough for a finding."
     if _repeated(summary):
         return "There is no finding about speed."
     if _coverage(summary) or summary.running:
@@ -126,4 +128,7 @@ def closing_lines(summary: Summary) -> list[str]:
     for top in [] if summary.ending else summary.findings[:1]:
         which = f"Top finding of {len(summary.findings)}" if summary.findings[1:] else "Finding"
         lines += [f"{which} ({top.kind}): {top.evidence}", f"Try: {top.advice} {format_gain(top)}".rstrip()]
+    for best in [] if summary.ending else summary.opportunities[:1]:
+        which = f"Top opportunity of {len(summary.opportunities)}" if summary.opportunities[1:] else "Opportunity"
+        lines.append(f"{which} ({best.kind}): {best.message}")
     return lines

@@ -21,7 +21,8 @@ def summary_html(summary: Summary) -> str:
     parts.append(f"<p><b>{escape(answer.verdict(summary))}</b></p>")
     for finding in answer.top_findings(summary)[0]:
         parts.append(_quoted(f"{finding.title}.", finding.evidence, f"Try: {finding.advice} {format_gain(finding)}"))
-    if not summary.findings and summary.knows_idle_time:
+    parts += [_quoted(f"{each.title}.", each.message) for each in summary.opportunities]
+    if not (summary.findings or summary.opportunities) and summary.knows_idle_time:
         parts.append(f"<p>{escape(answer.without_findings(summary))}</p>")
     totals = tables.Table("", ["Figure", "Value"], [list(pair) for pair in tables.totals(summary)])
     causes = tables.cause_table(summary)

@@ -76,6 +76,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         (f"Tokens per second{label}", rates.tokens_per_s, ""),
         ("Padding", summary.padding_percent, "%"),
         ("MFU, steady", steady.mfu_percent if steady else None, "%"),
+        ("MFU, estimated from tensor activity", steady.estimated_mfu_percent if steady else None, "%"),
         (f"Energy per step{label}", rates.energy_per_step_J, "J"),
         (f"Energy per sample{label}", rates.energy_per_sample_J, "J"),
         (f"Energy per token{label}", rates.energy_per_token_J, "J"),

@@ -58,7 +58,10 @@ def _summary_parts(summary: Summary) -> Iterator[RenderableType]:
         yield plain(f"\n{number}. {finding.title} ({finding.kind})", "bold yellow")
         lines = [finding.evidence, *(finding.stack or [])[-8:], f"Try: {finding.advice}", format_gain(finding)]
         yield from (Padding(plain(line), (0, 0, 0, 3), expand=False) for line in lines if line)
-    if not summary.findings and summary.knows_idle_time:
+    for chance in summary.opportunities:
+        yield plain(f"\nOpportunity: {chance.title} ({chance.kind})", "bold cyan")
+        yield Padding(plain(chance.message), (0, 0, 0, 3), expand=False)
+    if not (summary.findings or summary.opportunities) and summary.knows_idle_time:
         yield plain(answer.without_findings(summary), "green" if answer.is_healthy(summary) else "")
     figures = RichTable.grid(padding=(0, 2))
     for name, value in tables.totals(summary):

@@ -61,3 +61,5 @@ def _parts(status: JobStatus) -> Iterator[RenderableType]:
         yield render_table(table)
     for finding in summary.findings[:3]:
         yield Text.assemble(plain(f"\n{finding.kind}: ", "yellow"), plain(finding.evidence))
+    for chance in summary.opportunities[:1]:
+        yield Text.assemble(plain(f"\n{chance.kind}: ", "cyan"), plain(chance.evidence))

@@ -13,9 +13,10 @@ typedef struct {
     int64_t communicators;
     pthread_mutex_t lock;
     _Alignas(128) Bin bin[MAX_GPUS][MAX_STEPS];
+    double tensor_s[MAX_GPUS][MAX_STEPS];
 } Shared;
 
-typedef struct { double seconds, joules; } Work;
+typedef struct { double seconds, joules, tensor_s; } Work;
 typedef struct { Work work; unsigned long long id; int is_open, is_spoilt, mode; pthread_t thread; } Graph;
 typedef struct { int gpu, priority; int64_t last; Graph *graph; } Stream;
 typedef struct { int gpu; int64_t op; double time; Graph *graph; } Event;
@@ -52,7 +53,7 @@ static void lock_boards(void) { if (pthread_mutex_lock(&shared->lock)) pthread_m
 static void unlock_boards(void) { pthread_mutex_unlock(&shared->lock); }
 
 /* Bin i becomes step i + 1, and is shown one bin late, so that no reader sees its past change. */
-static void charge(int gpu, double start, double end, double compute, double collective, double watts) {
+static void charge(int gpu, double start, double end, double compute, double collective, double watts, double tensor) {
     Board *b = &boards[gpu];
     double width = shared->bin_s, from = (start - shared->origin) / width, to = (end - shared->origin) / width;
     int64_t first = from, last = to;
@@ -62,6 +63,7 @@ static void charge(int gpu, double start, double end, double compute, double col
         double seconds = (fmin(to, i + 1) - fmax(from, i)) * width;
         Bin *bin = &shared->bin[gpu][i];
         bin->compute_s += compute * seconds, bin->collective_s += collective * seconds, bin->joules += watts * seconds;
+        shared->tensor_s[gpu][i] += tensor * seconds;
     }
     int64_t steps = b->steps > last + 3 ? b->steps : last + 3;
     for (int64_t i = b->steps < first + 1 ? b->steps : first + 1; i < steps; i++) {
@@ -70,7 +72,8 @@ static void charge(int gpu, double start, double end, double compute, double col
         double at = shared->origin + i * width, since = at - before->start;
         b->step[i] = (Step){at, fmin(b->card.idle_watts + bin->joules / width, b->limit_watts),
                             100 * fmin((bin->compute_s + bin->collective_s) / width, 1),
-                            before->joules_before + before->watts * since, before->util_before + before->util * since};
+                            before->joules_before + before->watts * since, before->util_before + before->util * since,
+                            100 * shared->tensor_s[gpu][i - 1] / width, before->tensor_before + before->tensor * since};
     }
     b->steps = steps;
     unlock_boards();
@@ -82,7 +85,8 @@ static Work work_of(int gpu, double flops, double flops_per_s, double bytes) {
     const Card *card = &boards[gpu].card;
     double math_s = flops / flops_per_s, memory_s = bytes / MEMORY_BYTES_PER_S, seconds = fmax(math_s, memory_s);
     double watts = (math_s > memory_s ? 0.9 : 0.6) * card->default_limit_watts - card->idle_watts;
-    return (Work){(seconds + 2.5e-6) / shared->speed, (seconds * watts + 2.5e-6 * 0.15 * card->idle_watts) / shared->speed};
+    return (Work){(seconds + 2.5e-6) / shared->speed, (seconds * watts + 2.5e-6 * 0.15 * card->idle_watts) / shared->speed,
+                  flops_per_s > FP32 ? 0.6 * math_s / shared->speed : 0};
 }
 
 static double end_of(int64_t id) { return id > 0 && ring[id % RING].id == id ? ring[id % RING].end : 0; }
@@ -91,7 +95,7 @@ static void schedule(Op *op) {
     double start = fmax(op->queued, fmax(end_of(op->previous), end_of(op->also_after)));
     if (isinf(start)) return;
     op->end = op->run ? op->run(op, start) : start + op->work.seconds;
-    if (op->is_kernel && op->end > start) charge(op->gpu, start, op->end, 1, 0, op->work.joules / op->work.seconds);
+    if (op->is_kernel && op->end > start) charge(op->gpu, start, op->end, 1, 0, op->work.joules / op->work.seconds, op->work.tensor_s / op->work.seconds);
 }
 
 static void advance(void) {
@@ -127,7 +131,7 @@ static Graph *capture_of(const Stream *s) { return s->graph && s->graph->is_open
 /* Blocks while the queue is full. A stream that is being captured only adds the work to its graph. */
 static int64_t enqueue(Stream *s, Op op) {
     if (capture_of(s)) {
-        s->graph->work.seconds += op.work.seconds, s->graph->work.joules += op.work.joules;
+        s->graph->work.seconds += op.work.seconds, s->graph->work.joules += op.work.joules, s->graph->work.tensor_s += op.work.tensor_s;
         return 0;
     }
     wait_for(next_id - QUEUE_DEPTH);

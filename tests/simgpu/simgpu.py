@@ -47,7 +47,10 @@ class Fault(enum.IntFlag):
 
 
 class Step(ctypes.Structure):
-    _fields_ = [(n, ctypes.c_double) for n in ("start", "watts", "util", "joules_before", "util_before")]
+    _fields_ = [
+        (n, ctypes.c_double)
+        for n in ("start", "watts", "util", "joules_before", "util_before", "tensor", "tensor_before")
+    ]
 
 
 class Card(ctypes.Structure):
@@ -123,7 +126,7 @@ class Board(ctypes.Structure):
 
     def _append(self, start: float, watts: float, util: float) -> None:
         util_before = self._last.util_before + self._last.util * (start - self._last.start)
-        self.step[self.steps] = Step(start, watts, util, self.joules_at(start), util_before)
+        self.step[self.steps] = Step(start, watts, util, self.joules_at(start), util_before, util / 4, util_before / 4)
         self.steps += 1
 
     def joules_at(self, t: float) -> float:

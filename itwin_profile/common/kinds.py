@@ -1,8 +1,12 @@
-"""The one table of findings. To add one, give it a row here, and yield it from a module that `findings.py` asks."""
+"""The one table of findings, and that of opportunities.
+
+To add a finding, give it a row here, and yield it from a module that `analysis/findings.py` asks.
+"""
 
 from typing import NamedTuple
 
-from itwin_profile.analysis.thresholds import MIN_FINDING_S, MIN_FINDING_SHARE
+MIN_FINDING_SHARE = 0.1  # of the span that is judged
+MIN_FINDING_S = 1.5
 
 
 class Kind(NamedTuple):
@@ -33,6 +37,18 @@ KINDS = {
     "memory_growth": Kind("Memory keeps growing", names_cause=False),
     "unused_gpu": Kind("A GPU is not used"),
     "stalled": Kind("Training stalled", names_cause=False),
+}
+
+
+OPPORTUNITIES = {
+    "full_precision": "The matrix products run in 32 bits",
+    "padding": "Much of each batch is padding",
+    "small_batch": "The batch is too small for the model",
+    "frequent_evaluation": "Evaluation takes much of the time",
+    "slow_attention": "Attention writes out its scores",
+    "data_parallel": "DataParallel keeps its GPUs waiting",
+    "debug_mode": "A debug mode is on",
+    "oversubscribed_cpu": "There are more threads than cores",
 }
 
 
