@@ -3,13 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from itwin_profile.analysis.gpus import summarize_gpus
 from itwin_profile.analysis.results import Finding, Summary
 from itwin_profile.analysis.thresholds import BUSY_ENOUGH_PERCENT
-from itwin_profile.common.arithmetic import ratio, times, total, weighted_mean
-from itwin_profile.timeline.calls import Call
+from itwin_profile.common.arithmetic import ratio, times
 
 UNITS = ("token", "sample", "step")
 _MIN_COVERAGE = 0.95
@@ -44,26 +41,22 @@ class Compared:
     why_no_unit: str | None = None
     work_differences: Sequence[str] = ()  # those of the warnings that matter only to a comparison of totals
 
+    @property
+    def speed_verdict(self) -> str | None:
+        """faster, slower or same; None where we cannot tell."""
+        if self.steady_speedup is None:
+            return None
+        return (
+            "same"
+            if self.is_noise(100 * self.steady_speedup - 100)
+            else "faster"
+            if self.steady_speedup > 1
+            else "slower"
+        )
+
     def is_noise(self, change_percent: float) -> bool:
         """It gives the same answer whichever job comes first."""
         return 100 * abs(math.log(max(1 + change_percent / 100, 1e-9))) <= (self.noise_percent or 0.0)
-
-
-class SweepTotal(NamedTuple):
-    """The figures of several jobs together."""
-
-    gpu_hours: float
-    gpu_utilization_percent: float | None
-    gpu_energy_J: float | None
-
-
-def sweep_total(calls: list[Call]) -> SweepTotal:
-    """Jobs that ran on one GPU at the same time count it once. Simulated ones stay out."""
-    gpus = summarize_gpus(
-        [call for call in calls if not any(event["simulated"] for event in call.stream.events("backend"))]
-    )
-    percent = weighted_mean([(gpu.utilization_percent, gpu.duration_s) for gpu in gpus])
-    return SweepTotal(sum(gpu.duration_s for gpu in gpus) / 3600, percent, total([gpu.energy_J for gpu in gpus]))
 
 
 def compare(jobs: list[tuple[str, Summary]], per: str | None = None) -> list[Compared]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from itwin_profile.analysis.job_record import JobRecord
 from itwin_profile.analysis.results import Footprint
 from itwin_profile.common.arithmetic import times, total
 from itwin_profile.common.carbon import SOURCE, find_region
@@ -16,6 +17,17 @@ def with_prices(settings: Settings, prices: Mapping[str, Any]) -> Settings:
     if "carbon_region" in prices:
         settings = replace(settings, carbon_intensity=None)
     return replace(settings, **prices)
+
+
+def repriced(record: JobRecord, prices: Mapping[str, Any]) -> JobRecord:
+    """With the prices that are given now, in place of those that the job had."""
+    if not prices:
+        return record
+    settings = with_prices(Settings(), prices)
+    if settings.gpu_hour_price is not None:
+        record = record._replace(gpu_cost=times(record.gpu_hours, settings.gpu_hour_price))
+    own = footprint(record.gpu_energy_J, None, settings)
+    return record._replace(carbon_g=own.carbon_g) if own and own.carbon_g is not None else record
 
 
 def footprint(gpu_energy_J: float | None, cpu_energy_J: float | None, settings: Settings) -> Footprint | None:

@@ -19,7 +19,7 @@ from itwin_profile.identity.job import Job
 from itwin_profile.recording.events import Event
 from itwin_profile.recording.layout import StreamFiles, find_streams
 from itwin_profile.recording.reader import Recording, open_stream, read_streams
-from itwin_profile.recording.samples import NO_DEVICE, or_none
+from itwin_profile.recording.samples import or_none
 from itwin_profile.timeline.calls import Call, with_ranks
 from itwin_profile.timeline.traces import Array, recorded_devices
 
@@ -265,8 +265,8 @@ def _state(
         return State.STALE, f"Nothing new has been recorded for {format_duration(silence_s)}."
     if ages_s := [gpu.age_s for gpu in gpus if gpu.age_s is not None]:
         return State.LIVE, f"The last reading is {min(ages_s):.0f} s old."
-    has_no_gpu = all((followed.rows["device"] == NO_DEVICE).all() for followed in running)
-    if running and has_no_gpu and not problem and all(not followed.stream.last("backend") for followed in running):
+    kinds = [{event["kind"] for event in followed.stream.events("incident")} for followed in running]
+    if running and not problem and all("no_gpu" in own for own in kinds):
         return State.LIVE, "No GPU is measured, so these are the host's figures."
     return State.WAITING, problem.message if problem else "No GPU has given a reading yet."
 

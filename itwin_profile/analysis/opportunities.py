@@ -18,6 +18,8 @@ from itwin_profile.recording.steps import quantile_s
 _MIN_SHARE = 0.25  # of a step, that the wasteful work must take
 _MIN_WORKING_PERCENT = 70  # With less, the host would hide what a faster GPU gains.
 _MIN_IDLE_SHARE = 0.15
+_MIN_DATA_PARALLEL_SHARE = 0.1
+_LINK_BYTES_PER_S = 450e9  # NVLink 4, in one direction. PCIe has a tenth of that.
 _MIN_EVALUATION_SHARE = 0.2
 _MIN_QUEUED_CORES = 0.3
 _LARGER_BATCH = 4
@@ -33,7 +35,7 @@ def find_opportunities(ranks: list[RankData], steady: Steady | None) -> list[Opp
     if rank is None or steady is None or steady.working_percent is None or steady.duration_s < MIN_JUDGED_S:
         return []
     own = rank.judged[-1].record.computation or Computation()
-    found = [*_host(rank, own, steady), *_frequent_evaluation(rank, own)]
+    found = [*_host(rank, own, steady), *_data_parallel(rank, own, steady), *_frequent_evaluation(rank, own)]
     if steady.working_percent >= _MIN_WORKING_PERCENT:
         found += _padding(ranks, rank, steady.working_percent / 100)
         if model := StepModel.of(rank, own, steady):
@@ -172,14 +174,32 @@ def _frequent_evaluation(rank: RankData, own: Computation) -> Iterator[Opportuni
     )
 
 
+def _data_parallel(rank: RankData, own: Computation, steady: Steady) -> Iterator[Opportunity]:
+    """Its copies read as busy, and no computation hides them."""
+    if not (own.is_data_parallel or rank.has_called(DATA_PARALLEL)) or len(rank.judged[-1].call.gpus) < 2:
+        return
+    idle_share = 1 - (steady.working_percent or 0) / 100
+    copying_share = min(2 * own.weight_bytes / _LINK_BYTES_PER_S * steady.steps / steady.duration_s, 1 - idle_share)
+    if idle_share + copying_share < _MIN_DATA_PARALLEL_SHARE:
+        return
+    yield Opportunity(
+        "data_parallel",
+        "DataParallel copies the model to each GPU in every step, and drives them all from one interpreter. "
+        f"Its GPUs were idle for {idle_share:.0%} of the steady state, and copying takes at least {copying_share:.0%}.",
+        "Use `DistributedDataParallel(model)` with a DistributedSampler, and start it with torchrun.",
+        _speedup((idle_share + copying_share) / 10),
+        1.25 * _speedup(min(idle_share + 4 * copying_share, (1 + idle_share) / 2)),
+        "the idle time, and the size of the model",
+    )
+
+
 def _host(rank: RankData, own: Computation, steady: Steady) -> Iterator[Opportunity]:
     """Settings that slow the host down. Their cost is the idle time at the lines that they slow."""
 
     def by_idle_time(kind: str, evidence: str, advice: str, activities: tuple[str, ...]) -> Iterator[Opportunity]:
         idle_s = sum(line.idle_s for line in rank.judged_lines if line.site.activity in activities)
         idle_share = 1 - (steady.working_percent or 0) / 100
-        share = idle_share if kind == "data_parallel" else min(idle_s / rank.judged_s, idle_share)
-        if share >= _MIN_IDLE_SHARE:
+        if (share := min(idle_s / rank.judged_s, idle_share)) >= _MIN_IDLE_SHARE:
             evidence += f" The GPU was idle for {share:.0%} of the steady state while that slowed the host."
             best = 1.25 * _speedup(idle_share)  # They also add to the GPU's work.
             yield Opportunity(kind, evidence, advice, _speedup(share / 10), best, _IDLE_TIME)
@@ -188,10 +208,6 @@ def _host(rank: RankData, own: Computation, steady: Steady) -> Iterator[Opportun
     if own.debug_modes:
         evidence = f"The job runs with {' and '.join(own.debug_modes)}."
         yield from by_idle_time("debug_mode", evidence, "Switch that off, unless you are hunting a bug.", computing)
-    if (own.is_data_parallel or rank.has_called(DATA_PARALLEL)) and len(rank.judged[-1].call.gpus) > 1:
-        evidence = "DataParallel copies the model to each GPU in every step, and drives them all from one interpreter."
-        advice = "Use `DistributedDataParallel(model)` with a DistributedSampler, and start it with torchrun."
-        yield from by_idle_time("data_parallel", evidence, advice, computing)
     if own.threads > own.cores and own.queued_cores >= _MIN_QUEUED_CORES:
         evidence = (
             f"torch uses {own.threads} threads on {own.cores:g} core(s), "

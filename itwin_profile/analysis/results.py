@@ -1,6 +1,7 @@
 """What the analysis finds. Field names are the keys of `summary --json`, and None is an unknown figure."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -130,12 +131,12 @@ class Ending:
     def title(self) -> str:
         return _ENDING_TITLES.get(self.kind) or ("The job failed." if self.is_failure else "The job was killed.")
 
-    @property
-    def state(self) -> str:
-        """In a word or three, for a table."""
-        if self.kind in (endings.EXCEPTION, endings.SIGNAL, endings.UNKNOWN):
-            return "failed" if self.is_failure or self.kind == endings.EXCEPTION else "killed"
-        return self.kind.replace("_", " ").replace("gpu", "GPU")
+
+def ending_state(kind: str, is_failure: bool) -> str:
+    """In a word or three, for a table."""
+    if kind in (endings.EXCEPTION, endings.SIGNAL, endings.UNKNOWN):
+        return "failed" if is_failure or kind == endings.EXCEPTION else "killed"
+    return kind.replace("_", " ").replace("gpu", "GPU")
 
 
 _ENDING_TITLES = {
@@ -265,6 +266,16 @@ class Footprint:
     counted: str
 
 
+@dataclass(frozen=True)
+class Request:
+    """One resource that a job asked Slurm for: on each node, or in seconds."""
+
+    resource: str  # memory_MiB, cores, time_s or gpus
+    asked: float
+    used: float
+    line: str | None  # for the batch script; None where the request should stay
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """A job's figures and sentences, which every view shows."""
@@ -330,7 +341,19 @@ class Summary:
     repeated_gpu_hours: float | None = None  # that were done again after restarts; None where no checkpoint was seen
     idle_gpu_hours: float | None = None  # idle, or waiting at idle power
     peak_host_memory_MiB: float | None = None  # of the fullest node
-    opportunities: list[Opportunity] = field(default_factory=list)  # the largest first
+    opportunities: Sequence[Opportunity] = ()  # the largest first
+    slurm_requests: Sequence[Request] = ()
+    node_energy_J: float | None = None  # of its whole nodes, the GPUs included; None unless each node tells it
+    node_energy_source: str | None = None
+    straggler_steady: Steady | None = None  # of the rank that holds up the others
+
+    @property
+    def state(self) -> str:
+        if self.running:
+            return "running"
+        if self.ending:
+            return ending_state(self.ending.kind, self.ending.is_failure)
+        return "complete" if self.complete else "incomplete"
 
     @property
     def knows_idle_time(self) -> bool:

@@ -16,13 +16,14 @@ from itwin_profile.analysis.opportunities import find_opportunities
 from itwin_profile.analysis.phases import summarize_epochs, summarize_phases
 from itwin_profile.analysis.ranks import RankData, time_budget
 from itwin_profile.analysis.results import Cause, GPUSummary, Summary
+from itwin_profile.analysis.slurm_requests import slurm_requests
 from itwin_profile.analysis.steady import summarize_steady
 from itwin_profile.analysis.verdict import headline, verdict
 from itwin_profile.common.arithmetic import grouped, mean_of_known, ratio, times, total, weighted_mean
 from itwin_profile.common.units import format_ranks, mean
 from itwin_profile.identity.job import Job
 from itwin_profile.recording.events import OUTLIVED, UNKNOWN_RANKS
-from itwin_profile.recording.reader import Recording
+from itwin_profile.recording.reader import Recording, name_in_tracker
 from itwin_profile.settings import DEMO_BACKEND, Settings
 from itwin_profile.timeline import gpus as timeline
 from itwin_profile.timeline.calls import Call, load_calls
@@ -78,10 +79,12 @@ def summarize_calls(
     if any(each.kind in _SLOW_EVERY_LAUNCH for each in opportunities):
         findings = [found for found in findings if found.kind not in _SYMPTOMS]
 
+    stragglers = [rank for rank in ranks for found in findings if (found.kind, found.rank) == ("straggler", rank.rank)]
+
     has_ended_itself = job.outcome in ("returned", "raised") and not job.is_running
     summary = Summary(
         job_id=job_id,
-        name=latest.job.name if latest else None,
+        name=(latest.job.name or name_in_tracker(rank_calls[-1].stream)) if latest else None,
         outcome=job.outcome,
         complete=bool(ranks) and has_ended_itself and not missing and all(rank.is_complete for rank in ranks),
         running=job.is_running,
@@ -144,9 +147,13 @@ def summarize_calls(
         if follows_job
         else None,
         peak_host_memory_MiB=peak_host_MiB(rank_calls),
+        node_energy_J=timeline.node_energy_J(calls),
+        node_energy_source=next((node["source"] for call in calls if (node := call.stream.profile.get("node"))), None),
+        straggler_steady=summarize_steady(stragglers, settings),
     )
     heading, detail = headline(summary)
-    return replace(summary, verdict=verdict(summary), headline=heading, headline_detail=detail)
+    requests = slurm_requests(summary, [call for call in rank_calls if job.facts_of(call.stream) in job.last_attempt])
+    return replace(summary, verdict=verdict(summary), headline=heading, headline_detail=detail, slurm_requests=requests)
 
 
 def _with_launch(causes: list[Cause], idle_s: float | None, ranks: list[RankData]) -> list[Cause]:

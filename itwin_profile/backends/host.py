@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from itwin_profile.backends.node_energy import NodeMeter
 from itwin_profile.common.units import BYTES_PER_MIB
 
 POWERCAP = Path("/sys/class/powercap")
@@ -100,6 +101,7 @@ class HostSource:
         self._is_tree = is_tree
         self._trainer = psutil.Process(trainer_pid)
         self._rapl = RaplMeter(powercap)
+        self.node = NodeMeter()
         self.idle_cores = IdleCores(trainer_pid)
         self._processes = [self._trainer]
         self._cpu_s: dict[int, float] = {}
@@ -138,6 +140,7 @@ class HostSource:
             self._scanned_at = now
             with suppress(psutil.Error):
                 self._rescan()
+        self.node.read()
         used_s, resident_bytes = self._read_processes()
         elapsed_s, self._read_at = now - self._read_at, now
         if not resident_bytes:

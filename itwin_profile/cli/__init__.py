@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from itwin_profile import __version__
-from itwin_profile.cli import dashboard, doctor, fetch, results, run, sync, train, trial, ui
+from itwin_profile.cli import dashboard, doctor, fetch, listing, results, run, sync, train, trial, ui
 from itwin_profile.common.log import log_error, warn
 from itwin_profile.errors import ConfigError, ProfileError
 
@@ -18,7 +18,8 @@ app.command()(ui.ui)
 app.command()(results.report)
 app.command()(results.compare)
 app.command(context_settings={"allow_interspersed_args": False})(trial.trial)
-app.command("list")(results.list_jobs)
+app.command("list")(listing.list_jobs)
+app.command()(results.model_card)
 app.command()(dashboard.dashboard)
 app.command()(run.attach)
 app.command()(sync.sync)

@@ -99,18 +99,19 @@ def default_savedir() -> str:
 def job_path(job: str | None) -> Path:
     """A folder as it is. Anything else may be the id of a job in the savedir, or a name, which gives its newest."""
     path, savedir = Path(job or default_savedir()).expanduser(), Path(default_savedir()).expanduser()
-    if path.is_dir() or not job or os.sep in job or not savedir.is_dir():
+    if path.is_dir() or not job or not savedir.is_dir():
         return path
-    if (savedir / job).is_dir():
+    if os.sep not in job and (savedir / job).is_dir():
         return savedir / job
-    from itwin_profile.recording.reader import job_folders, read_streams
+    from itwin_profile.recording.reader import job_folders, name_in_tracker, read_streams
 
     names = []
     for folder in reversed(job_folders(savedir)):
-        for identity in (stream.start.job for stream in read_streams(folder)[:1]):
-            if job in (identity.job_id, identity.name):
+        for stream in read_streams(folder, 0)[-1:] or read_streams(folder)[-1:]:
+            name = stream.start.job.name or name_in_tracker(stream)
+            if job in (stream.start.job.job_id, name):
                 return folder
-            names.append(identity.name or identity.job_id)
+            names.append(name or stream.start.job.job_id)
     if close := difflib.get_close_matches(job, names, 1, 0.8):
         warn(f"there is no job {job} in {savedir}; did you mean {close[0]}?")
     return path
@@ -121,7 +122,7 @@ def open_job(job: str | None, tracking_uri: str | None = None) -> Iterator["Reco
     from itwin_profile.recording.copies import fuller_copies
     from itwin_profile.recording.reader import open_recording
 
-    if job is None or not job.startswith("runs:/"):
+    if not job or not job.startswith("runs:/"):
         recording = open_recording(job_path(job))
         for copy in fuller_copies(recording):
             warn(f"this copy of the job is cut off, and {copy} has more of it")

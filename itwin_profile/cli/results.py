@@ -1,8 +1,8 @@
-"""The commands that read jobs: `list`, `summary`, `report`, `compare` and `export`."""
+"""The commands that read jobs: `summary`, `report`, `compare`, `export` and `model-card`."""
 
 import json
 import math
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +14,6 @@ from itwin_profile.cli.options import (
     AsJson,
     Job,
     TrackingUri,
-    default_savedir,
     job_path,
     open_job,
     with_settings,
@@ -22,40 +21,7 @@ from itwin_profile.cli.options import (
 )
 from itwin_profile.cli.sync import suggest_sync
 from itwin_profile.common.log import warn
-from itwin_profile.errors import ConfigError, RecordingError
-
-
-def list_jobs(
-    savedir: Annotated[Path | None, typer.Argument(help="A folder of recordings; by default itwin-profile.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """List the recorded jobs. It gives their GPU-hours, utilisation and kWh, and the total."""
-    from itwin_profile.analysis.comparison import sweep_total
-    from itwin_profile.analysis.summary import summarize_calls
-    from itwin_profile.recording.reader import job_folders, open_recording
-    from itwin_profile.timeline.calls import load_calls
-    from itwin_profile.views.tables import job_table
-    from itwin_profile.views.terminal import make_console, render_table
-
-    folder = savedir or Path(default_savedir())
-    if not folder.is_dir():
-        raise RecordingError(f"{folder} is not a folder")
-    summaries, all_calls = [], []
-    for job in (jobs := job_folders(folder)) or [folder]:
-        try:
-            calls = load_calls(recording := open_recording(job))
-        except RecordingError as error:
-            if not jobs:
-                raise
-            warn(f"skipping the job {job.name}: {error}")
-            continue
-        summaries.append(summarize_calls(recording.job_id, calls))
-        all_calls += calls
-    total = sweep_total(all_calls)
-    if as_json:
-        print(json.dumps({"jobs": [each.to_dict() for each in summaries], "total": total._asdict()}, indent=2))
-    else:
-        make_console().print(render_table(job_table(summaries, total)))
+from itwin_profile.errors import ConfigError
 
 
 @with_settings(*PRICE_SETTINGS, "ignore")
@@ -131,13 +97,14 @@ def compare(
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write plots to this HTML file.")] = None,
     as_json: AsJson = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Compare the speed and energy of jobs. With a limit, it is a gate for CI."""
     from itwin_profile.analysis import comparison
-    from itwin_profile.analysis.results import to_json
+    from itwin_profile.analysis.results import Summary, to_json
     from itwin_profile.analysis.summary import summarize
-    from itwin_profile.views.tables import comparison_sentences, comparison_tables
+    from itwin_profile.views import comparison as shown
     from itwin_profile.views.terminal import make_console, render_table
     from itwin_profile.views.terminal import plain as plain_text
 
@@ -149,24 +116,33 @@ def compare(
         raise ConfigError("a limit must be a finite number")
     if (per := per and per.lower().removesuffix("s")) not in (None, *comparison.UNITS):
         raise ConfigError("--per must be step, sample or token")
-    labelled = []
+    if as_json and markdown:
+        raise ConfigError("give --json or --markdown, not both")
+    labelled: list[tuple[str, Summary]] = []
     for job in jobs:
         with open_job(job, tracking_uri) as recording:
-            labelled.append((job, summarize(recording)))
+            result = summarize(recording)
+        label = (result.name or result.job_id) if job.startswith("runs:/") else job
+        is_taken = job.startswith("runs:/") and any(label == other for other, _ in labelled)
+        labelled.append((f"{label} ({job[6:14]})" if is_taken else label, result))
     rows = comparison.compare(labelled, per)
     failures = comparison.failed_gates(rows, max_energy_increase, min_utilization, max_slowdown, per)
     warnings = [warning for row in rows for warning in row.warnings]
     if as_json:
         plain = [{field.name: getattr(row, field.name) for field in fields(row)} for row in rows]
         print(json.dumps({"jobs": plain, "failures": failures, "warnings": warnings}, indent=2, default=to_json))
+    elif markdown:
+        from itwin_profile.views.markdown import comparison_markdown
+
+        print(comparison_markdown(rows, failures))
     else:
-        make_console().print(*(render_table(table) for table in comparison_tables(rows) if table.rows))
-        make_console().print(*(plain_text(f"\n{sentence}") for sentence in comparison_sentences(rows)), soft_wrap=True)
+        make_console().print(*(render_table(table) for table in shown.tables(rows) if table.rows))
+        make_console().print(*(plain_text(f"\n{sentence}") for sentence in shown.sentences(rows)), soft_wrap=True)
     if output is not None:
         from itwin_profile.views.report import write_comparison
 
         with writing(output):
-            warn(f"wrote {write_comparison(rows, output)}")
+            warn(f"wrote {write_comparison(rows, output, failures)}")
     for row in rows:
         for warning in row.warnings:
             if per is None or warning not in row.work_differences:
@@ -195,3 +171,22 @@ def export(
         with writing(path):
             rows = write_table(recording, path, chosen)
     print(f"{path}: {rows:,} rows")
+
+
+@with_settings("carbon_intensity", "carbon_region", "pue")
+def model_card(
+    jobs: Annotated[
+        list[str] | None, typer.Argument(help="The jobs that made the model; by default the newest.")
+    ] = None,
+    training_type: Annotated[str | None, typer.Option(help="pre-training or fine-tuning.")] = None,
+    tracking_uri: TrackingUri = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Print the co2_eq_emissions block of a Hugging Face model card, and a paragraph of method."""
+    from itwin_profile.analysis.emissions import emissions_of
+    from itwin_profile.views.model_card import card_text
+
+    with ExitStack() as opened:
+        recordings = [opened.enter_context(open_job(job, tracking_uri)) for job in jobs or [""]]
+        print(card_text(emissions_of(recordings, settings), training_type))

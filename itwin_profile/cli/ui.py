@@ -67,24 +67,34 @@ def _recording(job: str | None) -> "Recording | None":
 def _tracker(given: str | None, recording: "Recording | None") -> str:
     """Looking must not make an empty store."""
     from itwin_profile.delivery.finalize import recorded_target
-    from itwin_profile.loggers.mlflow.target import absolute_uri, store_path
+    from itwin_profile.loggers.mlflow.target import SQLITE, absolute_uri, store_path
 
     recorded = recording and recorded_target(recording.streams)
     chosen = given or (recorded and recorded.tracking_uri) or os.environ.get("MLFLOW_TRACKING_URI")
-    for uri in map(absolute_uri, [chosen] if chosen else _USUAL_STORES):
-        path = store_path(uri)
-        if not path.startswith("/") or Path(path).exists():
+    candidates = [absolute_uri(uri) for uri in ([chosen] if chosen else _USUAL_STORES)]
+    if recording and recorded and not given:  # The project's folder may have been moved, with its store.
+        project = recording.folder.resolve().parent.parent
+        files = [uri.removeprefix(SQLITE) for uri in _USUAL_STORES if uri.startswith(SQLITE)]
+        candidates += [f"{SQLITE}{project / file}" for file in files if recorded.tracking_uri.endswith(f"/{file}")]
+    for uri in candidates:
+        if not (path := store_path(uri)).startswith("/") or Path(path).exists():
             return uri
-    if recording is None:
-        where = f"at {chosen}" if chosen else "here"
-        raise ProfileError(
-            f"there is no job and no MLflow store {where}; go to the job's folder, or give --tracking-uri"
-        )
-    options = [] if chosen else ["--tracking-uri", "sqlite:///mlflow.db"]
-    sync = own_command("sync", recording.folder, *options)
-    raise ProfileError(
+    raise ProfileError(_why_no_store(chosen, bool(given), recording))
+
+
+def _why_no_store(uri: str | None, is_given: bool, recording: "Recording | None") -> str:
+    if recording is None or is_given:
+        where = f"at {uri}" if uri else "here, and no job"
+        return f"there is no MLflow store {where}; go to the job's folder, or check --tracking-uri"
+    if uri and any(stream.is_live and not stream.start.settings.offline for stream in recording.calls):
+        return f"the job {recording.job_id} has just begun, and has not made its store yet; try again in a moment"
+    report = own_command("report", recording.folder)
+    if uri and not any(stream.start.settings.offline or stream.start.rank.multi_node for stream in recording.calls):
+        return f"the job's store is not at {uri}. If it has moved, give --tracking-uri. `{report}` needs no store"
+    sync = own_command("sync", recording.folder, *([] if uri else ["--tracking-uri", "sqlite:///mlflow.db"]))
+    return (
         f"the job {recording.job_id} was only recorded, so MLflow has nothing to show. "
-        f"Write its report with `{own_command('report', recording.folder)}`, or deliver it with `{sync}`"
+        f"Write its report with `{report}`, or deliver it with `{sync}`"
     )
 
 
@@ -99,10 +109,13 @@ def _job_run(client: "Client", recording: "Recording | None") -> "Run | None":
 
 def _pages(client: "Client", job: "Run") -> dict[str, str]:
     """Each one's address below the server's."""
-    from itwin_profile.loggers.mlflow.addresses import CHARTS, REPORT, REPORT_NAME, page_of
-    from itwin_profile.loggers.mlflow.runs import charted_run
+    from itwin_profile.loggers.mlflow.addresses import REPORT, REPORT_NAME, charts_of, page_of, table_of
+    from itwin_profile.loggers.mlflow.runs import child_runs
 
-    pages = {"Charts": page_of(charted_run(client, job), CHARTS), "Totals": page_of(job)}
+    children = child_runs(client, job)
+    pages = {"Charts": charts_of(job, children), "Totals": page_of(job)}
+    if children[1:]:
+        pages["All runs"] = table_of(job)
     with suppress_and_log("cannot list the run's artifacts"):
         if REPORT_NAME in client.list_artifacts(job, ""):
             pages["Report"] = page_of(job, REPORT)

@@ -7,7 +7,8 @@ from pathlib import Path
 from itwin_profile.analysis.summary import summarize
 from itwin_profile.common.paths import own_command
 from itwin_profile.delivery.finalize import JobFinalizer
-from itwin_profile.loggers.mlflow.addresses import CHARTS, has_own_ui, home_of, page_of
+from itwin_profile.loggers.mlflow.addresses import charts_of, has_own_ui, home_of
+from itwin_profile.recording.events import CALL
 from itwin_profile.recording.reader import open_recording, read_streams
 from itwin_profile.views.answer import closing_lines
 
@@ -19,7 +20,9 @@ def result_lines(job_folder: Path, finalizer: JobFinalizer | None) -> list[str]:
     if summary is None or summary.running:
         wait_for_other_ranks(job_folder)
         summary = summarize(open_recording(job_folder))
-    return closing_lines(summary)
+    starts = [stream.start for stream in read_streams(job_folder, 0) if stream.start.kind == "measurement"]
+    has_told_total = summary.world_size == 1 and [start.subject for start in starts] == [CALL]
+    return closing_lines(summary, has_told_total)
 
 
 def wait_for_other_ranks(job_folder: Path) -> None:
@@ -43,7 +46,7 @@ def next_steps(job_folder: Path, finalizer: JobFinalizer | None) -> list[str]:
     if finalizer and has_own_ui(finalizer.tracking_uri):
         runs = finalizer.runs
         lines.append(
-            f"Charts: {home_of(finalizer.tracking_uri)}{page_of(runs.worker if runs.is_alone else runs.job, CHARTS)}"
+            f"Charts: {home_of(finalizer.tracking_uri)}{charts_of(runs.job, [runs.worker] if runs.is_alone else [])}"
         )
     elif finalizer:
         lines.append(f"Charts: {own_command('ui', shown)}")

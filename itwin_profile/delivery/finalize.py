@@ -24,6 +24,7 @@ from itwin_profile.delivery.cursor import RecordingCursor
 from itwin_profile.delivery.exporters import TRACKER, ArtifactExporter, MLflowExporter
 from itwin_profile.delivery.job_totals import (
     are_all_among,
+    copy_trainers_log,
     has_report,
     link_report,
     read_shares,
@@ -116,6 +117,9 @@ class JobFinalizer:
             return
         if self._outdated:
             return
+        if any(stream.start.kind == "log" for stream in self._by_rank.get(0, ())) and not self.runs.is_alone:
+            worker = self._client.get_run(self._runs[0].worker.run_id) if 0 in self._runs else self.runs.job
+            copy_trainers_log(self._job_writer(), worker, self._start.settings.metric_prefix or "")
         local, shares = read_streams(self._folder), read_shares(self.runs.workers())
         if are_all_among(shares, local):
             self._write_totals(local)

@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from itwin_profile.analysis.gpus import summarize_gpus
+from itwin_profile.analysis.job_record import record_of
 from itwin_profile.analysis.results import GPUSummary, Summary
 from itwin_profile.common.arithmetic import ratio, times, total, weighted_mean
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.units import format_ranks
 from itwin_profile.delivery.series import step_of
-from itwin_profile.loggers.entries import Metrics, Tags, with_prefix
+from itwin_profile.delivery.tracked_jobs import ENDING_TAG, METHOD_TAG, METRIC_KEYS, waste_tag
+from itwin_profile.loggers.entries import Metrics, Params, Tags, with_prefix
 from itwin_profile.loggers.mlflow.addresses import REPORT, REPORT_NAME, page_of
 from itwin_profile.loggers.mlflow.client import Client, Run
 from itwin_profile.loggers.mlflow.runs import DESCRIPTION_TAG, MADE_TAG
@@ -23,8 +25,8 @@ from itwin_profile.recording.reader import Stream
 from itwin_profile.timeline.calls import Call
 from itwin_profile.timeline.curves import job_curves, launches
 from itwin_profile.views.answer import banners, verdict
+from itwin_profile.views.markdown import as_markdown
 
-ENDING_TAG = "job_ending"
 _SHARE_TAG = "itwin_profile.share."
 _DESCRIBED_TAG = "itwin_profile.description"  # a checksum, which tells our description from the user's
 _REPORT_TAG = "itwin_profile.report"  # how much of the job its report takes in
@@ -38,23 +40,21 @@ _STEADY_FIGURES = (
     "mfu_percent",
 )
 _CURVE_KEYS = ("job_gpu_power_W", "job_gpu_utilization_percent")
+_OUR_KEY = re.compile(r"(^|/)(epoch_)?(gpu|cpu|host|job)_|^epoch_(duration_s|\w+_per_\w+)$")
 _ORDER_KEY = "job_gpu_hours"  # Every job has it, so its step shows how much of the job the totals take in.
 
 
 def totals_point(summary: Summary, calls: list[Call]) -> Metrics:
-    footprint, gpus = summary.footprint, summary.gpus
+    footprint, gpus, record = summary.footprint, summary.gpus, record_of(summary)
     values = {
-        "job_gpu_energy_J": summary.gpu_energy_J,
-        "job_gpu_energy_coverage": summary.gpu_energy_coverage,
-        "job_gpu_hours": summary.gpu_hours,
-        "job_mean_gpu_utilization_percent": summary.gpu_utilization_percent,
+        **{key: getattr(record, name) for name, key in METRIC_KEYS.items()},
         "job_mean_gpu_power_W": ratio(
             total([times(gpu.mean_power_W, gpu.duration_s) for gpu in gpus]), summary.duration_s
         ),
         "job_peak_gpu_memory_MiB": max(
             (gpu.peak_memory_MiB for gpu in gpus if gpu.peak_memory_MiB is not None), default=None
         ),
-        "job_carbon_g": footprint.carbon_g if footprint else None,
+        "job_node_energy_J": summary.node_energy_J,
         "job_cost": footprint.cost if footprint else None,
     }
     values.update({f"job_{name}": getattr(summary.steady, name, None) for name in _STEADY_FIGURES})
@@ -82,6 +82,17 @@ def write_totals(writer: RunWriter, summary: Summary, calls: list[Call]) -> bool
         writer.write([with_prefix(point, prefix) for point in _curves(calls) if point.timestamp_ms > until_ms])
     written = writer.client.get_run(run.run_id).latest.get(prefix + _ORDER_KEY)
     return not written or (written.step, written.timestamp_ms) <= order
+
+
+def copy_trainers_log(writer: RunWriter, first_worker: Run, prefix: str) -> None:
+    """Put the first rank's params and last figures on a job run of ours, so that one row of MLflow's table has all."""
+    run = writer.client.get_run(writer.run.run_id)
+    if MADE_TAG not in run.tags or first_worker.run_id == run.run_id:
+        return
+    own = (point for point in first_worker.latest.values() if not _OUR_KEY.search(point.key.removeprefix(prefix)))
+    news = [point for point in own if not _has(run, point.key, (point.step, point.timestamp_ms))]
+    points = [Metrics({point.key: point.value}, point.step, point.timestamp_ms) for point in news]
+    writer.write([Params({key: text for key, text in first_worker.params.items() if key not in run.params}), *points])
 
 
 def write_share(writer: RunWriter, calls: list[Call]) -> None:
@@ -177,19 +188,13 @@ def _description(summary: Summary, run: Run, has_report: bool = False) -> Tags:
     if MADE_TAG not in run.tags or (now and _checksum(now) != run.tags.get(_DESCRIBED_TAG)):
         return Tags({})
     link = f"[Open the GPU report]({page_of(run, REPORT)}). "  # First, since MLflow folds a long description.
-    lead = _as_markdown(" ".join([*map(str, banners(summary)), verdict(summary)]))[: _MAX_DESCRIPTION_LENGTH // 2]
+    lead = as_markdown(" ".join([*map(str, banners(summary)), verdict(summary)]))[: _MAX_DESCRIPTION_LENGTH // 2]
     messages = [each.message for each in summary.findings] + [each.message for each in summary.opportunities]
-    findings = (f"{number}. {_as_markdown(text.replace('`', ''))}" for number, text in enumerate(messages[:3], 1))
+    findings = (f"{number}. {as_markdown(text.replace('`', ''))}" for number, text in enumerate(messages[:3], 1))
     if has_report or link in now:
         lead = link + lead
     text = "\n".join([lead, "", *findings]).strip()[:_MAX_DESCRIPTION_LENGTH]
     return Tags({DESCRIPTION_TAG: text, _DESCRIBED_TAG: _checksum(text)})
-
-
-def _as_markdown(text: str) -> str:
-    """The names of the user's files and functions stay text. An underscore inside a word means nothing to Markdown."""
-    text = re.sub(r"[\\`*\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace("~", "&#126;")
 
 
 def _checksum(text: str) -> str:
@@ -215,7 +220,8 @@ def _tags(summary: Summary) -> Tags:
             "gpu_verdict": f"{summary.ending.title} {summary.ending.message}" if summary.ending else summary.verdict,
             "gpu_findings": ", ".join(finding.kind for finding in summary.findings) or "none",
             "gpu_opportunities": ", ".join(each.kind for each in summary.opportunities) or "none",
-            "job_gpu_energy_method": _energy_method(summary.gpus),
+            **waste_tag(record_of(summary)),
+            METHOD_TAG: _energy_method(summary.gpus),
             "job_missing_ranks": format_ranks(summary.missing_ranks) if summary.missing_ranks else no_missing_ranks,
         }
     )

@@ -33,6 +33,9 @@ class ProfileMagics(Magics):  # type: ignore[misc]
 
         The summary goes into VARIABLE. An example is `%%gpu_profile before probing_interval=0.5`.
         """
+        first, _, rest = cell.lstrip("\n").partition("\n")
+        if first.split()[:1] == ["%%time"]:  # It runs code under a name that has no lines, so it goes around us.
+            return self.shell.run_cell_magic("time", "", f"%%gpu_profile {line}\n{rest}")
         variable, monitor = _parse(line)
         statements, last = self._compile(cell)
         monitor.is_quiet = True
@@ -47,7 +50,9 @@ class ProfileMagics(Magics):  # type: ignore[misc]
     def _compile(self, cell: str) -> tuple[Any, Any]:
         """The cell's statements and its last expression, under the cell's own name and line numbers."""
         shell = self.shell
-        source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell).lstrip("\n")
+        typed, code = shell.history_manager.input_hist_raw[-1], cell.strip("\n")
+        lines_above = typed[: typed.rindex(code)].count("\n") if code in typed else 1
+        source = "\n" * lines_above + shell.transform_cell(cell).lstrip("\n")
         name = shell.compile.cache(source, len(shell.history_manager.input_hist_raw) - 1)
         tree = shell.transform_ast(shell.compile.ast_parse(source, name))
         has_value = tree.body and isinstance(tree.body[-1], ast.Expr) and not cell.rstrip().endswith(";")

@@ -17,7 +17,7 @@ from itwin_profile.common.redaction import describe
 from itwin_profile.common.threads import Event, RLock, Thread
 from itwin_profile.delivery.pending import PendingJob, Plan, plan
 from itwin_profile.delivery.worker import INCOMPLETE, sync_notice
-from itwin_profile.loggers.mlflow.client import configure_own_process, tracker_variables
+from itwin_profile.loggers.mlflow.client import configure_helper_process, tracker_variables
 from itwin_profile.monitor.helper_process import HelperProcess
 from itwin_profile.monitor.sampler_handle import end_waiting_samplers
 from itwin_profile.recording.layout import StreamFiles, rank_folder
@@ -124,7 +124,7 @@ def _main(descriptor: int, jobs: list[PendingJob], variables: dict[str, str], pa
     if is_early := delivered is None or (delivered.summary is not None and not delivered.missing_ranks):
         _send_result(send, printing, delivered)
     for folder, finalizer in finalizers.items():
-        configure_own_process(finalizer.tracking_uri)
+        configure_helper_process(finalizer.tracking_uri)
         send((folder, None if finalizer.deliver_artifacts() else _LACKS_ARTIFACTS))
     if not is_early:
         _send_result(send, printing, delivered)
@@ -147,7 +147,7 @@ def _deliver_totals(job: PendingJob, planned: Plan, send: Callable[[object], Non
     if planned.tracking_uri is None:
         send((job.folder, planned.reason_to_only_record if planned.has_last_word else None))
         return None
-    configure_own_process(planned.tracking_uri)
+    configure_helper_process(planned.tracking_uri)
     finalizer = JobFinalizer(job.folder, job.ranks, planned.tracking_uri, send, writes_totals=planned.has_last_word)
     finalizer.deliver_totals()
     send((job.folder, _LACKS_ARTIFACTS))

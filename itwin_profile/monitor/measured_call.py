@@ -227,7 +227,8 @@ class MeasuredCall:
 
     def _report(self, undelivered: list[str], is_quiet: bool) -> None:
         if (done := self._supervisor.done) and self.rank.global_rank == 0 and not is_quiet:
-            self._warn(f"{done.brief}; recorded in {done.job_folder}")
+            is_whole = self._subject == CALL and self.rank.world_size == 1  # Else the closing lines give the total.
+            self._warn(f"{done.brief}; " * is_whole + f"recorded in {done.job_folder}")
         if others := [name for name in undelivered if name != TRACKER]:
             self._warn(f"{', '.join(others)} did not get every sample; the recording has them")
 

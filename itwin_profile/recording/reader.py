@@ -202,6 +202,12 @@ class Recording:
         return [stream for stream in self.streams if stream.start.kind == "measurement"]
 
 
+def name_in_tracker(stream: Stream) -> str | None:
+    """The name that a trainer or a logger gave to the job's run."""
+    event = events.read_last(stream.files.events, "tracker", b'"event":"tracker"')
+    return event.get("run_name") if event else None
+
+
 def open_stream(files: StreamFiles) -> Stream | None:
     """None if its first event is not whole."""
     try:

@@ -18,7 +18,7 @@ from itwin_profile.delivery.series import SeriesOffset, offset_on_disk
 from itwin_profile.delivery.worker import INCOMPLETE, TRACKER_PERIOD_S, ExportWorker, flush, sync_notice
 from itwin_profile.loggers.base import Logger
 from itwin_profile.loggers.entries import Entry, Metrics, Params
-from itwin_profile.loggers.mlflow.client import configure_own_process, connect
+from itwin_profile.loggers.mlflow.client import configure_helper_process, connect
 from itwin_profile.loggers.mlflow.runs import RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.recording.events import CALL, SCRIPT, Start
@@ -129,7 +129,7 @@ class ExportManager:
 
     def _open_runs(self, target: MLflowTarget, number: int) -> RunTree:
         if isinstance(self._channel, TrainerChannel):
-            configure_own_process(target.tracking_uri)
+            configure_helper_process(target.tracking_uri)
         return RunTree(connect(target.tracking_uri), target, self._start, self._takes_over, number)
 
     def _entries(self, name: str, cursor: RecordingCursor, resume_at: Position, has_ended: bool) -> Iterator[Entry]:

@@ -18,6 +18,7 @@ from itwin_profile.recording.samples import Flag, read_last_interval
 from itwin_profile.recording.steps import FIRST_STEPS
 from itwin_profile.recording.warmup import EPSILON_S, next_tick
 from itwin_profile.recording.writer import StreamWriter
+from itwin_profile.sampler.allocation import record_allocation
 from itwin_profile.sampler.brief import Brief
 from itwin_profile.sampler.devices.device_set import DeviceSet, DriverDeviceSet
 from itwin_profile.sampler.devices.energy import EnergyTotals
@@ -99,6 +100,7 @@ class Recorder:
         self._stillness = StillnessDetector(config, begin.at, self.event_log, self._news.lines.sources.get)
         self._hangs = HangWatch(self.writer.files.folder.parent, config.rank, begin.unix_time, self.event_log)
         self._memory = MemoryWatch(config.measured_pid, ranks_on_node(config.rank), self.event_log)
+        record_allocation(config.rank, self.event_log)
         self._brief = Brief(begin.at, self._last_rows)
         self._written_s = self._profile_due_s = 0.0
         if config.resumes:
@@ -260,6 +262,8 @@ class Recorder:
             "shortest_span_s": max((history.shortest_span_s for history in histories), default=0.0),
             "idle_cores": self._host.idle_cores.look() if self._host else None,
         }
+        if self._host and self._host.node.energy_J is not None and not self._config.resumes:
+            profile["node"] = {"energy_J": self._host.node.energy_J, "source": self._host.node.source}
         self.writer.profile({**profile, **self._news.profile()})
         period_s = min(max(_PROFILE_PERIOD_OVER_AGE * elapsed_s, _MIN_PROFILE_PERIOD_S), _MAX_PROFILE_PERIOD_S)
         self._profile_due_s = elapsed_s + period_s

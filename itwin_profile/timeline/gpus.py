@@ -80,6 +80,16 @@ def cpu_energy_J(calls: Iterable[Call]) -> list[float | None]:
     return [piece.trace.gain("cpu_energy_J", piece.start_s, piece.end_s) for piece in pieces]
 
 
+def node_energy_J(calls: Iterable[Call]) -> float | None:
+    """None unless every node tells it. A call that only partly adds to the others' time counts for that part."""
+    energy_J = 0.0
+    for piece in _once(_host_pieces(calls), lambda trace: trace.stream.start.host):
+        if (node := piece.trace.stream.profile.get("node")) is None:
+            return None
+        energy_J += node["energy_J"] * (piece.end_s - piece.start_s) / piece.trace.duration_s
+    return energy_J or None
+
+
 def gpu_pieces(spans: Iterable[Span]) -> list[Piece]:
     return [
         Piece(trace, span.start_s, span.end_s, span.call.rank is None) for span in spans for trace in span.call.gpus

@@ -146,3 +146,12 @@ def _numbers_in(name: str, result: Any) -> dict[str, float]:
         warn_once(f"the metric {name} has over {_MAX_VALUES} values, and is not logged")
         return {}
     return {name: numbers[0]} if len(numbers) == 1 else {f"{name}_{index}": each for index, each in enumerate(numbers)}
+
+
+def as_metrics(result: Any, stage: str) -> Mapping[str, Any]:
+    """What an evaluation's step has returned. One number is its loss, as for `train_step`."""
+    if isinstance(result, Mapping):
+        return result
+    if isinstance(result, int | float) or (torch.is_tensor(result) and result.numel() == 1):
+        return {"loss": result}
+    raise ConfigError(f"{stage}_step must return its loss or a dict of numbers, not {type(result).__name__}")

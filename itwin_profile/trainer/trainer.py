@@ -32,7 +32,7 @@ from itwin_profile.trainer.config import KEYS, TrainingConfig
 from itwin_profile.trainer.forward import Forward, run_model, to_device
 from itwin_profile.trainer.hyperparameters import HyperparameterLog
 from itwin_profile.trainer.loaders import TEST, TRAIN, VALIDATION, Batch, make_loader, one_pass, spare_batches
-from itwin_profile.trainer.metrics import Means, MetricSet, parse_metrics
+from itwin_profile.trainer.metrics import Means, MetricSet, as_metrics, parse_metrics
 from itwin_profile.trainer.parts import LOSSES, make_function, make_optimizer, make_scheduler
 from itwin_profile.trainer.progress import BatchLossLog, epoch_bar
 from itwin_profile.trainer.schedule import count_turns, step_scheduler, turns_done
@@ -454,7 +454,7 @@ class TorchTrainer:
         means = Means()
         with torch.no_grad():
             for batch in one_pass(loader, self.current_epoch):
-                for name, value in evaluate_batch(batch.data, batch.number).items():
+                for name, value in as_metrics(evaluate_batch(batch.data, batch.number), stage).items():
                     means.add(name, value, batch.samples)
             for spare in spare_batches(loader, self.train_dataloader, self.strategy):
                 with self._metrics.paused():

@@ -5,9 +5,12 @@ from typing import NamedTuple
 from itwin_profile.analysis.advice import format_gain
 from itwin_profile.analysis.results import Ending, Finding, Summary
 from itwin_profile.common.units import format_duration, format_energy, format_number, format_ranks
+from itwin_profile.recording import endings
 from itwin_profile.timeline.usage import MIN_COVERAGE
 
 _MAX_TOP_FINDINGS = 3
+_SPEED_STILL_MATTERS = (endings.EXCEPTION, endings.TIME_LIMIT, endings.CANCELLED, endings.INTERRUPTED)
+_MIN_TELLING_S = 6.0
 _MIN_REPEATED_SHARE = 0.02
 
 
@@ -102,6 +105,8 @@ def without_findings(summary: Summary) -> str:
         return "There is no finding about speed."
     if _coverage(summary) or summary.running:
         return "The part that was measured has no finding about speed."
+    if summary.duration_s < _MIN_TELLING_S:
+        return "It was too short to tell what to change. Measure for at least 10 s."
     return "No one cause costs enough for a finding. The GPU was idle at times all the same, so see the causes."
 
 
@@ -120,15 +125,21 @@ def total_sentence(summary: Summary) -> str:
     return f"{text}, at {format_number(steady.steps_per_s, 'steps/s')} in the steady state." if steady else f"{text}."
 
 
-def closing_lines(summary: Summary) -> list[str]:
-    """The banners, the verdict, the total and the top finding."""
-    lines = [*map(str, banners(summary)), verdict(summary), total_sentence(summary)]
+def closing_lines(summary: Summary, has_told_total: bool = False) -> list[str]:
+    """The banners, the verdict, the total and the top finding. A lone call has told its total as it ended."""
+    lines = [*map(str, banners(summary)), verdict(summary)]
+    if not has_told_total:
+        lines.append(total_sentence(summary))
+    elif summary.steady:
+        lines.append(f"The steady state ran at {format_number(summary.steady.steps_per_s, 'steps/s')}.")
     if not summary.gpus:
         lines.append(without_findings(summary))
-    for top in [] if summary.ending else summary.findings[:1]:
+    if summary.ending and summary.ending.kind not in _SPEED_STILL_MATTERS:
+        return lines
+    for top in summary.findings[:1]:
         which = f"Top finding of {len(summary.findings)}" if summary.findings[1:] else "Finding"
         lines += [f"{which} ({top.kind}): {top.evidence}", f"Try: {top.advice} {format_gain(top)}".rstrip()]
-    for best in [] if summary.ending else summary.opportunities[:1]:
+    for best in summary.opportunities[:1]:
         which = f"Top opportunity of {len(summary.opportunities)}" if summary.opportunities[1:] else "Opportunity"
         lines.append(f"{which} ({best.kind}): {best.message}")
     return lines

@@ -23,7 +23,7 @@ class Bar(NamedTuple):
 
 def step_bars(summary: Summary) -> list[Bar]:
     """The training thread's time in a mean step, and the part of it in which the GPU was idle."""
-    if (steady := summary.steady) is None:
+    if (steady := summary.straggler_steady or summary.steady) is None:
         return []
     bars = []
     for part in step_parts(steady, summary.knows_idle_time)[:_MAX_CAUSES]:

@@ -46,7 +46,7 @@ def styled(figure: Any, height: int) -> Any:
     """The page's style sheet colours the text, so that it follows the reader's theme."""
     axis = {"gridcolor": _GRID, "zerolinecolor": _GRID, "automargin": True}
     return figure.update_layout(
-        template={"layout": {"xaxis": axis, "yaxis": axis}},
+        template={"layout": {"xaxis": axis, "yaxis": {**axis, "fixedrange": True}}},
         paper_bgcolor=_TRANSPARENT,
         plot_bgcolor=_TRANSPARENT,
         height=height,
@@ -74,6 +74,7 @@ def timeline(calls: list[Call]) -> Any:
         top = 1 - (row - 1) * (_CURVE_PX + _GAP_PX) / height_px
         mode = "lines+markers" if len(curve.times) < 20 else "lines"
         style = {"mode": mode, "line": {"color": color, "width": 1.8}, "yaxis": f"y{row}"}
+        style["hovertemplate"] = f"{label(curve.title)}: %{{y:,.4~r}}<br>{line.unit}: %{{x:,.4~r}}<extra></extra>"
         traces.append(go.Scatter(x=curve.times, y=curve.values, name=curve.title, **style))
         domain = [max(top - _CURVE_PX / height_px, 0), top]
         layout[f"yaxis{row}"] = {"domain": domain, "rangemode": "tozero", "anchor": "x"}

@@ -1,6 +1,7 @@
 """Each GPU's utilisation, power and memory against the clock."""
 
 import time
+import zlib
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def gpu_lines(streams: list[FollowedStream], only_recent: bool) -> Any:
     for position, own in enumerate(list(grouped(pieces, lambda piece: piece[0]).values())[:MAX_LINES]):
         times, readings = (np.concatenate([piece[part] for piece in own]) for part in (2, 3))
         order = np.argsort(times, kind="stable")
-        lines += _lines(own[0][1], position, times[order], readings[order], own[0][4])
+        lines += _lines(own[0][0], own[0][1], position, times[order], readings[order], own[0][4])
     axes = {
         f"yaxis{row}": {"title": {"text": title}, "domain": domain, "rangemode": "tozero", "anchor": "x"}
         for row, ((title, _), domain) in enumerate(zip(_PANELS.values(), _DOMAINS, strict=True), 1)
@@ -48,7 +49,10 @@ def gpu_lines(streams: list[FollowedStream], only_recent: bool) -> Any:
     return styled(go.Figure(lines, layout), 500)
 
 
-def _lines(name: str, position: int, unix_times: Array, readings: Array, pause_s: float) -> list[dict[str, Any]]:
+def _lines(
+    uuid: str, name: str, position: int, unix_times: Array, readings: Array, pause_s: float
+) -> list[dict[str, Any]]:
+    uid = f"{zlib.crc32(uuid.encode(errors='replace')):x}"  # by which Plotly knows a line that the reader has hidden
     breaks = np.flatnonzero(np.diff(unix_times) > pause_s) + 1
     local_ms = 1e3 * (np.insert(unix_times, breaks, unix_times[breaks]) + time.localtime().tm_gmtoff)
     return [
@@ -58,11 +62,12 @@ def _lines(name: str, position: int, unix_times: Array, readings: Array, pause_s
             "y": np.insert(readings[column] * factor, breaks, np.nan),
             "yaxis": f"y{row}",
             "name": short_label(name),
-            "legendgroup": str(position),
-            "uid": f"gpu-{position}-{row}",
+            "legendgroup": uid,
+            "uid": f"gpu-{uid}-{row}",
+            "hovertemplate": f"{title}: %{{y:,.3~r}}<br>%{{x|%H:%M:%S}}",
             "showlegend": row == 1,
             "mode": "lines+markers" if len(readings) < 20 else "lines",
             "line": line_style(position),
         }
-        for row, (column, (_, factor)) in enumerate(_PANELS.items(), 1)
+        for row, (column, (title, factor)) in enumerate(_PANELS.items(), 1)
     ]

@@ -1,5 +1,6 @@
 """The report: one HTML file with everything inside it, so that it works offline and in MLflow's sandbox."""
 
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from itwin_profile.analysis.comparison import Compared
 from itwin_profile.analysis.results import Summary
 from itwin_profile.timeline.calls import Call
-from itwin_profile.views import answer, bars, figures, pages, tables
+from itwin_profile.views import answer, bars, comparison, figures, pages
 
 _PLOT_OPTIONS = {"displayModeBar": False, "responsive": True}
 
@@ -16,7 +17,7 @@ def write_report(summary: Summary, calls: list[Call], path: Path) -> Path:
     measured = [call for call in calls if call.duration_s]
     has_heatmap = len(summary.ranks) > 1 and summary.gpu_utilization_percent is not None
     started = datetime.fromtimestamp(summary.started_at or 0, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
-    return _write(
+    return write_page(
         "report.html",
         path,
         title=f"GPU report: {summary.job_id}",
@@ -34,18 +35,18 @@ def write_report(summary: Summary, calls: list[Call], path: Path) -> Path:
     )
 
 
-def write_comparison(rows: list[Compared], path: Path) -> Path:
-    overview, scaling = tables.comparison_tables(rows)
-    banners = [
-        banner._replace(title=f"{row.label}: {banner.title}") for row in rows for banner in answer.banners(row.summary)
-    ]
-    return _write(
+def write_comparison(rows: list[Compared], path: Path, failures: Sequence[str] = ()) -> Path:
+    overview, scaling = comparison.tables(rows)
+    return write_page(
         "comparison.html",
         path,
         title="GPU comparison",
-        banners=banners,
+        headline=comparison.headline(rows),
+        is_slower=any(row.speed_verdict == "slower" for row in rows),
+        failures=failures,
+        banners=comparison.banners(rows),
         warnings=[answer.Banner(False, "Warning:", f"{warning}.") for row in rows for warning in row.warnings],
-        sentences=tables.comparison_sentences(rows),
+        sentences=comparison.sentences(rows),
         charts=bars.comparison_bars(rows),
         overview=overview,
         scaling=scaling,
@@ -57,7 +58,7 @@ def _plot(figure: Any) -> str:
     return str(figure.to_html(full_html=False, include_plotlyjs=False, config=_PLOT_OPTIONS))
 
 
-def _write(template: str, path: Path, **content: Any) -> Path:
+def write_page(template: str, path: Path, **content: Any) -> Path:
     page = pages.templates().get_template(template).render(plotly_js=pages.plotly_js(), **content)
     path.write_text(page, encoding="utf-8", errors="replace")
     return path

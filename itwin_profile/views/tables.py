@@ -1,13 +1,11 @@
 """A summary as rows of plain text, for the terminal and the report alike."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
 
-from itwin_profile.analysis.comparison import Compared, SweepTotal
 from itwin_profile.analysis.results import Cause, EpochSummary, GPUSummary, Summary
-from itwin_profile.common.arithmetic import grouped, ratio
+from itwin_profile.common.arithmetic import grouped
 from itwin_profile.common.units import (
-    JOULES_PER_KWH,
     UNKNOWN,
     format_duration,
     format_energy,
@@ -32,14 +30,6 @@ class Table:
     columns: list[str]
     rows: list[list[str]]
     note: str = ""
-
-
-def state(summary: Summary) -> str:
-    if summary.running:
-        return "running"
-    if summary.ending:
-        return summary.ending.state
-    return "complete" if summary.complete else "incomplete"
 
 
 def with_coverage(figure: str, coverage: float | None) -> str:
@@ -82,6 +72,7 @@ def totals(summary: Summary) -> list[tuple[str, str]]:
         (f"Energy per token{label}", rates.energy_per_token_J, "J"),
         ("Tensor cores active", steady.tensor_activity_percent if steady else None, "%"),
         ("Host memory, peak", summary.peak_host_memory_MiB, "MiB"),
+        (f"Node energy ({summary.node_energy_source})", summary.node_energy_J, "J"),
         ("CPU energy", summary.cpu_energy_J, "J"),
         ("GPU rent", summary.gpu_cost, ""),
         ("GPU waiting", summary.waiting_s if (summary.waiting_s or 0) >= 0.01 * summary.duration_s > 0 else None, "s"),
@@ -222,114 +213,16 @@ def _epoch_energy(epoch: EpochSummary) -> str:
     return format_energy(epoch.gpu_energy_J)
 
 
-def job_table(summaries: list[Summary], total: SweepTotal) -> Table:
-    def figures(
-        gpu_hours: float, percent: float | None, energy_J: float | None, coverage: float | None = None
-    ) -> list[str]:
-        kWh = with_coverage(format_number(ratio(energy_J, JOULES_PER_KWH)), coverage)
-        return [format_number(gpu_hours), format_percent(percent), kWh]
-
-    rows = [
-        [
-            summary.job_id,
-            datetime.fromtimestamp(summary.started_at).strftime("%Y-%m-%d %H:%M") if summary.started_at else UNKNOWN,
-            f"{state(summary)}, SIMULATED" if summary.simulated else state(summary),
-            str(len(summary.gpus)),
-            format_duration(summary.duration_s),
-            *figures(
-                summary.gpu_hours, summary.gpu_utilization_percent, summary.gpu_energy_J, summary.gpu_energy_coverage
-            ),
-        ]
-        for summary in summaries
-    ]
-    rows.append(["Total", "", "", "", "", *figures(*total)])
-    note = "The total leaves out simulated jobs." if any(summary.simulated for summary in summaries) else ""
-    return Table("Jobs", ["Job", "Started", "State", "GPUs", "Time", "GPU-hours", "Busy", "kWh"], rows, note)
-
-
-def comparison_tables(rows: list[Compared]) -> list[Table]:
-    def changed(text: str, percent: float | None, row: Compared) -> str:
-        return text if percent is None or row is rows[0] else f"{text} ({percent:+.1f}%)"
-
-    def label(row: Compared) -> str:
-        marks = ["SIMULATED"] if row.summary.simulated else []
-        if state(row.summary) != "complete":
-            marks.append(state(row.summary))
-        return row.label + "".join(f" [{mark}]" for mark in marks)
-
-    unit = rows[-1].unit or "sample"
-    figures = [
-        [
-            label(row),
-            str(row.gpus),
-            changed(format_duration(row.summary.duration_s), row.duration_change_percent, row),
-            changed(job_energy(row.summary), row.energy_change_percent, row),
-            format_percent((row.summary.steady or row.summary).gpu_utilization_percent),
-            format_number(
-                getattr(row.summary.steady, f"{unit}s_per_s", None) or getattr(row.summary, f"{unit}s_per_s")
-            ),
-            format_number(getattr(row.summary.steady or row.summary, f"energy_per_{unit}_J")),
-        ]
-        for row in rows
-    ]
-    scaling = [
-        [
-            label(row),
-            row.summary.strategy or UNKNOWN,
-            str(row.gpus),
-            f"{row.speedup:.2f}x",
-            format_percent(row.efficiency_percent),
-            format_energy(row.summary.gpu_energy_J),
-        ]
-        for row in sorted(rows, key=lambda row: (row.summary.strategy or "", row.gpus))
-        if row.speedup is not None
-    ]
-    return [
-        Table(
-            "Comparison",
-            ["Job", "GPUs", "Time", "Energy", "Busy", f"{unit.capitalize()}s/s", f"J/{unit}"],
-            figures,
-            "The last three columns are of the steady state." if all(row.summary.steady for row in rows) else "",
-        ),
-        Table("Scaling", ["Job", "Strategy", "GPUs", "Speed-up", "Efficiency", "Energy"], scaling),
-    ]
-
-
-def comparison_sentences(rows: list[Compared]) -> list[str]:
-    """What changed in the steady state, and which findings went away."""
-    sentences = []
-    for row in rows[1:]:
-        parts, speedup = [], row.steady_speedup
-        if speedup is not None and row.noise_percent is not None:
-            noise = f"{row.noise_percent:.1f}%"
-            parts.append(
-                f"In the steady state, {row.label} and {rows[0].label} cannot be told apart in speed per {row.unit}: "
-                f"the difference, {100 * speedup - 100:+.1f}%, is within the noise of {noise}."
-                if row.is_noise(100 * speedup - 100)
-                else f"In the steady state, {row.label} is {speedup:.2f} times as fast as {rows[0].label} "
-                f"per {row.unit} (the noise is {noise})."
-            )
-        if row.steady_energy_change_percent is not None:
-            parts.append(f"Its energy per {row.unit} changed by {row.steady_energy_change_percent:+.1f}%.")
-        if row.why_no_unit:
-            parts.append(f"We cannot tell whether {row.label} is faster than {rows[0].label}, since {row.why_no_unit}.")
-        if speedup is None and row.unit:
-            parts.append(
-                f"{row.label} cannot be compared per {row.unit}: both jobs need a steady state that counts them."
-            )
-        for found in row.mended:
-            came = f", and {speedup:.2f} came" if speedup else ""
-            forecast = (
-                f" Its forecast was {found.expected_speedup:.2f} times the speed{came}."
-                if found.expected_speedup
-                else ""
-            )
-            parts.append(f"The finding {found.kind} is gone in {row.label}.{forecast}")
-        parts += [f"The finding {found.kind} is still there." for found in row.remaining]
-        parts += [f"The finding {found.kind} is new in {row.label}: {found.evidence}" for found in row.new_findings]
-        if not parts:
-            continue
-        if state(row.summary) != "complete":
-            parts.append(f"Note that {row.label} did not end well.")
-        sentences.append(" ".join(parts))
-    return sentences
+def request_table(summary: Summary) -> Table:
+    shown: dict[str, tuple[str, Callable[[float], str]]] = {
+        "memory_MiB": ("Memory of a node", lambda MiB: format_number(MiB / 1024, "GiB")),
+        "cores": ("Cores of a node", format_number),
+        "gpus": ("GPUs of a node", format_number),
+        "time_s": ("Time", format_duration),
+    }
+    rows = []
+    for request in summary.slurm_requests:
+        name, as_text = shown[request.resource]
+        rows.append([name, as_text(request.asked), as_text(request.used), request.line or "keep it"])
+    note = "The lines have a margin. They count only what was measured, so add any other work of the batch script."
+    return Table("What to ask Slurm for", ["Resource", "Asked", "Used", "Next time"], rows, note)

@@ -46,7 +46,7 @@ def render_summary(summary: Summary) -> RenderableType:
 
 
 def _summary_parts(summary: Summary) -> Iterator[RenderableType]:
-    yield plain(f"Job {summary.job_id} ({tables.state(summary)})", "bold")
+    yield plain(f"Job {summary.job_id} ({summary.state})", "bold")
     yield from (
         plain(str(banner), "bold red" if banner.is_severe else "bold yellow") for banner in answer.banners(summary)
     )
@@ -67,7 +67,12 @@ def _summary_parts(summary: Summary) -> Iterator[RenderableType]:
     for name, value in tables.totals(summary):
         figures.add_row(plain(name, "dim"), plain(value))
     yield from ("", figures)
-    details = [tables.gpu_table(summary), tables.cause_table(summary), tables.phase_table(summary)]
+    details = [
+        tables.gpu_table(summary),
+        tables.cause_table(summary),
+        tables.phase_table(summary),
+        tables.request_table(summary),
+    ]
     yield from (render_table(table, _MAX_ROWS) for table in details if table.rows)
     yield plain("\nData quality", "bold")
     yield from (plain(f"- {note}") for note in tables.quality_notes(summary)[:_MAX_ROWS])

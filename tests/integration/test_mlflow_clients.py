@@ -46,11 +46,11 @@ def test_experiments(client, server):
     name = f"{uuid.uuid4().hex} /&ü"
     assert client.find_experiment(name) is None
     number = client.create_experiment(name)
-    assert (client.find_experiment(name), number in client.experiment_ids()) == ((number, False), True)
+    assert (client.find_experiment(name), number in client.experiment_names()) == ((number, False), True)
     with pytest.raises(RefusedError):
         client.create_experiment(name)
     server.client.delete_experiment(number)
-    assert (client.find_experiment(name).is_deleted, number in client.experiment_ids()) == (True, False)
+    assert (client.find_experiment(name).is_deleted, number in client.experiment_names()) == (True, False)
 
 
 def test_a_run_keeps_what_is_logged(client, run, server):
@@ -68,7 +68,7 @@ def test_searches(client, run):
     other = client.create_run(run.experiment_id, None, 2000, {"a": "2"})
     assert [each.run_id for each in client.search_runs([run.experiment_id], "tags.`a` = '2'")] == [other.run_id]
     client.delete_run(other.run_id)
-    assert client.search_runs([run.experiment_id], "tags.`a` = '2'") == []
+    assert not list(client.search_runs([run.experiment_id], "tags.`a` = '2'"))
     assert client.get_run(other.run_id).is_deleted
 
 
@@ -100,12 +100,12 @@ def test_lasting_failures(client, run, proxy):
 def test_passing_failures(client, proxy, fault):
     proxy.fault = fault
     with pytest.raises(OutageError):
-        client.experiment_ids()
+        client.experiment_names()
 
 
 def test_a_server_that_is_not_there(connect):
     with pytest.raises(OutageError):
-        connect(f"http://127.0.0.1:{free_port()}").experiment_ids()
+        connect(f"http://127.0.0.1:{free_port()}").experiment_names()
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_credentials_mean_the_same_whenever_they_are_set(connect, proxy, tmp_pat
     os.environ.update({f"MLFLOW_TRACKING_{name}": value for name, value in variables.items()})
     (tmp_path / ".mlflow").mkdir()
     (tmp_path / ".mlflow/credentials").write_text(f"[mlflow]\n{file}")
-    client.experiment_ids()
+    client.experiment_names()
     assert proxy.requests[-1][2].get("Authorization") == expected
 
 
@@ -145,7 +145,7 @@ def test_tls(connect, shared_server, tmp_path):
         os.environ.clear()
         os.environ.update(before, **{f"MLFLOW_TRACKING_{name}": str(value) for name, value in variables.items()})
         try:
-            return bool(client.experiment_ids())
+            return bool(client.experiment_names())
         except OutageError:
             return False
 

@@ -21,7 +21,7 @@ def kinds(job):
 
 
 def test_a_busy_job_in_fp32_is_told_so_and_can_ignore_it(lab):
-    job = CudaLab(lab).run("wasteful.py", "full_precision", SECONDS=3)
+    job = CudaLab(lab).run("wasteful.py", "full_precision")
     (found,) = job.summary.opportunities
     assert (found.kind, found.location) == ("full_precision", line_of("cuda/wasteful.py", "# forward"))
     assert "It could run" in job.summary.verdict

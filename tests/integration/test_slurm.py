@@ -65,8 +65,10 @@ def batch(lab, cluster, request):
 
 
 def test_srun_on_two_nodes(lab, batch):
-    batch.run(f"srun {RUN} {PLAIN} {JOB_S}", "--nodes=2", "--ntasks-per-node=2")
+    batch.run(f"srun {RUN} {PLAIN} {JOB_S}", "--nodes=2", "--ntasks-per-node=2", "--time=60")
     assert check_one_job(lab, batch.tracker, [0, 1, 2, 3]).complete
+    asked = {request.resource: request.asked for request in lab.summary().slurm_requests}
+    assert (asked["cores"], asked["time_s"]) == (2, 3600)
 
 
 @pytest.mark.parametrize(

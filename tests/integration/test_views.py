@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shlex
 import sys
 
@@ -92,7 +93,8 @@ def test_the_closing_lines_and_the_summary_fit_80_columns_of_ascii(lab):
     *sentences, command = (line.removeprefix("itwin-profile: ") for line in ours)
     text = " ".join(" ".join(sentences).split())
     assert f'raised ValueError at {line_of("views/fails_late.py", "# FAILS")}: `raise ValueError("...")`' in text
-    assert all(part in text for part in ("GPU idle", "(coverage 100%)", "(host_bound)", "Try: "))
+    assert all(part in text for part in ("GPU idle", "(host_bound)", "Try: "))
+    assert len(re.findall(r"J of GPU energy|The job took", said)) == 1
     summary = lab.spawn(*shlex.split(command.removeprefix("Details: ")), **plain).finish().stdout
     assert "The job failed" in summary and "d?but" in summary and summary.isascii()
     assert max(map(len, [*summary.splitlines(), *ours[:-1]])) <= 80
@@ -185,7 +187,8 @@ def test_list_totals_a_sweep_without_its_simulated_jobs(lab):
     write_call(lab.savedir / "a", seconds=3600, power_W=500, utilization=90)
     write_call(lab.savedir / "b", seconds=1800, power_W=200, utilization=30, start=EPOCH_START + 1, gpu=1)
     write_call(lab.savedir / "c", simulated=True, start=EPOCH_START + 2)
-    assert lab.cli("list").stdout.splitlines()[-2].split() == ["Total", "1.5", "70%", "0.6"]
+    (total,) = (line.split() for line in lab.cli("list").stdout.splitlines() if line.startswith("Total"))
+    assert total[:4] == ["Total", "1.5", "70%", "0.6"]
     assert [job["job_id"] for job in json.loads(lab.cli("list", "--json").stdout)["jobs"]] == ["a", "b", "c"]
 
 

@@ -275,6 +275,7 @@ class Run:
         )
         host = SimpleNamespace(read=lambda: job.host_at(self.now), is_trainer_stopped=False)
         host.io_bytes, host.reserved_MiB = lambda: 0, lambda: job.reserved_MiB_at(self.now)
+        host.node = SimpleNamespace(energy_J=None)
         host.idle_cores = SimpleNamespace(look=lambda: job.idle_cores)
         with (
             mock.patch.object(recorder_module, "time", SimpleNamespace(monotonic=lambda: self.now)),

@@ -28,7 +28,7 @@ from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests/programs"
-_READ_ONLY_COMMANDS = ("summary", "list", "compare", "export", "report")
+_READ_ONLY_COMMANDS = ("summary", "list", "compare", "export", "report", "model-card")
 _MARK = "ITWIN_TEST_LAB"
 _GIVE_UP_S = 540  # On two slow and busy cores, a job whose processes each import Lightning takes four minutes.
 

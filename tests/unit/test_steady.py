@@ -13,7 +13,7 @@ from itwin_profile.monitor.frames import Frame
 from itwin_profile.recording.lines import START_UP, CodeLocation
 from itwin_profile.recording.steps import LoaderFacts
 from itwin_profile.settings import Settings
-from itwin_profile.views.tables import comparison_sentences
+from itwin_profile.views.comparison import sentences as comparison_sentences
 from tests.support.fake_clock import BACKWARD, FORWARD, LOADING, Job, Run
 
 IMPORTS = CodeLocation("host", START_UP, "train.py:1")

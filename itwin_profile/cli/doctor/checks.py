@@ -114,5 +114,5 @@ def _tracker(section: str, tracking_uri: str | None) -> Iterator[Check]:
         yield Check(section, None, f"the first run will make the store {uri}")
         return
     configure_own_process(uri)
-    connect(uri).experiment_ids()
+    connect(uri).experiment_names()
     yield Check(section, True, f"MLflow answers at {redact(uri)}")

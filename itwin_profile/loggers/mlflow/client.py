@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -22,6 +22,7 @@ _TRACKER_VARIABLE = re.compile(
     r"MLFLOW_(TRACKING_(?!URI)|WORKSPACE|ALLOW_FILE_STORE|S3_)|AWS_|AZURE_|DATABRICKS_|GOOGLE_APPLICATION_"
     r"|WANDB_(?!SERVICE|SWEEP_|RUN_ID|RESUME)|(REQUESTS|CURL)_CA_BUNDLE|NETRC|(?i:(https?|all|no)_proxy)"
 )
+_MAX_EXPERIMENTS_PER_SEARCH = 100  # Databricks's limit
 _NOTEBOOK_TOKEN_AGE_S = 600  # after which Databricks is asked for it again
 # An overload or an outage, or credentials that may yet come.
 PASSING_STATUSES = frozenset([401, 403, 408, 429, *range(500, 600)])
@@ -94,9 +95,13 @@ class Client(Protocol):
 
     def find_experiment(self, name: str) -> Experiment | None: ...
     def create_experiment(self, name: str) -> str: ...
-    def experiment_ids(self) -> list[str]: ...
+    def experiment_names(self) -> dict[str, str]:
+        """By id."""
+
     def get_run(self, run_id: str) -> Run: ...
-    def search_runs(self, experiment_ids: list[str], query: str) -> list[Run]: ...
+    def search_runs(self, experiment_ids: list[str], query: str) -> Iterator[Run]:
+        """It asks for a page at a time."""
+
     def create_run(self, experiment_id: str, name: str | None, start_ms: int, tags: dict[str, str]) -> Run: ...
 
     def timestamps_ms(self, run_id: str, key: str) -> set[int]:
@@ -122,6 +127,11 @@ def connect(tracking_uri: str, attempts: int = 1) -> Client:
     from itwin_profile.loggers.mlflow.rest import RestClient
 
     return RestClient(tracking_uri, attempts)
+
+
+def search(client: Client, experiments: list[str], query: str) -> Iterator[Run]:
+    for first in range(0, len(experiments), _MAX_EXPERIMENTS_PER_SEARCH):
+        yield from client.search_runs(experiments[first : first + _MAX_EXPERIMENTS_PER_SEARCH], query)
 
 
 def needs_sdk(tracking_uri: str) -> bool:
@@ -179,3 +189,12 @@ def configure_own_process(tracking_uri: str) -> None:
     os.environ["MLFLOW_TRACKING_URI"] = tracking_uri  # MLflow 2 finds artifacts by this, not by the client's.
     for name in ("urllib3", "sqlalchemy", "mlflow"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def configure_helper_process(tracking_uri: str) -> None:
+    """For the sampler and the finalizer, which only write runs."""
+    configure_own_process(tracking_uri)
+    if tracking_uri.startswith("sqlite:") and "mlflow" not in sys.modules:
+        from itwin_profile.loggers.mlflow.sdk import import_lean_store
+
+        import_lean_store()

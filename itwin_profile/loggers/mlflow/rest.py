@@ -32,6 +32,7 @@ from itwin_profile.loggers.mlflow.target import USER_TAG
 _PROXIED = "mlflow-artifacts:/"
 _DEFAULT_TIMEOUT_S = 15.0
 _PAGE_POINTS = 25_000  # as MLflow's own client asks for
+_PAGE_RUNS = 500  # which take about 25 MB
 _BACKOFF_S = 0.2  # which doubles with each attempt
 
 
@@ -62,14 +63,15 @@ class RestClient:
     def create_experiment(self, name: str) -> str:
         return str(self._post("experiments/create", name=name)["experiment_id"])
 
-    def experiment_ids(self) -> list[str]:
-        return [str(experiment["experiment_id"]) for experiment in self._search("experiments", view_type="ACTIVE_ONLY")]
+    def experiment_names(self) -> dict[str, str]:
+        found = self._search("experiments", view_type="ACTIVE_ONLY")
+        return {str(experiment["experiment_id"]): experiment.get("name", "") for experiment in found}
 
     def get_run(self, run_id: str) -> Run:
         return Run.from_json(self._get("runs/get", run_id=run_id)["run"])
 
-    def search_runs(self, experiment_ids: list[str], query: str) -> list[Run]:
-        return [Run.from_json(run) for run in self._search("runs", experiment_ids=experiment_ids, filter=query)]
+    def search_runs(self, experiment_ids: list[str], query: str) -> Iterator[Run]:
+        return map(Run.from_json, self._search("runs", experiment_ids=experiment_ids, filter=query))
 
     def create_run(self, experiment_id: str, name: str | None, start_ms: int, tags: dict[str, str]) -> Run:
         run = {"run_name": name, "start_time": start_ms, "user_id": tags.get(USER_TAG), "tags": _pairs(tags)}
@@ -145,7 +147,7 @@ class RestClient:
     def _search(self, what: str, **body: Any) -> Iterator[Any]:
         token = None
         while True:
-            page = self._post(f"{what}/search", max_results=1000, page_token=token, **body)
+            page = self._post(f"{what}/search", max_results=_PAGE_RUNS, page_token=token, **body)
             yield from page.get(what, [])
             if not (token := page.get("next_page_token")):
                 return

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from itwin_profile.common.retry import NotYetError, RefusedError
 from itwin_profile.loggers.entries import SIMULATED_TAG
-from itwin_profile.loggers.mlflow.client import Client, MissingError, Run
+from itwin_profile.loggers.mlflow.client import Client, MissingError, Run, search
 from itwin_profile.loggers.mlflow.target import PARENT_TAG, MLflowTarget
 from itwin_profile.recording.events import Start
 
@@ -18,7 +18,6 @@ DESCRIPTION_TAG = "mlflow.note.content"
 _CLAIM_TAG = "itwin_profile.claim"  # when a run was asked for: of two that were made at once, the first stays
 _CLUSTER_TAG = "itwin_profile.cluster"
 _TAGS_OF_THE_JOB = (SIMULATED_TAG, "gpu_shared")  # which the ranks write on the job run as they go
-_MAX_EXPERIMENTS_PER_SEARCH = 100  # Databricks's limit
 _START_SKEW_MS = 60_000
 _STATUSES = {"returned": "FINISHED", "raised": "FAILED"}
 
@@ -117,7 +116,7 @@ class RunTree:
         experiment = experiment_of(self.client, target, may_make=self._may_make_job)
         runs = self._runs_of_this_job([experiment] if experiment else [], experiment)
         if not runs and not self._leads:  # The first rank may have joined a run of any experiment.
-            runs = self._runs_of_this_job(self.client.experiment_ids(), experiment)
+            runs = self._runs_of_this_job(list(self.client.experiment_names()), experiment)
         if runs:
             return runs[0]
         if not self._may_make_job or experiment is None:
@@ -139,7 +138,7 @@ class RunTree:
                 return first if first.tags.get(JOB_TAG) == job_id else None
         if not (target.is_default and target.parent_run_id):
             return None
-        found = _find(self.client, self.client.experiment_ids(), {JOB_TAG: job_id})
+        found = _find(self.client, list(self.client.experiment_names()), {JOB_TAG: job_id})
         # One of our own that has totals is an earlier launch's result, and stays.
         ours = [run for run in found if MADE_TAG in run.tags and self._is_this_job(run, run.experiment_id)]
         return next((run for run in ours if not run.latest), None)
@@ -221,15 +220,18 @@ def find_job_run(client: Client, job_id: str | None, target: MLflowTarget | None
     with suppress(MissingError):
         if target and target.named_run_id:
             return client.get_run(target.named_run_id)
-    runs = [run for run in _find(client, client.experiment_ids(), {JOB_TAG: job_id}) if RANK_TAG not in run.tags]
+    runs = [
+        run for run in _find(client, list(client.experiment_names()), {JOB_TAG: job_id}) if RANK_TAG not in run.tags
+    ]
     return max(runs, key=lambda run: run.start_ms, default=None)
 
 
-def charted_run(client: Client, job: Run) -> Run:
-    """The run whose charts to show first. A lone worker has the job's curves, and none of its one-value metrics."""
+def child_runs(client: Client, job: Run) -> list[Run]:
+    """Its ranks' runs, and the trials that are nested in it. The first rank comes first."""
     children = _find(client, [job.experiment_id], {PARENT_TAG: job.run_id})
-    workers = [run for run in children if RANK_TAG in run.tags]
-    return workers[0] if len(workers) == 1 else job
+    return sorted(
+        children, key=lambda run: (RANK_TAG not in run.tags, run.tags.get(RANK_TAG, "").zfill(9), run.start_ms)
+    )
 
 
 def _find(client: Client, experiments: list[str], tags: Mapping[str, str | None]) -> list[Run]:
@@ -237,9 +239,7 @@ def _find(client: Client, experiments: list[str], tags: Mapping[str, str | None]
     query = " and ".join(
         f"tags.`{key}` = '{value}'" if value else f"tags.`{key}` LIKE '%'" for key, value in tags.items()
     )
-    size = _MAX_EXPERIMENTS_PER_SEARCH
-    batches = (experiments[first : first + size] for first in range(0, len(experiments), size))
-    found = (run for batch in batches for run in client.search_runs(batch, query))
+    found = search(client, experiments, query)
     return [
         run for run in found if all(key in run.tags and value in (None, run.tags[key]) for key, value in tags.items())
     ]

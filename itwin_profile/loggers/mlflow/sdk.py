@@ -4,16 +4,43 @@ import json
 import logging
 import os
 import re
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.files import publishing
+from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.machine import machine_lock
 from itwin_profile.loggers.mlflow.client import Experiment, Point, Run, tracker_error
 from itwin_profile.loggers.mlflow.target import EMBEDDED_STORE, SQLITE
+
+_DATA_LIBRARIES = ("pandas", "pyarrow", "scipy", "polars")
+
+
+class _WithoutDataLibraries:
+    """MLflow imports these wherever they are installed, for its models and datasets. That takes 80 MB."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def find_spec(self, name: str, *where: Any) -> None:
+        if name in _DATA_LIBRARIES and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError(f"{name} is left out", name=name)
+
+
+def import_lean_store() -> None:
+    """For a process of our own that will write to a SQLite store."""
+    sys.meta_path.insert(0, finder := _WithoutDataLibraries())
+    try:
+        with suppress_and_log("MLflow cannot do without its data libraries"):
+            import_module("mlflow.store.tracking.sqlalchemy_store")
+    finally:
+        sys.meta_path.remove(finder)
 
 
 class SDKClient:
@@ -38,14 +65,14 @@ class SDKClient:
         location = (self._store_file.parent / "artifacts").as_uri() if self._store_file else None
         return str(_call(self._mlflow.create_experiment, self._full_name(name), location))
 
-    def experiment_ids(self) -> list[str]:
-        return [experiment.experiment_id for experiment in _all_pages(self._mlflow.search_experiments)]
+    def experiment_names(self) -> dict[str, str]:
+        return {each.experiment_id: each.name for each in _all_pages(self._mlflow.search_experiments)}
 
     def get_run(self, run_id: str) -> Run:
         return _run(_call(self._mlflow.get_run, run_id))
 
-    def search_runs(self, experiment_ids: list[str], query: str) -> list[Run]:
-        return [_run(run) for run in _all_pages(self._mlflow.search_runs, experiment_ids, query)]
+    def search_runs(self, experiment_ids: list[str], query: str) -> Iterator[Run]:
+        return map(_run, _all_pages(self._mlflow.search_runs, experiment_ids, query))
 
     def create_run(self, experiment_id: str, name: str | None, start_ms: int, tags: dict[str, str]) -> Run:
         return _run(_call(self._mlflow.create_run, experiment_id, start_ms, tags, name))

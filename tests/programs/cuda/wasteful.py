@@ -56,7 +56,7 @@ def build():
         return nn.Sequential(nn.Embedding(10, 2048).cuda(), layers(2048, 6)), None
     if JOB == "debug_mode":
         torch.autograd.set_detect_anomaly(not IS_MENDED, check_nan=False)  # debugs
-        return layers(2048, 20), ones(8192, 2048)
+        return layers(1024, 40), ones(8192, 1024)
     if JOB == "data_parallel":
         model = layers(2048, 40)
         if "RANK" in os.environ:
