@@ -16,7 +16,6 @@ PARTS = {
     "peers": peers.run,
     "cards": cards.energy,
     "causes": cards.idle_causes,
-    "forecasts": advice.forecasts,
     "healthy": advice.healthy,
     "long": peers.long_job,
     "overhead": overhead.run,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from benchmarks.bench import print_table
 from benchmarks.scorecard import jobs
-from benchmarks.scorecard.faults import FAULTS, SLOWER
+from benchmarks.scorecard.faults import AUTOCAST, FAULTS, SLOWER
 from benchmarks.scorecard.scripts import SCRIPTS
 from itwin_profile.analysis.comparison import compare, failed_gates
 
@@ -38,6 +38,8 @@ def score_script(root, sources, name, card, only):
     healthy = run()
     say = partial(_say, name, card)
     yield say("healthy", Score("wrong" if _findings(healthy) else "clean"), healthy)
+    if card == "h100":  # The rig computes at that card's rates, whichever it shows.
+        yield from _score_opportunities(healthy, run, say)
     faults = [fault for fault, each in FAULTS.items() if script.workers or not each.needs_loader]
     for fault_name in [fault for fault in only or draw.sample(faults, FAULTS_PER_JOB) if fault in faults]:
         fault, seconds = FAULTS[fault_name], healthy.step_s * draw.uniform(*FAULT_SIZES)
@@ -50,6 +52,18 @@ def score_script(root, sources, name, card, only):
             failures = failed_gates(compare([("a", healthy.summary), ("b", other.summary)]), None, None, GATE_PERCENT)
             verdict = "right" if bool(failures) == (kind == "slower") else "wrong"
             yield say(kind, Score(verdict), other, f"truly {other.step_s / healthy.step_s - 1:+.1%}; {failures}")
+
+
+def _score_opportunities(healthy, run, say):
+    """The scripts' own. Autocast is the one change that can be made in any of them."""
+    for found in (each for each in healthy.summary.opportunities if each.kind == "full_precision"):
+        mended = run(AUTOCAST)
+        gain = healthy.step_s / mended.step_s
+        is_gone = found.kind not in {each.kind for each in mended.summary.opportunities}
+        verdict = "right" if is_gone and found.min_speedup <= gain <= found.max_speedup else "wrong"
+        yield say(
+            "opportunity", Score(verdict), mended, f"{found.min_speedup:.2f} < {gain:.2f} < {found.max_speedup:.2f}"
+        )
 
 
 def _score(planted, healthy, fault, run):
@@ -74,6 +88,7 @@ def _findings(result):
 
 def _say(name, card, kind, score, result, detail=""):
     found = [f"{each.kind} at {each.location}" for each in _findings(result)]
+    found += [f"+{each.kind}" for each in result.summary.opportunities]
     error = "" if score.forecast_error is None else f"forecast {score.forecast_error:+.0%}"
     steady = result.summary.steady
     pace = f"{result.step_s * 1e3:.0f} ms, {steady.gpu_utilization_percent:.0f}% busy" if steady else "no steady state"
@@ -100,7 +115,7 @@ def main():
         ]
         scores = [score for future in [pool.submit(list, each) for each in runs] for score in future.result()]
     rows = []
-    for kind in ("fault", "healthy", "repeat", "slower"):
+    for kind in ("fault", "healthy", "repeat", "slower", "opportunity"):
         verdicts = [score.verdict for each, score in scores if each == kind]
         rows.append([kind, len(verdicts), *(verdicts.count(name) for name in ("right", "clean", "withheld", "wrong"))])
     print_table(["Jobs", "Count", "Right", "Clean", "Withheld", "Wrong"], rows)

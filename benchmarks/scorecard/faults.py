@@ -50,3 +50,6 @@ FAULTS = {
     "growing work": Fault(("slowing_down",), "", "torch.cuda._sleep(planting.cycles({s} * planting.progress()))"),
 }
 SLOWER = Fault((), "", "torch.cuda._sleep(planting.cycles({s}))")
+
+# With its cache, a weight would keep its first step's cast. The rig's convolutions lack bf16.
+AUTOCAST = Fault((), "torch.autocast('cuda', torch.float16, cache_enabled=False).__enter__()")

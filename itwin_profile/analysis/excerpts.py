@@ -1,7 +1,7 @@
 """Finds how idle the GPU is at each line of a step that is shorter than a sensor's window.
 
 Each window of a sensor holds a slightly different part of the step. Over many steps, a regression of the readings on
-the time that each line had in their windows tells the lines apart. docs/idle-causes.md has the method.
+the time that each line had in their windows tells the lines apart. docs/sensors.md has the method.
 """
 
 from bisect import bisect_left

@@ -1,4 +1,4 @@
-"""Shares the GPU's idle time out among the lines of code. docs/idle-causes.md has the method."""
+"""Shares the GPU's idle time out among the lines of code. docs/sensors.md has the method."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path

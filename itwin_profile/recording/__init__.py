@@ -1,1 +1,1 @@
-"""The on-disk format, described in docs/recording.md."""
+"""The on-disk format, described in README.md beside this file."""

@@ -1,4 +1,4 @@
-"""Tallies the trainer's stack samples, with how idle the GPU was at each. docs/idle-causes.md has the method."""
+"""Tallies the trainer's stack samples, with how idle the GPU was at each. docs/sensors.md has the method."""
 
 import math
 from collections import Counter, deque

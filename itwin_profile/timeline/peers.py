@@ -1,6 +1,6 @@
 """Waiting that is too short or too lasting for a GPU's own power to show, from a comparison with its peers.
 
-docs/idle-causes.md has the method.
+docs/sensors.md has the method.
 """
 
 from collections import Counter

@@ -1,6 +1,7 @@
 """The dashboard in headless Chromium, while a model trains on simulated GPUs."""
 
 import re
+import signal
 import socket
 import sys
 from contextlib import closing, suppress
@@ -9,6 +10,9 @@ import psutil
 import pytest
 import requests
 
+from itwin_profile.views.dashboard import JobCatalog
+from tests.support.cuda import torchrun
+from tests.support.lab import PROGRAMS
 from tests.support.programs import free_port
 from tests.support.prometheus import GPU, Exporter, Gateway, PrometheusServer
 from tests.support.waiting import wait_until
@@ -86,6 +90,16 @@ def test_from_a_recording(lab, page):
     wait_for_refreshes(page)
     assert (page.evaluate(HELD), held[1:]) == (held, ["legendonly", 30, 120])
 
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('.figures b'))")
+    selected = page.evaluate("getSelection().toString()")
+    wait_for_refreshes(page, 3)
+    assert page.evaluate("getSelection().toString()") == selected != ""
+    page.evaluate("getSelection().empty()")
+    dashboard.popen.send_signal(signal.SIGSTOP)
+    wait_for_state(page, "Disconnected")
+    dashboard.popen.send_signal(signal.SIGCONT)
+    wait_for_state(page, "Live")
+
     ranks[1].popen.kill()
     wait_for_state(page, "Rank stopped", re.compile(r"Rank 1 on .* stopped at \d\d:\d\d:\d\d"))
     page.locator("#gpus tr", has_text="rank 1").filter(has_text="its rank has stopped").wait_for()
@@ -101,13 +115,30 @@ def test_from_a_recording(lab, page):
     page.locator("h1", has_text="first").wait_for()
     page.set_viewport_size({"width": 390, "height": 800})
     page.reload()
-    wait_for_state(page, "Stopped", "Rank 1")
+    wait_for_state(page, "Stopped")
+    page.locator(".banner", has_text="rank 1 was ended by SIGKILL").wait_for()
     assert (page.url.endswith("job=first"), page.locator("h1").inner_text()) == (True, "first")
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     home = page.url.partition("?")[0]
     assert {requests.get(home + path, timeout=30).status_code for path in ("", "frame", "?token=wrong")} == {403}
     end(dashboard)
     wait_for_state(page, "Disconnected")
+
+
+@pytest.mark.long
+def test_a_job_under_torchrun_is_waited_for_and_then_live(lab):
+    lab.gpus(2, watts=[200, 300])
+    words = ["--", sys.executable, *torchrun(2), PROGRAMS / TRAIN, "epoch"]
+    job, catalog, states = lab.spawn("itwin-profile", "run", "--offline", *words), JobCatalog(lab.savedir), []
+
+    def is_training():
+        states.append(catalog.frame(None, only_recent=True)["markup"]["state"])
+        return lab.recorded_s() > 8 and "Live" in states[-1]
+
+    wait_until(is_training, "training")
+    (lab.folder / "stop").touch()
+    job.finish()
+    assert [state for state in states if "No GPU is measured" in state or "Source down" in state] == []
 
 
 def test_from_prometheus(lab, page):

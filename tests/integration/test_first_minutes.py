@@ -38,9 +38,10 @@ def test_the_demo_has_a_finding_and_the_command_that_it_prints_opens_its_charts(
 
 
 def test_ui_says_what_to_do_where_there_is_nothing_to_open(lab):
-    assert "there is no job and no MLflow store here" in lab.cli("ui", exit_code=1).stderr
+    assert "there is no MLflow store here" in lab.cli("ui", exit_code=1).stderr
     write_call(lab.savedir / "job")
     assert "was only recorded" in lab.cli("ui", exit_code=1).stderr
+    assert "no MLflow store at" in lab.cli("ui", "--tracking-uri", "sqlite:///typo.db", exit_code=1).stderr
     assert not list(lab.folder.rglob("*.db"))
 
 

@@ -55,7 +55,7 @@ def test_the_mlflow_ui_shows_both_charts_and_the_report(lab, server, page):
         card = page.get_by_test_id("experiment-view-compare-runs-card").filter(has=page.get_by_title(key, exact=True))
         card.locator("path.js-line").first.wait_for(state="attached")
         assert card.locator("path.js-line").first.get_attribute("d").count("L") >= 2
-    charts = f"Charts: {runs}/{worker.info.run_id}/model-metrics\n"
+    charts = f"Charts: {runs}/{worker.info.run_id}/model-metrics?workflowType=machine_learning\n"
     assert charts in said and charts in lab.cli("ui").stdout
     page.goto(f"{runs}/{job.info.run_id}")
     with page.expect_popup() as opened:

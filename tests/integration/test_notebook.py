@@ -55,6 +55,7 @@ def test_a_cell_is_measured_shown_interrupted_and_run_again(run):
     assert run.kernel.children() == []
     assert "Cell In[5]:5" in run(SLOW)[1]("text/html")[0]
     assert run.kernel.children() == []
+    assert "Cell In[6]:6" in run(SLOW.replace("60\n", "60\n%%time\n"))[1]("text/html")[0]
     reply, outputs = run("%%gpu_profile probing_intervall=1\npass")
     assert (reply["ename"], "probing_interval" in reply["evalue"]) == ("UsageError", True)
 

@@ -84,6 +84,22 @@ def test_a_dead_jobs_report_opens_with_its_ending(lab, page):
     check_at_both_widths(page, lab.folder / "dead.html", "The job hung.", "upload(file)", "give it a timeout")
 
 
+def test_a_swipe_on_a_chart_scrolls_and_a_drag_zooms_only_the_time(lab, page):
+    write_call(lab.savedir / "job")
+    lab.cli("report", "-o", "report.html")
+    phone = page.context.browser.new_page(viewport={"width": 390, "height": 844}, has_touch=True, is_mobile=True)
+    for each, dragmode in ((page, "zoom"), (phone, False)):
+        each.goto((lab.folder / "report.html").as_uri())
+        layout = "document.querySelector('.js-plotly-plot')._fullLayout"
+        each.wait_for_function(f"mode => {layout}.dragmode === mode && {layout}.yaxis.fixedrange", arg=dragmode)
+
+
+def test_a_job_is_found_by_the_name_of_its_run(lab):
+    tracker = {"event": "tracker", "tracking_uri": "x", "experiment_name": "x", "first_rank": 0, "owns_runs": True}
+    write_call(lab.savedir / "job", extra_events=[{**tracker, "run_name": "lr/0.1"}])
+    assert json.loads(lab.cli("summary", "lr/0.1", "--json").stdout)["name"] == "lr/0.1"
+
+
 def test_a_slower_job_is_plainly_so(lab, page):
     Run(lab.folder / "before", Job("h100").repeat(15, (0.1, 1, FORWARD), counts=(8, 0, 0)))
     Run(lab.folder / NAME, Job("h100").repeat(15, (0.1, 0, LOADING), (0.1, 1, FORWARD), counts=(8, 0, 0)))

@@ -4,10 +4,9 @@ import re
 
 from tests.support.lab import ROOT
 
-PAGES = {
-    path: path.read_text()
-    for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-}
+_FOR_CONTRIBUTORS = ("CONTRIBUTING.md", "CHANGELOG.md", "itwin_profile/recording/README.md")
+_PATHS = [ROOT / "README.md", *(ROOT / name for name in _FOR_CONTRIBUTORS), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {path: path.read_text() for path in _PATHS}
 
 
 def blocks(language):

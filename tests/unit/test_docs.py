@@ -13,7 +13,7 @@ from tests.support.lab import ROOT
 
 def test_commands_and_their_flags_exist():
     commands = typer.main.get_command(app).commands
-    lines = [line for block in blocks("sh") for line in re.findall(r"itwin-profile (\w+)( [^#\n]*)?", block)]
+    lines = [line for block in blocks("sh") for line in re.findall(r"itwin-profile ([\w-]+)( [^#\n]*)?", block)]
     assert len(lines) > 10
     for name, rest in lines:
         flags = {flag for parameter in commands[name].params for flag in parameter.opts}
