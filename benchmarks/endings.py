@@ -26,7 +26,10 @@ class PlainUnpickler(pickle.Unpickler):
 def judge(root, seed):
     planted = Planted.draw(seed)
     with new_lab(root) as lab:
-        ending = planted.run(lab, on_cuda=True)[1].ending
+        try:
+            ending = planted.run(lab, on_cuda=True)[1].ending
+        except AssertionError:  # No warning came.
+            ending = None
     said = (ending.kind, ending.rank, ending.location) if ending else (None, None, None)
     verdict = (
         "right" if said == planted.truth else "withheld or partly" if said[1] in (None, planted.rank) else "wrong rank"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from itwin_profile.analysis import ending_words as words
-from itwin_profile.analysis.hangs import describe_hang, find_culprits, group_stacks
+from itwin_profile.analysis.hangs import describe_hang, describe_progress, find_culprits, group_stacks
 from itwin_profile.analysis.lost_work import last_checkpoint, lost_gpu_hours
 from itwin_profile.analysis.results import Ending
 from itwin_profile.analysis.stops import Evidence, Stop, final_stillness, first_stops, reported_signal
@@ -88,7 +88,7 @@ class _LastAttempt:
         if not culprits and len(groups) == 1:
             shown = next(iter(self.still.values()))
         seconds = min(self.ranks[rank].duration_s - still.start_s for rank, still in self.still.items())
-        when = f"After step {self.last_step:,}" if self.last_step else "Before its first step"
+        when = describe_progress(self.still).capitalize()
         sentences = [
             f"{when}, nothing {'moved' if first else 'has moved'} for {format_duration(seconds)}.",
             describe_hang(self.still, gone, len(self.ranks) + len(self._job.missing_ranks)),

@@ -87,11 +87,18 @@ def describe_hang(ranks: Mapping[int, Stillness], gone: Collection[int], world_s
     return " ".join(sentences)
 
 
+def describe_progress(ranks: Mapping[int, Stillness]) -> str:
+    """A trainer whose lock is held could not tell its last steps."""
+    if steps := max(still.last_step for still in ranks.values()):
+        return f"after step {steps:,}"
+    return "early on" if any(still.holds_lock for still in ranks.values()) else "before its first step"
+
+
 def _place(still: Stillness) -> str:
     where = f" at {still.location}" if still.location else ""
     where += f": `{still.source}`" if still.source else ""
     notes = [
-        "in a DataLoader's worker" if still.location in still.worker_lines else still.cause and f"in {still.cause}",
+        "in a DataLoader's worker" if still.location in still.worker_lines else still.cause,
         "native code holds the interpreter lock" if still.holds_lock else None,
         still.gpu and f"GPU {still.gpu}",
     ]

@@ -83,6 +83,7 @@ class TrainingLoop:
 
     def _clear_totals(self) -> None:
         self._steps = self._fed_steps = self._fed_bytes = 0
+        self._early_steps = 0  # before any batch, as in the warm-up of a CUDA graph
         self._last_feed: _Feed | None = None
         self._is_certain = True
         self._first_batch_wait_s = self._other_wait_s = 0.0
@@ -141,8 +142,9 @@ class TrainingLoop:
 
     def _learn_updates_per_step(self) -> None:
         """The loop has come round to its next batch. If it made several steps on the first, those were one."""
-        self._updates_per_step = self._steps if self._steps <= _MAX_UPDATES_OF_A_BATCH else 1
-        if self._updates_per_step > 1:
+        updates = self._steps - self._early_steps
+        self._updates_per_step = updates if updates <= _MAX_UPDATES_OF_A_BATCH else 1
+        if self._updates_per_step > 1 and not self._early_steps:
             self._steps = 1
             self._tracker.merge_steps(Basis.UPDATE)
 
@@ -167,6 +169,7 @@ class TrainingLoop:
             feed.clear()
         self._feeds.clear()
         self._fed_steps += bool(feeds)
+        self._early_steps += not self._fed_steps
         is_fed = self._fed_steps > _MIN_FED_SHARE * self._steps
         self._tracker.count_step(Basis.UPDATE, samples, tokens, knows_samples=self._is_certain and is_fed)
 

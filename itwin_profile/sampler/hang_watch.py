@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from itwin_profile.analysis.hangs import describe_hang, find_culprits
+from itwin_profile.analysis.hangs import describe_hang, describe_progress, find_culprits
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.ranks import Rank
 from itwin_profile.common.units import format_duration
@@ -86,7 +86,7 @@ class HangWatch:
     def _announce(self, own: Stillness, peers: _Peers, elapsed_s: float) -> None:
         seconds, culprit = elapsed_s - own.start_s, next(iter(find_culprits(*peers)), None)
         shown = peers.still.get(culprit, own) if culprit is not None else own
-        when = f"after step {own.last_step:,}" if own.last_step else "before its first step"
+        when = describe_progress(peers.still)
         text = f"The job seems to hang {when}: nothing has moved for {format_duration(seconds)}. "
         text += describe_hang(*peers, self._rank.world_size)
         self._announced_for = own

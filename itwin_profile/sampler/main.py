@@ -140,6 +140,10 @@ def _measure(stop_flag: StopFlag, channel: Channel, recorder: "Recorder", begin:
         outcome = "returned"
     outcome = str(last.outcome) if last else outcome
     # In Slurm, SIGTERM means a cancellation or a time limit, however the trainer takes it.
+    if (
+        last and outcome == "killed" and not channel.config.tree
+    ):  # The trainer is holding that signal, which may not have reached us.
+        _received.setdefault("SIGTERM", time.time())
     is_ended_by_slurm = "SLURM_JOB_ID" in os.environ and "SIGTERM" in _received
     if is_ended_by_slurm or outcome != "returned":
         _note_death(channel, recorder, is_ended_by_slurm)

@@ -68,7 +68,7 @@ def _in_step(calls: "list[Call]") -> "list[list[Call]]":
         steps = [call.progress.steps for call in peers]
         gpus = {trace.uuid for call in peers for trace in call.gpus if not trace.device["shared"]}
         has_own_gpus = len(gpus) == len(peers) and all(len(call.gpus) == 1 for call in peers)
-        if len(peers) > 1 and has_own_gpus and min(steps) >= _SAME_STEPS * max(steps):
+        if len(peers) > 1 and has_own_gpus and min(steps) >= _SAME_STEPS * max(steps) > 0:
             found.append(peers)
     return found
 

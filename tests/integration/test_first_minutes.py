@@ -54,7 +54,7 @@ def test_the_tutorial(lab):
     )
     lab.env.update(ITWIN_PROFILE_BACKEND="demo", ITWIN_PROFILE_OFFLINE="true")
     lab.write("train.py", script)
-    assert "Give it num_workers=" in lab.cli(*before).stderr
+    assert "at train.py:19 `num_workers=" in lab.cli(*before).stderr
     lab.write("train.py", script.replace(old, new))
     lab.cli(*after)
     assert float(re.search(r"after is ([\d.]+) times as fast", lab.cli(*proof).stdout)[1]) > 1.2

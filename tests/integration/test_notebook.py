@@ -51,7 +51,7 @@ def test_a_cell_is_measured_shown_interrupted_and_run_again(run):
     assert len(run("print(slow)")[1]("text")[0].splitlines()) <= 5
 
     reply, outputs = run("%%gpu_profile\nprint('interrupt me', flush=True)\ntime.sleep(100)")
-    assert (reply["ename"], "KeyboardInterrupt" in outputs("text/html")[0]) == ("KeyboardInterrupt", True)
+    assert (reply["ename"], "The job was interrupted" in outputs("text/html")[0]) == ("KeyboardInterrupt", True)
     assert run.kernel.children() == []
     assert "Cell In[5]:5" in run(SLOW)[1]("text/html")[0]
     assert run.kernel.children() == []

@@ -115,7 +115,7 @@ def test_a_late_start_shows_its_coverage_everywhere(lab, store):
     trainer.finish()
     coverage = lab.summary().gpu_energy_coverage
     assert 0.1 < coverage < 0.8
-    assert re.search(r"covering \d\d% of the call", trainer.stderr)
+    assert re.search(r"\(coverage \d\d%\)", trainer.stderr)
     assert store.job().data.metrics["job_gpu_energy_coverage"] == pytest.approx(coverage)
     assert float(store.workers()[0].data.tags["gpu_energy_coverage"]) == pytest.approx(coverage, abs=0.01)
     lab.cli("report", "-o", "report.html")

@@ -89,7 +89,7 @@ class Planted(NamedTuple):
         command = [python, "-m", "itwin_profile", "run", "--offline", *launcher, script]
         process = lab.spawn(*rig, *command, ITWIN_PROFILE_STALL_TIMEOUT=STALL_TIMEOUT_S, OMP_NUM_THREADS=1)
         if self.truth[0] == "hang":
-            wait_until(lambda: "seems to hang after" in process.stderr, "the warning", timeout_s=90)
+            wait_until(lambda: "seems to hang" in process.stderr, "the warning", timeout_s=90)
             outermost = psutil.Process(process.pid)
             with suppress(psutil.Error):
                 (outermost.children()[0] if rig else outermost).send_signal(signal.SIGTERM)

@@ -125,7 +125,7 @@ class Lab:
         if vendor == "nvidia":  # Some tools take an nvidia-smi on the path as proof of a GPU.
             self.env["PATH"] += os.pathsep + env["PATH"].split(os.pathsep)[0]
         for board, load_W in zip(boards, watts or (), strict=False):
-            board.step[0].watts, board.step[0].util = load_W, 80
+            board.step[0].watts, board.step[0].util, board.step[0].tensor = load_W, 80, 20
         return boards
 
     def write(self, name, text):
