@@ -24,7 +24,7 @@ def test_the_example_then_evaluation_an_exception_and_a_resume(lab):
     assert {phase.path: phase.count for phase in whole.phases} == {"epoch": 2, "evaluation": 4}
     assert (whole.steps, whole.samples, whole.tokens, whole.complete) == (8, 48, 48 * 6, True)
     assert (result.told["hooks"], result.told["running"]) == (0, False)
-    flops_per_s = 6 * (832 + 2 * 8 * 8) * whole.steady.tokens_per_s  # 832 weights, and 8 keys of width 8
+    flops_per_s = 6 * (832 + 2 * 8 * 8) * 8 * whole.steady.samples_per_s  # 832 weights, and 8 keys of width 8
     assert whole.steady.mfu_percent == pytest.approx(100 * flops_per_s / 1e9, rel=0.01)
 
     resumed = lab.summary("resumed")
