@@ -93,7 +93,8 @@ def _against(row: Compared, baseline: Compared, per: str | None) -> Compared:
     if mended and not (row.summary.knows_idle_time and is_clear):
         mended = []
         warnings.append(
-            f"too little of {row.label} was measured to tell whether the findings of {baseline.label} are gone"
+            f"too little of {row.label} was measured to tell whether the findings of {baseline.label} are gone: "
+            f"that takes a GPU's utilisation over {_MIN_JUDGED_S:g} s of steady state"
         )
     remaining = [finding for finding in baseline.summary.findings if finding.kind in kinds]
     row = replace(row, mended=mended, remaining=remaining, warnings=warnings, work_differences=work_differences)

@@ -49,7 +49,7 @@ class _LastAttempt:
         self._stops = [Stop.of(call) for rank, call in self.ranks.items() if self._outcomes[rank] in _BAD_OUTCOMES]
         others = [call for call in calls if call.rank is None and call.end >= since]
         self._launchers = [Stop.of(call) for call in others if job.outcome_of(call.stream) in _BAD_OUTCOMES]
-        self._start = min((call.start for call in self.calls or calls), default=0.0)
+        self._start = min((call.start for call in (self.calls if job.restarts else calls)), default=0.0)
         self.last_step = max((call.progress.steps for call in self.ranks.values()), default=0)
         self._has_peers = len(self.ranks) + len(job.missing_ranks) > 1
         self.still = {
@@ -173,4 +173,4 @@ class _LastAttempt:
         alike = [stop for stop in others if cause.failure and (stop.kind, stop.line) == (cause.kind, cause.line)]
         if alike := [stop for stop in alike if stop.evidence == Evidence.OWN]:
             return f"The same then happened to {format_ranks(stop.call.rank or 0 for stop in alike)}."
-        return f"That then stopped {format_ranks(stop.call.rank or 0 for stop in others)}." if others else ""
+        return f"After it, {format_ranks(stop.call.rank or 0 for stop in others)} stopped too." if others else ""

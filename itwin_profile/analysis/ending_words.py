@@ -3,7 +3,7 @@
 from itwin_profile.analysis.lost_work import Checkpoint
 from itwin_profile.analysis.memory import GPU_LEAK_ADVICE, HOST_LEAK_ADVICE, gpu_growth, host_growth, peak_host_MiB
 from itwin_profile.analysis.stops import Stop
-from itwin_profile.common.units import format_number
+from itwin_profile.common.units import format_duration, format_number
 from itwin_profile.recording import endings
 from itwin_profile.recording.endings import Stillness
 from itwin_profile.recording.lines import DATA_LOADING
@@ -15,10 +15,12 @@ _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 _MIN_OTHERS_MIB = 2048  # A process's own CUDA context and NCCL's buffers lie outside torch's figures too.
 _NOTED_SHARE = 0.1  # of the GPU's memory
 _FULL_SHM_MIB = 64
+_MIN_STEPLESS_S = 5.0
+_STEPLESS_OVER_STEP = 5
 _ADVICE = {
-    endings.EXCEPTION: "The whole error is in its stderr.",
+    endings.EXCEPTION: "Read the whole error in the job's stderr.",
     endings.HOST_OUT_OF_MEMORY: "Ask for more memory, or use fewer DataLoader workers.",
-    endings.GPU_FAULT: "Run it again on another node, and tell the administrator which GPU it was.",
+    endings.GPU_FAULT: "Run it again on another node, and report this GPU to the administrator.",
     endings.DISK_FULL: "Free some space or quota, keep fewer checkpoints, or write to another disk.",
     endings.TIME_LIMIT: "Ask for more time with --time, or save checkpoints and resume from the last.",
     endings.CANCELLED: "`sacct -j JOB -o State%30` tells who cancelled it.",
@@ -38,7 +40,7 @@ def explain(stop: Stop, kind: str, signal: str | None, ranks: list[Call]) -> tup
     if kind == endings.GPU_OUT_OF_MEMORY:
         figures, tip = _gpu_memory(stop)
     elif kind == endings.GPU_FAULT and stop.fault:
-        figures = f"On {stop.call.stream.start.host}, {stop.fault}."
+        figures = f"On the host {stop.call.stream.start.host}, {stop.fault}."
     elif kind == endings.DISK_FULL and _fact(stop.call, "shm_free_MiB", _FULL_SHM_MIB) < _FULL_SHM_MIB:
         figures = f"/dev/shm had {format_number(_fact(stop.call, 'shm_free_MiB'), 'MiB')} free."
         tip = f"If a DataLoader raised it, enlarge /dev/shm (docker run --shm-size), or use fewer workers. Else: {tip}"
@@ -79,7 +81,9 @@ def hang_advice(culprit: Stillness | None, has_peers: bool, has_left: bool) -> s
 def loss(gpu_hours: float, checkpoint: Checkpoint | None) -> str:
     if not gpu_hours:
         return ""
-    lost = format_number(gpu_hours, "GPU-hours")
+    lost = (
+        format_number(gpu_hours, "GPU-hours") if gpu_hours >= 1 else f"{format_duration(3600 * gpu_hours)} of GPU time"
+    )
     if checkpoint:
         return f"It lost {lost}, since its checkpoint of step {checkpoint.steps:,}."
     return f"We saw no checkpoint, so all {lost} may be lost."
@@ -99,7 +103,12 @@ def _event(stop: Stop, kind: str, signal: str | None) -> str:
         endings.HOST_OUT_OF_MEMORY: "was killed by the kernel for lack of memory",
         endings.EXCEPTION: "raised an exception",
     }.get(kind, f"was ended by {signal}" if signal else "stopped, and left no word of why")
-    return f"{what}. It was last seen{where}." if where else f"{what}."
+    seen = f" It was last seen{where}." if where else ""
+    progress = stop.call.progress
+    stepless_s = stop.call.duration_s - progress.at
+    if progress.steps and stepless_s > max(_MIN_STEPLESS_S, progress.at / progress.steps * _STEPLESS_OVER_STEP):
+        seen += f" It had made no step for {format_duration(stepless_s)}."
+    return f"{what}.{seen}"
 
 
 def _fact(call: Call, name: str, default: float = 0.0) -> float:
@@ -116,7 +125,9 @@ def _host_memory(call: Call, ranks: list[Call]) -> tuple[str, bool]:
     whose = f"The {len(on_host)} ranks of its node" if on_host[1:] else "With its workers it"
     text = f"{whose} held {format_number(held_MiB)} of {format_number(limit_MiB, 'MiB')} of host memory"
     growth = host_growth(call)
-    return f"{text}; it had grown steadily {growth}." if growth else f"{text} when last read.", growth is not None
+    if growth is None:
+        return f"{text} at most, with no steady growth.", False
+    return f"{text}; it had grown steadily {growth}.", True
 
 
 def _gpu_memory(stop: Stop) -> tuple[str, str]:
@@ -133,13 +144,17 @@ def _gpu_memory(stop: Stop) -> tuple[str, str]:
     sentences = [f"It asked for {format_number(asked_MiB, 'MiB')}."] if asked_MiB else []
     if allocated_MiB and capacity_MiB:
         sentences.append(
-            f"Of the GPU's {format_number(capacity_MiB, 'MiB')}, its tensors held {format_number(allocated_MiB)}, "
-            f"and torch had reserved {format_number(allocated_MiB + cached_MiB)}."
+            f"Of the GPU's {format_number(capacity_MiB, 'MiB')}, "
+            f"its tensors held {format_number(allocated_MiB, 'MiB')}, "
+            f"and torch had reserved {format_number(allocated_MiB + cached_MiB, 'MiB')}."
         )
     has_others = outside_MiB > max(_MIN_OTHERS_MIB, _NOTED_SHARE * capacity_MiB)
     if has_others:
         sentences.append(f"Other processes, or other libraries, held {format_number(outside_MiB, 'MiB')}.")
-    if growth := gpu_growth(call):
+    if asked_MiB > capacity_MiB > 0:
+        sentences.append("That one request is larger than the GPU.")
+        tip = "Check the shape of the tensor that this line makes."
+    elif growth := gpu_growth(call):
         sentences.append(f"Its memory had grown {growth}.")
         tip = GPU_LEAK_ADVICE
     elif has_others and asked_MiB < outside_MiB:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from itwin_profile.common.arithmetic import grouped
 from itwin_profile.common.units import format_ranks
 from itwin_profile.recording.endings import Collectives, Stillness
+from itwin_profile.recording.lines import OTHER_THREAD
 
 _MAX_NAMED_GROUPS = 3
+_CAUSES = {OTHER_THREAD: "on a thread that training waits for"}
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,27 @@ def group_stacks(ranks: Mapping[int, Stillness]) -> list[StackGroup]:
     for same in grouped(sorted(ranks), place).values():
         first = ranks[same[0]]
         groups.append(
-            StackGroup(same, first.location, first.source, first.stack, first.waits_for_ranks, first.other_stacks)
+            StackGroup(
+                same, first.location, first.source, blamed_stack(first), first.waits_for_ranks, first.other_stacks
+            )
         )
     return sorted(groups, key=lambda group: (group.waits_for_ranks, len(group.ranks)))
+
+
+def blamed_stack(still: Stillness) -> list[str]:
+    """The training thread's, and then that of the thread for which it waits, if the line is there."""
+
+    def has_line(stack: list[str]) -> bool:
+        return any(f"{still.location} in " in frame for frame in stack)
+
+    awaited = [] if has_line(still.stack) else next(filter(has_line, still.other_stacks), [])
+    return [*still.stack, "which waits for this thread:", *awaited] if awaited else still.stack
 
 
 def describe_hang(ranks: Mapping[int, Stillness], gone: Collection[int], world_size: int) -> str:
     culprits = find_culprits(ranks, gone)
     if world_size == 1:
-        return f"It stands still{_place(next(iter(ranks.values())))}."
+        return f"Training came to a halt{_place(next(iter(ranks.values())))}."
     sentences = []
     if gone and culprits:
         sentences.append(f"{format_ranks(gone).capitalize()} ended while the others still needed it.")
@@ -98,7 +112,9 @@ def _place(still: Stillness) -> str:
     where = f" at {still.location}" if still.location else ""
     where += f": `{still.source}`" if still.source else ""
     notes = [
-        "in a DataLoader's worker" if still.location in still.worker_lines else still.cause,
+        "in a DataLoader's worker"
+        if still.location in still.worker_lines
+        else _CAUSES.get(still.cause or "", still.cause),
         "native code holds the interpreter lock" if still.holds_lock else None,
         still.gpu and f"GPU {still.gpu}",
     ]

@@ -95,7 +95,10 @@ class Stop:
         still = self.stillness
         since_s = (still.start_s if still else self.call.duration_s) - _FAULT_KILLS_WITHIN_S
         faults = (event for event in self.call.stream.events("incident") if event["kind"] == endings.GPU_FAULT)
-        return next((event["message"] for event in faults if event.get("elapsed_s", 0) >= since_s), None)
+        if (fault := next((event for event in faults if event.get("elapsed_s", 0) >= since_s), None)) is None:
+            return None
+        gpus = (gpu.device for gpu in self.call.gpus if gpu.device["number"] == fault["device"])
+        return str(fault["message"]) + "".join(f" for GPU {gpu.get('index', '?')} ({gpu['uuid']})" for gpu in gpus)
 
     @property
     def stillness(self) -> Stillness | None:

@@ -102,6 +102,7 @@ class Ledger:
     def __init__(self) -> None:
         self.parts: dict[str, Part] = {}  # by the key of a job, where it does not count whole
         self.notes: list[str] = []
+        self.counts_simulated = False  # for a listing that has nothing else, and says so
         self._database = sqlite3.connect("")
         self._database.execute("CREATE TABLE jobs (key TEXT PRIMARY KEY, record TEXT, details TEXT)")
 
@@ -156,13 +157,15 @@ class Ledger:
 
     def _counted(self) -> Iterator[tuple[JobRecord, Part]]:
         for key, text in self._database.execute("SELECT key, record FROM jobs"):
-            if not (record := _record(text)).simulated:
+            if not (record := _record(text)).simulated or self.counts_simulated:
                 yield record, self.parts.get(json.loads(key), Part())
 
 
 def script_name(path: str | None) -> str | None:
     """With its folder, since many are called train.py."""
-    return os.path.join(os.path.basename(os.path.dirname(path)), os.path.basename(path)) if path else None
+    if not path or path.endswith("itwin_profile/launch/worker.py"):  # as earlier releases noted it under `run`
+        return None
+    return os.path.join(os.path.basename(os.path.dirname(path)), os.path.basename(path))
 
 
 def _record(text: str) -> JobRecord:

@@ -5,7 +5,6 @@
 
 import os
 import struct
-from pathlib import Path
 
 from itwin_profile.backends.base import Device, GPUBackend, Reading
 from itwin_profile.backends.simulated import SimulatedBackend
@@ -22,7 +21,7 @@ class DemoBackend(SimulatedBackend):
     def __init__(self) -> None:
         if FILE_VARIABLE not in os.environ:
             raise NoGPUError("its GPU exists only inside a measured Python process")
-        self._path = Path(os.environ[FILE_VARIABLE])
+        self._file = open(os.environ[FILE_VARIABLE], "rb")  # noqa: SIM115 - Its path goes when the trainer dies.
 
     @property
     def man_type(self) -> str:
@@ -40,4 +39,4 @@ class DemoBackend(SimulatedBackend):
         return reading
 
     def _sensors(self) -> tuple[float, ...]:
-        return SENSORS.unpack(self._path.read_bytes())
+        return SENSORS.unpack(os.pread(self._file.fileno(), SENSORS.size, 0))

@@ -136,6 +136,8 @@ def _show(ledger: "Ledger", by: str | None, sort: str | None, output: Path | Non
     from itwin_profile.views import team
     from itwin_profile.views.terminal import make_console, render_table
 
+    is_for_people = not as_json and (output is None or output.suffix.lower() == ".html")
+    ledger.counts_simulated = is_for_people and len(ledger) > 0 == ledger.total().jobs
     if output is not None:
         with writing(output):
             if output.suffix.lower() == ".html":

@@ -21,7 +21,9 @@ def result_lines(job_folder: Path, finalizer: JobFinalizer | None) -> list[str]:
         wait_for_other_ranks(job_folder)
         summary = summarize(open_recording(job_folder))
     starts = [stream.start for stream in read_streams(job_folder, 0) if stream.start.kind == "measurement"]
-    has_told_total = summary.world_size == 1 and [start.subject for start in starts] == [CALL]
+    has_told_total = (
+        summary.world_size == 1 and [start.subject for start in starts] == [CALL] and summary.outcome != "killed"
+    )
     return closing_lines(summary, has_told_total)
 
 

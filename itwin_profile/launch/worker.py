@@ -15,6 +15,7 @@ def main(target: str, *arguments: str) -> None:
     from itwin_profile.launch.program import run_program, users_part
 
     plan = LaunchConfig.from_environment()
+    sys.argv[:] = [target, *arguments]  # The session notes which script it measures.
     try:
         session = process.open_session(is_root=True, is_training=False)
     except ConfigError as error:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from itwin_profile.analysis.hangs import describe_hang, describe_progress, find_culprits
+from itwin_profile.analysis.hangs import blamed_stack, describe_hang, describe_progress, find_culprits
 from itwin_profile.common.log import suppress_and_log
 from itwin_profile.common.ranks import Rank
 from itwin_profile.common.units import format_duration
@@ -86,15 +86,15 @@ class HangWatch:
     def _announce(self, own: Stillness, peers: _Peers, elapsed_s: float) -> None:
         seconds, culprit = elapsed_s - own.start_s, next(iter(find_culprits(*peers)), None)
         shown = peers.still.get(culprit, own) if culprit is not None else own
-        when = describe_progress(peers.still)
+        when, stack = describe_progress(peers.still), blamed_stack(shown)
         text = f"The job seems to hang {when}: nothing has moved for {format_duration(seconds)}. "
         text += describe_hang(*peers, self._rank.world_size)
         self._announced_for = own
-        self._announced = {"start_s": own.start_s, "energy_J": None, "rank": culprit, "stack": shown.stack}
+        self._announced = {"start_s": own.start_s, "energy_J": None, "rank": culprit, "stack": stack}
         self._announced.update(location=shown.location, source=shown.source)
         self._event_log.event("stall", **self._announced, seconds=seconds, ended=False)
         self._event_log.log(Tags({HANG_TAG: text}, on_job_too=True))
-        self._event_log.warn(f"stalled? {text}" + "".join(f"\n    {frame}" for frame in shown.stack[-_SHOWN_FRAMES:]))
+        self._event_log.warn(f"stalled? {text}" + "".join(f"\n    {frame}" for frame in stack[-_SHOWN_FRAMES:]))
 
     def _take_back(self, elapsed_s: float) -> None:
         assert self._announced is not None and self._announced_for is not None

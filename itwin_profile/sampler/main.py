@@ -10,11 +10,12 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from itwin_profile.common.log import WarnOnce, suppress_and_warn
+from itwin_profile.common.log import WarnOnce, suppress_and_log, suppress_and_warn
 from itwin_profile.common.processes import collect_rarely, exit_now, update_environment
-from itwin_profile.recording.events import CALL
+from itwin_profile.recording.events import CALL, SCRIPT
 from itwin_profile.sampler.channel import PARENT_CHECK_S, Channel, LocalChannel, TrainerChannel
 from itwin_profile.sampler.deaths import PARENT_DEATH_SIGNAL, ParentWatch, slurm_reason
 from itwin_profile.sampler.protocol import (
@@ -181,8 +182,24 @@ def _end(channel: Channel, recorder: "Recorder", exports: "ExportManager", last:
     if not (is_urgent and exports.has_tracker):
         release_trainer()
     exports.flush(outcome, deadline)
+    if (
+        last is None
+        and outcome == "killed"
+        and channel.config.rank.global_rank == 0
+        and channel.config.subject != SCRIPT
+    ):
+        _tell_ending(channel, job_folder)
     while last and not (is_urgent or channel.is_trainer_gone) and time.monotonic() < ended_at + _TRAINER_EXIT_S:
         time.sleep(0.05)  # It may still be closing its own log.
     if outcome != "killed":
         deadline += settings.finish_timeout
     return exports.finalize(job_folder, deadline, release_trainer)
+
+
+def _tell_ending(channel: Channel, job_folder: Path) -> None:
+    """The closing lines, for a trainer that did not live to print them."""
+    from itwin_profile.delivery.closing import next_steps, result_lines
+
+    with suppress_and_log("cannot summarize the job"):
+        for line in [*result_lines(job_folder, None), *next_steps(job_folder, None)]:
+            channel.warn(line)

@@ -86,7 +86,7 @@ def notes(ledger: Ledger, total: Totals) -> list[str]:
     told = [_LEGEND] if total.sums.keys() & {"idle_gpu_hours", "lost_gpu_hours"} else []
     told += [f"Some jobs lack a figure, and its total leaves them out: {', '.join(lacking)}."] if lacking else []
     told += ["The total leaves out simulated jobs."] if total.jobs < len(ledger) else []
-    return told + ledger.notes
+    return ["All these jobs are SIMULATED, and so are the totals."] * ledger.counts_simulated + told + ledger.notes
 
 
 def write_json(ledger: Ledger, by: str | None, sort: str | None, file: TextIO) -> None:
@@ -129,6 +129,7 @@ def write_page(ledger: Ledger, by: str | None, sort: str | None, path: Path) -> 
             title="GPU use",
             total=total,
             tiles=[(_tile_name(name), *_cells(total.figures, [name])) for name in _shown_figures(total)],
+            notes=notes(ledger, total),
             lines=line_table(ledger),
             charts={kind: _bars(own, kind) for kind, own in groups.items() if kind != "finding"},
             groups=[group_table(own, kind, total, has_total=False) for kind, own in groups.items()],
@@ -145,7 +146,7 @@ def _bars(groups: Mapping[str, Totals], kind: str) -> list[dict[str, Any]]:
     bars = []
     for name, own in shown:
         hours, idle = own.figures["gpu_hours"], own.figures["idle_gpu_hours"]
-        figure = format_number(hours) + (f", {format_number(idle)} idle" if idle is not None else "")
+        figure = format_number(hours) + (f" ({format_number(idle)} idle)" if idle is not None else "")
         shares = {"share": (hours or 0) / longest, "idle_share": min(idle or 0, hours or 0) / longest}
         bars.append({"name": name, "detail": "", "figure": figure, **shares})
     return bars

@@ -1,5 +1,6 @@
 """Real jobs that die or hang. `benchmarks/endings.py` draws a hundred of them."""
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -36,6 +37,15 @@ def test_the_cause_leads_the_closing_lines(lab, planted):
     process, summary = planted.run(lab)
     check(planted, summary)
     assert f"{summary.ending.title} {summary.ending.message}" in process.stderr
+
+
+def test_the_sampler_tells_the_ending_of_a_script_that_is_killed(lab):
+    lab.gpus()
+    script = lab.write("train.py", "import os, time; time.sleep(1); os.kill(os.getpid(), 9)")
+    process = lab.cli("run", "--offline", script, exit_code=-signal.SIGKILL)
+    wait_until(lambda: "Details:" in process.stderr, "the closing lines")
+    assert "it was ended by SIGKILL" in process.stderr
+    assert json.loads(lab.cli("list", "--json").stdout)["jobs"][0]["script"] == f"{lab.folder.name}/train.py"
 
 
 @pytest.mark.long

@@ -18,7 +18,7 @@ PATIENT = {"ITWIN_PROFILE_FLUSH_TIMEOUT": 150, "ITWIN_PROFILE_FINISH_TIMEOUT": 1
     ("vendor", "tracker", "seconds", "error"),
     [("nvidia", "server", 30, 0.01), pytest.param("amd", "store", 3, 0.05, marks=pytest.mark.long)],
 )
-def test_two_ddp_ranks_log_their_own_gpus(lab, request, vendor, tracker, seconds, error):
+def test_two_ddp_ranks_log_their_own_gpus(lab, page, request, vendor, tracker, seconds, error):
     tracker = request.getfixturevalue(tracker)
     lab.gpus(2, vendor)
     lab.copy_program("trainer/bursty.py", "bursty.py")
@@ -39,6 +39,11 @@ def test_two_ddp_ranks_log_their_own_gpus(lab, request, vendor, tracker, seconds
     assert [each.step for each in tracker.history(workers[1], "epoch_gpu_energy_J")] == [0, 1]
     assert {run.info.status for run in tracker.runs()} == {"FINISHED"}
     assert not lab.processes()
+    assert job.data.metrics["train_loss"] == workers[0].data.metrics["train_loss"]
+    assert job.data.params["batch_size"] == workers[0].data.params["batch_size"]
+    if tracker.uri.startswith("http"):
+        page.goto(re.search(r"Charts: (\S+)", lab.cli("ui").stdout)[1])
+        page.locator("path.js-line").nth(3).wait_for(state="attached")  # Each rank's power and utilisation
 
 
 def test_the_mlflow_ui_shows_both_charts_and_the_report(lab, server, page):

@@ -38,7 +38,6 @@ def charts_of(job: Run, children: list[Run]) -> str:
         "metric": keys[0],
         "experiments": [job.experiment_id],
         "plot_metric_keys": keys,
-        "x_axis": "relative",
     }
     as_json = {name: json.dumps(value, separators=(",", ":")) for name, value in query.items()}
     return f"#/metric?{urlencode({**as_json, **_TRAINING_VIEW})}"
