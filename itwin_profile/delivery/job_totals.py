@@ -92,7 +92,8 @@ def copy_trainers_log(writer: RunWriter, first_worker: Run, prefix: str) -> None
     own = (point for point in first_worker.latest.values() if not _OUR_KEY.search(point.key.removeprefix(prefix)))
     news = [point for point in own if not _has(run, point.key, (point.step, point.timestamp_ms))]
     points = [Metrics({point.key: point.value}, point.step, point.timestamp_ms) for point in news]
-    writer.write([Params({key: text for key, text in first_worker.params.items() if key not in run.params}), *points])
+    params = {key: text for key, text in first_worker.params.items() if key not in {*run.params, "global_rank"}}
+    writer.write([Params(params), *points])
 
 
 def write_share(writer: RunWriter, calls: list[Call]) -> None:
