@@ -122,7 +122,8 @@ def final_stillness(call: Call) -> Stillness | None:
     end_s = call.duration_s if still.end_s is None else still.end_s
     if call.duration_s - end_s > _UNWINDING_S or call.progress.steps > still.last_step:
         return None
-    return None if still.is_patient and end_s - still.start_s < still.limit_s else still
+    is_announced = (call.stream.last("stall") or {}).get("start_s") == still.start_s
+    return still if is_announced or not still.is_patient or end_s - still.start_s >= still.limit_s else None
 
 
 def first_stops(stops: Sequence[Stop], launchers: Sequence[Stop]) -> list[Stop]:

@@ -32,6 +32,7 @@ WAYS = {
 _SET_UP = """import ctypes, os, signal, threading, time
 import torch, torch.distributed as dist
 rank, device = int(os.environ.get("RANK", 0)), "cuda" if torch.cuda.is_available() else "cpu"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 def soon(number):
     threading.Timer(1.6, lambda: os.kill(os.getpid(), number) if number else os._exit(3)).start()
 def break_gpu(fault):
