@@ -106,9 +106,12 @@ class StepTimer:
         """What a step allocates grows with its batch, and so tells its size where nothing else does."""
         is_next = step.steps == FIRST_STEPS + len(self._allocated_MiB) <= FIRST_STEPS + SIZED_STEPS
         is_due = step.steps > FIRST_STEPS and step.at - self._allocations_read_at >= _ALLOCATIONS_PERIOD_S
-        if not (is_next or is_due) or (figures := self._events.allocated_MiB()) is None:
+        if not (is_next or is_due):
             return
-        self._allocations_read_at, (allocated_MiB, held_MiB) = step.at, figures
+        self._allocations_read_at = step.at
+        if (figures := self._events.allocated_MiB()) is None:
+            return
+        allocated_MiB, held_MiB = figures
         self.held_MiB = [*(self.held_MiB[:1] or [held_MiB]), held_MiB]
         if is_next:
             self._allocated_MiB.append(allocated_MiB)
