@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from itwin_profile.recording.computation import Computation
 
-MAX_OPERATIONS = 20_000  # of one step. A language model of 32 layers has 3,000, which take 30 ms to read.
+MAX_OPERATIONS = 20_000  # of one step. A language model of 32 layers has about 3,000.
 _MIN_ATTENTION_LENGTH = 128
 _MAX_SCORE_OPERATIONS = 12  # between a softmax and the products before and after it
 _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32", "torch.float64": "fp64"}
@@ -18,7 +18,6 @@ _VIEW = re.compile(
 )
 _BUILT_IN = re.compile(r"Backward\d+$|::")  # Any other node is a Python function, such as a compiled graph.
 _HIDDEN = re.compile(r"(Cudnn|Miopen)RnnBackward")
-_FUSED_ATTENTION = re.compile(r"ScaledDotProduct|FlashAttn|FlexAttention")
 
 
 class _Node(NamedTuple):
@@ -53,7 +52,6 @@ def add_graph(computation: Computation, roots: Iterable[Any], tf32_in: Iterable[
         is_data_parallel = node.name in ("BroadcastBackward", "GatherBackward", "ScatterBackward")
         computation.is_data_parallel |= is_data_parallel
         computation.is_compiled |= node.name.startswith("CompiledFunction")
-        computation.has_fused_attention |= bool(_FUSED_ATTENTION.match(node.name))
         is_plain = is_data_parallel or (_BUILT_IN.search(node.name) and not _HIDDEN.match(node.name))
         computation.has_hidden_work |= not is_plain
         if _PRODUCT.match(node.name):

@@ -18,7 +18,6 @@ class Computation:
     backward_passes: int = 0
     is_compiled: bool = False
     has_hidden_work: bool = False  # in nodes that do not show what they compute
-    has_fused_attention: bool = False
     is_data_parallel: bool = False
     forbids_tf32: bool = False  # The script has asked for full precision.
     has_bf16: bool = False  # whether it is on an NVIDIA card from Ampere on

@@ -11,13 +11,16 @@ import pytest
 
 from itwin_profile.launch.trial import sandbox
 from tests.support.lab import PROGRAMS, line_of
+from tests.support.programs import require_program
 
 QUICK = ("--seconds", 1, "--rounds", 2, "--timeout", 120)
 
 
 @pytest.fixture(autouse=True)
 def namespaces():
-    if subprocess.run(["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc", "true"]).returncode:
+    if subprocess.run(
+        [require_program("unshare"), "--user", "--map-root-user", "--pid", "--fork", "--mount-proc", "true"]
+    ).returncode:
         pytest.skip("a trial needs the right to make namespaces")
 
 
