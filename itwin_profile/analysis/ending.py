@@ -14,6 +14,7 @@ from itwin_profile.recording.endings import Stillness
 from itwin_profile.timeline.calls import Call
 
 _MAX_GROUPS = 8
+_MAY_END_A_HANG = (endings.SIGNAL, endings.UNKNOWN, endings.INTERRUPTED)
 _BAD_OUTCOMES = ("raised", "killed")
 
 
@@ -65,8 +66,8 @@ class _LastAttempt:
         first = suspects[0]
         everyone = [*self._stops, *self._launchers]
         reason = next(filter(None, (stop.death.get("scheduler_reason") for stop in everyone)), None)
-        has_own_cause = first.evidence == Evidence.OWN and first.kind not in (endings.SIGNAL, endings.UNKNOWN)
-        if not has_own_cause and self._has_hung(is_ended_by_scheduler=bool(reason)):
+        has_own_cause = first.evidence == Evidence.OWN and first.kind not in _MAY_END_A_HANG
+        if not has_own_cause and self._has_hung(needs_limit=bool(reason) or first.kind == endings.INTERRUPTED):
             return self.hang(first)
         if first.evidence < Evidence.OWN and reason:
             return self._from_stop(first, reason, is_cause=False)
@@ -106,14 +107,14 @@ class _LastAttempt:
             groups=groups[:_MAX_GROUPS],
         )
 
-    def _has_hung(self, is_ended_by_scheduler: bool) -> bool:
-        """A time limit may strike in any pause, so it takes one that is past its limit."""
+    def _has_hung(self, needs_limit: bool) -> bool:
+        """A time limit or Ctrl-C may come in any pause, so that takes one that is past its limit."""
         if not self.still or self.still.keys() | self._gone(self.still) != self.ranks.keys():
             return False
         if any(rank not in self.still and outcome != "returned" for rank, outcome in self._outcomes.items()):
             return False  # That rank's death is the cause.
         lasted = ((self.ranks[rank].duration_s - still.start_s, still.limit_s) for rank, still in self.still.items())
-        return not is_ended_by_scheduler or all(seconds >= limit_s for seconds, limit_s in lasted)
+        return not needs_limit or all(seconds >= limit_s for seconds, limit_s in lasted)
 
     def _gone(self, still: dict[int, Stillness]) -> set[int]:
         return {rank for rank, outcome in self._outcomes.items() if outcome is not None and rank not in still}

@@ -26,8 +26,6 @@ class StackGroup:
 
 def find_culprits(ranks: Mapping[int, Stillness], gone: Collection[int] = ()) -> list[int]:
     """Empty where we cannot tell. `gone` are ranks that have ended while the others wait."""
-    if len(ranks) + len(gone) == 1:
-        return list(ranks)
     counts = {rank: still.collectives for rank, still in ranks.items() if still.collectives}
     waiting = {rank for rank, still in ranks.items() if still.waits_for_ranks}
     waiting |= {rank for rank, own in counts.items() if _has_pending(own)}

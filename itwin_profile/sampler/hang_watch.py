@@ -84,7 +84,8 @@ class HangWatch:
         return None
 
     def _announce(self, own: Stillness, peers: _Peers, elapsed_s: float) -> None:
-        seconds, culprit = elapsed_s - own.start_s, next(iter(find_culprits(*peers)), None)
+        seconds = elapsed_s - own.start_s
+        culprit = next(iter(find_culprits(*peers) if self._rank.world_size > 1 else peers.still), None)
         shown = peers.still.get(culprit, own) if culprit is not None else own
         when, stack = describe_progress(peers.still), blamed_stack(shown)
         text = f"The job seems to hang {when}: nothing has moved for {format_duration(seconds)}. "

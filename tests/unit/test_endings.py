@@ -102,6 +102,7 @@ def test_a_thousand_ranks_read_as_two_groups():
 def test_no_rank_is_blamed_where_all_wait_or_none_does():
     for waits in (True, False):
         assert find_culprits({rank: Stillness(waits_for_ranks=waits) for rank in range(4)}) == []
+    assert find_culprits({3: Stillness(waits_for_ranks=True)}) == []  # The others are on other disks.
 
 
 @pytest.mark.parametrize(
