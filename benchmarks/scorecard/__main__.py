@@ -100,7 +100,7 @@ def _say(name, card, kind, score, result, detail=""):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", type=Path)
-    parser.add_argument("--held-out", action="store_true", help="score the half that was not developed on")
+    parser.add_argument("--held-out", action="store_true", help="score the scripts that were not developed on")
     parser.add_argument("--scripts", nargs="+", choices=SCRIPTS)
     parser.add_argument("--cards", nargs="+", default=["h100", "geforce"])
     parser.add_argument("--faults", nargs="+", help="only these, and no gates")

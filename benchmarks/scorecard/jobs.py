@@ -67,7 +67,7 @@ def _edited(text, script, fault, seconds, workers):
     if workers:
         text = text.replace(script.workers, re.sub(r"\d+$", str(workers), script.workers), 1)
     set_up, in_step = (code.replace("{s}", f"{seconds:.4f}") for code in (fault.set_up, fault.in_step))
-    step = re.search(rf"^( *){re.escape(script.step)}\n", text, re.MULTILINE)
+    step = re.search(rf"^([ \t]*){re.escape(script.step)}\n", text, re.MULTILINE)
     text = text[: step.end()] + textwrap.indent(f"{in_step}\nplanting.end_of_step()\n", step[1]) + text[step.end() :]
     text = text.replace("from __future__ import print_function", "")
     return f"import planting, torch\n{set_up}\n{text}"

@@ -10,6 +10,9 @@ COMMITS = {
     "cloneofsimo/minDiffusion": "00a3c8066d25a34d3d472ef6c87c7b6b238ea444",
     "kuangliu/pytorch-cifar": "49b7aa97b0c12fe0d4054e670403a16b6b834ddd",
     "yandex-research/rtdl-revisiting-models": "e3ed46cac38568785289d8fa16b8cfa585bde27e",
+    "karpathy/ng-video-lecture": "52201428ed7b46804849dea0b3ccf0de9df1a5c3",
+    "TeaPearce/Conditional_Diffusion_MNIST": "657b49854bbf844caa5580177243ae607c79339f",
+    "guoyang9/NCF": "89ff06ffcd2bca6bb773b54925265c208a28d318",
 }
 
 
@@ -60,7 +63,6 @@ SCRIPTS = {
         "optimizer.step()",
         edits=(("from utils import progress_bar", "progress_bar = print"), ("net = SimpleDLA()", "net = ResNet18()")),
         workers="num_workers=2",
-        is_held_out=True,
     ),
     "nanogpt": Script(
         "karpathy/nanoGPT",
@@ -69,7 +71,6 @@ SCRIPTS = {
         "optimizer.zero_grad(set_to_none=True)",
         "--dataset=text --compile=False --n_layer=2 --n_head=4 --n_embd=256 --block_size=256 --batch_size=8 "
         "--gradient_accumulation_steps=1 --eval_iters=1",
-        is_held_out=True,
     ),
     "diffusion": Script(
         "cloneofsimo/minDiffusion",
@@ -78,7 +79,6 @@ SCRIPTS = {
         "optim.step()",
         edits=(("num_workers=20", "num_workers=2"),),
         workers="num_workers=2",
-        is_held_out=True,
     ),
     "dqn": Script(
         "vwxyzjn/cleanrl",
@@ -87,7 +87,6 @@ SCRIPTS = {
         "optimizer.step()",
         "--learning-starts 10 --train-frequency 1",
         (_NO_TENSORBOARD, ("dim=1).cpu().numpy()", "dim=1).cpu().numpy() % 2")),
-        is_held_out=True,
     ),
     "ft-transformer": Script(
         "yandex-research/rtdl-revisiting-models",
@@ -98,6 +97,48 @@ SCRIPTS = {
             ("sklearn.datasets.fetch_california_housing()", "planting.table()"),
             ("y_true = data[part]", "y_pred = np.zeros_like(y_pred)\n    y_true = data[part]"),
         ),
+    ),
+    "dcgan": Script(
+        _EXAMPLES,
+        "dcgan/main.py",
+        0.05,
+        "optimizerG.step()",
+        "--dataset lsun --dataroot data --accel",
+        workers="workers', default=2",
+        is_held_out=True,
+    ),
+    "lecture-gpt": Script(
+        "karpathy/ng-video-lecture",
+        "gpt.py",
+        0.2,
+        "optimizer.step()",
+        edits=(("eval_iters = 200", "eval_iters = 1"), ("n_layer = 6", "n_layer = 2")),
+        is_held_out=True,
+    ),
+    "conditional-diffusion": Script(
+        "TeaPearce/Conditional_Diffusion_MNIST",
+        "script.py",
+        0.3,
+        "optim.step()",
+        edits=(("import models, transforms", "import transforms"), ("num_workers=5", "num_workers=2")),
+        workers="num_workers=2",
+        is_held_out=True,
+    ),
+    "sac": Script(
+        "vwxyzjn/cleanrl",
+        "cleanrl/sac_continuous_action.py",
+        0.01,
+        "q_optimizer.step()",
+        "--env-id Pendulum-v1 --learning-starts 10",
+        (_NO_TENSORBOARD, ("actions.detach().cpu().numpy()", "np.nan_to_num(actions.detach().cpu().numpy())")),
+        is_held_out=True,
+    ),
+    "ncf": Script(
+        "guoyang9/NCF",
+        "main.py",
+        0.005,
+        "optimizer.step()",
+        edits=(("from tensorboardX import SummaryWriter", ""), ("data_utils.load_all()", "planting.ratings()")),
         is_held_out=True,
     ),
 }

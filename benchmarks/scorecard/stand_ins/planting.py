@@ -66,6 +66,12 @@ def table():
     return {"data": rows[:, 1:], "target": rows[:, 0]}
 
 
+def ratings():
+    """What NCF loads: the training and test pairs, the counts of users and items, and the pairs that are known."""
+    pairs = np.random.default_rng(0).integers(0, 4000, size=(40_000, 2)).tolist()
+    return pairs, pairs[:100], 4000, 4000, set(map(tuple, pairs))
+
+
 class SlowFile:
     """Each flush is slow. It has no frame of Python, as a real disk has none."""
 

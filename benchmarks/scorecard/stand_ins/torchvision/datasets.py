@@ -20,3 +20,7 @@ class MNIST(torch.utils.data.Dataset):
 
 class CIFAR10(MNIST):
     image = torch.zeros(3, 32, 32)
+
+
+class LSUN(MNIST):
+    image = torch.zeros(3, 64, 64)
