@@ -44,6 +44,8 @@ def explain(stop: Stop, kind: str, signal: str | None, ranks: list[Call]) -> tup
     elif kind == endings.DISK_FULL and _fact(stop.call, "shm_free_MiB", _FULL_SHM_MIB) < _FULL_SHM_MIB:
         figures = f"/dev/shm had {format_number(_fact(stop.call, 'shm_free_MiB'), 'MiB')} free."
         tip = f"If a DataLoader raised it, enlarge /dev/shm (docker run --shm-size), or use fewer workers. Else: {tip}"
+    elif disk := stop.failure.get("full_disk"):
+        figures = f"The disk at {disk} was full."
     elif signal in _CRASHES:
         tip = "Native code crashed. `python -X faulthandler` prints the exact stack."
     elif kind == endings.HOST_OUT_OF_MEMORY or signal == "SIGKILL" or stop.is_silent:

@@ -21,8 +21,10 @@ def train(
     """Train as a YAML file says."""
     import json
 
+    from itwin_profile.loggers.mlflow.target import name_source
     from itwin_profile.trainer.build import build_job
 
+    name_source(config)
     flags = [f"{name}={json.dumps(value)}" for name, value in settings.items()]
     job = build_job(config, [*(overrides or []), *flags])
     job.trainer.execute(**job.datasets)

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.log import suppress_and_log
@@ -56,10 +57,12 @@ def describe_failure(error: BaseException | None) -> dict[str, Any] | None:
     failure = {"error": type(error).__name__, "location": frame.location, "source": frame.source}
     with suppress_and_log("cannot read an exception"):  # Its `__str__` is the user's.
         texts = [f"{type(each).__name__}: {str(each)[:_MAX_MESSAGE_LENGTH]}" for each in _chain(error)]
+        kind = _kind(error, texts)
         return {
             **failure,
             **_line_in_worker(texts[0]),
-            "kind": _kind(error, texts),
+            "kind": kind,
+            "full_disk": _full_disk(error) if kind == endings.DISK_FULL else None,
             "unix_time": time.time(),
             "is_from_peer": any(map(_PEERS_FAULT.search, texts)),
             "is_timeout": any(map(_TIMEOUT.search, texts)),
@@ -84,13 +87,21 @@ def _kind(error: BaseException, texts: list[str]) -> str:
         return endings.DISK_FULL
     if type(error).__name__ == "OutOfMemoryError" and type(error).__module__.startswith("torch"):
         return endings.GPU_OUT_OF_MEMORY
-    if any(map(_FAILED_WRITE.search, texts)) and _has_full_disk():
+    if any(map(_FAILED_WRITE.search, texts)) and _full_disk(error):
         return endings.DISK_FULL
     return next((kind for kind, pattern in _KINDS.items() if any(map(pattern.search, texts))), endings.EXCEPTION)
 
 
-def _has_full_disk() -> bool:
-    return any(shutil.disk_usage(folder).free < _FULL_DISK_BYTES for folder in (".", tempfile.gettempdir()))
+def _full_disk(error: BaseException) -> str | None:
+    """The mount point. An error names a file only if opening it failed, so the usual places are looked at too."""
+    files = [name for each in _chain(error) if isinstance(name := getattr(each, "filename", None), str | Path)]
+    for place in [*files, ".", tempfile.gettempdir()]:
+        with suppress(OSError):
+            path = Path(place).resolve()
+            disk = next(folder for folder in (path, *path.parents) if os.path.ismount(folder))
+            if shutil.disk_usage(disk).free < _FULL_DISK_BYTES:
+                return encodable(str(disk))
+    return None
 
 
 def _memory_MiB(text: str) -> dict[str, float]:

@@ -222,6 +222,7 @@ _EVENTS: dict[str, Check] = {
         {"error": _TEXT, "location": _TEXT, "source": _TEXT},
         kind=_TEXT,
         unix_time=_UNIX_TIME,
+        full_disk=_NAME,
         is_from_peer=_BOOL,
         is_timeout=_BOOL,
         memory_MiB=_map(_AMOUNT),

@@ -118,7 +118,8 @@ def verdict(summary: Summary) -> str:
 def total_sentence(summary: Summary) -> str:
     """The energy with its coverage, and the steady pace."""
     gpus, steady = "1 GPU" if len(summary.gpus) == 1 else f"{len(summary.gpus)} GPUs", summary.steady
-    text = f"The job took {format_duration(summary.duration_s)}"
+    took = "has so far taken" if summary.running else "took"
+    text = f"The job {took} {format_duration(summary.duration_s)}"
     if summary.gpu_energy_J is not None:
         coverage = f"coverage {summary.gpu_energy_coverage or 0:.0%}"
         text += f" and {format_energy(summary.gpu_energy_J)} on {gpus} ({coverage})"

@@ -158,7 +158,7 @@ def cause_table(summary: Summary) -> Table:
         for cause in causes
     ]
     title = "Why the GPU was idle" if knows_idle else "Where the time went"
-    columns = ["Cause", "Your line", "Time", "Of the run", "Range"]
+    columns = ["Cause", "Line", "Time", "Of the run", "Range"]
     if any(cause.estimated for cause in causes):
         return Table(title, columns, rows, ESTIMATE_NOTE)
     return _without_column(Table(title, columns, rows), "Range")

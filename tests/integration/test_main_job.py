@@ -53,6 +53,7 @@ def test_the_mlflow_ui_shows_both_charts_and_the_report(lab, server, page):
     said = lab.cli("train", ROOT / "configs/quickstart.yaml", *overrides, SECONDS=6, **PATIENT).stderr
     (worker,), job = server.workers(), server.job()
     assert worker.data.tags["gpu_uuid"] == nvidia_uuid(0)
+    assert job.data.tags["mlflow.source.name"] == str(ROOT / "configs/quickstart.yaml")
     runs = f"{server.uri}/#/experiments/{job.info.experiment_id}/runs"
     page.goto(f"{runs}/{worker.info.run_id}/model-metrics")
     for key in ("gpu_power_W", "gpu_utilization_percent"):

@@ -1,6 +1,8 @@
 """Hangs, pauses and growing memory on the fake clock, and the verdict across ranks."""
 
+import errno
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -128,6 +130,17 @@ def test_only_numbers_are_taken_from_an_exceptions_message():
         failure = describe_failure(error)
     assert failure["kind"] == "gpu_out_of_memory"
     assert failure["memory_MiB"] == {"asked": 2048, "capacity": 81920, "free": 512, "allocated": 71680, "cached": 8192}
+    assert "hunter2" not in str(failure)
+
+
+@pytest.mark.parametrize(("free_bytes", "disk"), [(0, "/proc"), (1 << 30, None)])
+def test_a_full_disk_is_named_only_if_it_is_seen_to_be_full(monkeypatch, free_bytes, disk):
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=free_bytes))
+    try:
+        raise OSError(errno.ENOSPC, "No space left on device", "/proc/hunter2/last.pt")
+    except OSError as error:
+        failure = describe_failure(error)
+    assert (failure["kind"], failure["full_disk"]) == ("disk_full", disk)
     assert "hunter2" not in str(failure)
 
 

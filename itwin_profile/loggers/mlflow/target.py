@@ -27,6 +27,7 @@ EMBEDDED_STORE = "mlflow/mlflow.db"  # below a logger's savedir
 _SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID", "KUBERNETES_SERVICE_HOST")
 
 _stores: dict[str, str] = {}  # where each relative URI has led
+_source: str | None = None
 
 
 @dataclass(frozen=True)
@@ -223,8 +224,14 @@ def store_path(uri: str) -> str:
     return uri.removeprefix(SQLITE).removeprefix("file://").removeprefix("file:").partition("?")[0]
 
 
+def name_source(path: Path) -> None:
+    """Say which file describes this process's jobs, where the program is only ours."""
+    global _source
+    _source = os.path.abspath(path)
+
+
 def _script() -> str:
-    script = "".join(sys.argv[:1])
+    script = _source or "".join(sys.argv[:1])
     return absolute_path(script) if os.path.exists(script) else script
 
 
