@@ -63,7 +63,10 @@ def _upload(idle: Idleness, loader: LoaderFacts | None) -> Finding:
     is_blocking = idle.worst.activity == "copy" and "non_blocking" not in idle.rank.sources.get(idle.worst.location, "")
     unblock = f", and pass `non_blocking=True` at {idle.worst.location}" if is_blocking else ""
     if loader is None:
-        advice = f"Keep that data on the GPU if it fits. Else pin it once, with `.pin_memory()`{unblock}."
+        advice = (  # We cannot see the sizes, and a small copy takes as long from pinned memory.
+            "Keep that data on the GPU if it fits. Else join many small copies into one, "
+            f"or pin a large tensor once, with `.pin_memory()`{unblock}."
+        )
         return idle.finding("copy_bound", evidence, advice, _pinning_gain_s(idle))
     size = format_number((loader.step_bytes or 0) / BYTES_PER_MIB, "MiB")
     evidence += f" A step's batches are {size}, in {'pinned' if loader.pins else 'pageable'} memory."
