@@ -3,6 +3,7 @@
 The finalizer process does it for its own ranks, and `sync` for all. It can be cut off anywhere, and repeated.
 """
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -41,7 +42,7 @@ from itwin_profile.identity.runs import destination, is_alone, run_spans, sole_r
 from itwin_profile.loggers.entries import Artifact
 from itwin_profile.loggers.mlflow.addresses import REPORT_NAME
 from itwin_profile.loggers.mlflow.client import MissingError, connect
-from itwin_profile.loggers.mlflow.runs import RunNotThereYetError, RunTree
+from itwin_profile.loggers.mlflow.runs import RANK_TAG, RunNotThereYetError, RunTree
 from itwin_profile.loggers.mlflow.target import MLflowTarget
 from itwin_profile.loggers.mlflow.writer import RunWriter
 from itwin_profile.recording.events import Start
@@ -125,6 +126,8 @@ class JobFinalizer:
             self._write_totals(local)
         else:
             write_total_of_shares(self._job_writer(), shares, self._start)
+        if 0 in self._runs and "SLURM_JOB_ID" in os.environ:
+            self._deliver_failed_ranks(local)
 
     def deliver_artifacts(self) -> bool:
         """The logged files, the recording, the totals again if other disks have a part, and the report.
@@ -162,6 +165,17 @@ class JobFinalizer:
         except Exception as error:  # An artifact store raises the errors of its own library.
             log_error(f"cannot deliver {what}", error)
             self._policy.skip(what, error)
+
+    def _deliver_failed_ranks(self, local: list[Stream]) -> None:
+        """Slurm kills a failed rank's sampler, perhaps while that still waits for rank 0 to make the job run."""
+        failed = {stream.global_rank for stream in local if stream.outcome == "raised"}
+        if not (failed := failed - {stream.global_rank for stream in self._streams}):
+            return
+        with_run = {run.tags.get(RANK_TAG) for run in self.runs.workers()}
+        if ranks := sorted(rank for rank in failed if str(rank) not in with_run)[:_MAX_RANKS_THAT_ALL_TOTAL]:
+            theirs = JobFinalizer(self._folder, ranks, self.tracking_uri, self._policy.warn, writes_totals=False)
+            self._try("the failed ranks", theirs.deliver_totals)
+            self._streams += theirs._streams  # Their recordings are uploaded with ours.
 
     def _is_live(self, stream: Stream) -> bool:
         return stream.is_live_despite(self._silence_s)

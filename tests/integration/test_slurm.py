@@ -101,7 +101,6 @@ def test_a_time_limit(lab, batch):
     assert check_one_job(lab, batch.tracker, [0, 2], "KILLED").ending.kind == "time_limit"
 
 
-@pytest.mark.schedulers
 def test_a_rank_that_fails_takes_the_others_with_it(lab, batch):
     batch.submit(f"srun --kill-on-bad-exit {RUN} {PLAIN} 200", "--nodes=2")
     batch.wait_for_training(2)
