@@ -101,11 +101,17 @@ def _parts_of(batch: Any) -> Iterable[Any]:
     return getattr(batch, "__dict__", {}).values() if is_dataclass(batch) else ()
 
 
+def _text_inputs(batch: Any) -> Mapping[str, Any] | None:
+    """The mapping that has `input_ids`. It may stand beside the labels."""
+    for part in batch[:2] if isinstance(batch, list | tuple) else [batch]:
+        if isinstance(part, Mapping) and "input_ids" in part:
+            return part
+    return None
+
+
 def _count_tokens(batch: Any) -> tuple[int, int | None]:
-    """The tokens of `input_ids`, and its padding. They may be in a mapping beside the labels."""
-    parts = batch[:2] if isinstance(batch, list | tuple) else [batch]
-    inputs = next((part for part in parts if isinstance(part, Mapping) and "input_ids" in part), None)
-    if inputs is None or (shape := getattr(inputs["input_ids"], "shape", None)) is None:
+    """The tokens of `input_ids`, and its padding."""
+    if (inputs := _text_inputs(batch)) is None or (shape := getattr(inputs["input_ids"], "shape", None)) is None:
         return 0, None
     size = int(math.prod(shape))
     mask: Any = inputs.get("attention_mask")

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections import deque
-from collections.abc import Sized
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from itwin_profile.common.log import log_error
 from itwin_profile.hooks.library_calls import DRAW_INDICES, FETCH_BATCH, Function, wrap
 from itwin_profile.monitor.batches import BatchCounts, count_batch, count_samples, loader_batch_size, shapes_of
 from itwin_profile.monitor.phases import PhaseTracker, current_tracker
+from itwin_profile.recording.steps import Basis
 
 _SIZES = "_itwin_profile_sizes"  # on an iterator: the length of each list of indices, by its batch's number
 _MAX_SIZES = 10_000  # far more than any workers prefetch
@@ -47,10 +47,13 @@ def training_batch_counts(batch: Any) -> BatchCounts:
 
 
 def _noting_sizes(draw: Function) -> Function:
+    stream_kind = sys.modules["torch.utils.data.dataloader"]._DatasetKind.Iterable  # whose indices are only blanks
+
     @functools.wraps(draw)
     def draw_and_note(iterator: Any) -> Any:
         indices = draw(iterator)
-        if current_tracker() is not None and isinstance(indices, Sized) and iterator._auto_collation:
+        is_batch = iterator._dataset_kind != stream_kind and iterator._auto_collation and hasattr(indices, "__len__")
+        if is_batch and current_tracker() is not None:
             sizes = vars(iterator).setdefault(_SIZES, {})
             if len(sizes) < _MAX_SIZES:
                 sizes[getattr(iterator, "_send_idx", iterator._num_yielded)] = len(indices)
@@ -91,8 +94,7 @@ def _count(tracker: PhaseTracker, iterator: Any, batch: Any, wait_s: float, may_
     drawn = vars(iterator).get(_SIZES, {}).pop(iterator._num_yielded - 1, None)
     if not may_train and tracker.counter.is_training:
         return
-    is_stream = iterator._dataset_kind == sys.modules["torch.utils.data.dataloader"]._DatasetKind.Iterable
-    counts = count_batch(batch, drawn if drawn and not is_stream else loader_batch_size(iterator, batch))
-    if may_train:
+    counts = count_batch(batch, drawn or loader_batch_size(iterator, batch))
+    if may_train and tracker.counter.basis is not Basis.UPDATE:  # A framework, which claims them, marks its steps.
         _unclaimed.append(_Fetched(next(shapes_of(batch), None), counts))
     tracker.auto_steps.add_batch(iterator, batch, counts, wait_s, may_train)
