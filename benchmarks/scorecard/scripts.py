@@ -101,7 +101,7 @@ SCRIPTS = {
     "dcgan": Script(
         _EXAMPLES,
         "dcgan/main.py",
-        0.05,
+        0.02,
         "optimizerG.step()",
         "--dataset lsun --dataroot data --accel",
         workers="workers', default=2",
