@@ -18,6 +18,12 @@ _VIEW = re.compile(
 )
 _BUILT_IN = re.compile(r"Backward\d+$|::")  # Any other node is a Python function, such as a compiled graph.
 _HIDDEN = re.compile(r"(Cudnn|Miopen)RnnBackward")
+# Autocast refuses the first, and hands the others 16 bits, for which CUDA lacks their kernels.
+_FP32_ONLY = {
+    "the binary cross entropy": re.compile(r"BinaryCrossEntropyBackward"),
+    "torch.fft": re.compile(r"Fft[RC]2[RC]Backward"),
+    "torch.linalg": re.compile(r"Linalg(Svd|Eig|Inv|Pinv|Cholesky|Solve|Lstsq|Qr|Lu|Det|Slogdet)\w*Backward"),
+}
 
 
 class _Node(NamedTuple):
@@ -39,6 +45,9 @@ def add_graph(computation: Computation, roots: Iterable[Any], tf32_in: Iterable[
     computation.backward_passes += 1
     computation.operations += len(nodes)
     computation.has_hidden_work |= computation.operations >= MAX_OPERATIONS
+    names = {node.name for node in nodes.values()}
+    found = {what for what, pattern in _FP32_ONLY.items() if any(map(pattern.match, names))}
+    computation.fp32_only = sorted({*computation.fp32_only, *found})
     for node in nodes.values():
         if node.name.endswith("AccumulateGrad"):
             computation.weight_bytes += node.bytes

@@ -20,6 +20,7 @@ class Computation:
     has_hidden_work: bool = False  # in nodes that do not show what they compute
     is_data_parallel: bool = False
     forbids_tf32: bool = False  # The script has asked for full precision.
+    fp32_only: list[str] = field(default_factory=list)  # its operations that raise under autocast, or on 16 bits
     has_bf16: bool = False  # whether it is on an NVIDIA card from Ampere on
     debug_modes: list[str] = field(default_factory=list)
     threads: int = 0

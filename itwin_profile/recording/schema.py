@@ -129,6 +129,7 @@ _STEP_RECORD = _record(
             **dict.fromkeys(("attention_length", "operations", "backward_passes", "threads"), _COUNT),
             flops=_map(_number(0, 1e30)),
             debug_modes=_list(_TEXT),
+            fp32_only=_list(_TEXT),
             lines=_map(_list(_TEXT, 2, 2)),
             evaluation_s=_map(_AMOUNT),
         )

@@ -31,6 +31,12 @@ def test_a_busy_job_in_fp32_is_told_so_and_can_ignore_it(lab):
 
 
 @pytest.mark.long
+def test_a_loss_that_autocast_refuses_is_kept_out_of_it(lab):
+    (found,) = CudaLab(lab).run("wasteful.py", "full_precision", BCE=1).summary.opportunities
+    assert "Keep the binary cross entropy out of autocast" in found.advice
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["full_precision", *MARKERS])
 def test_the_gain_lies_in_the_range(lab, kind):
     cuda, gpus = CudaLab(lab), 2 if kind == "data_parallel" else 1

@@ -85,6 +85,8 @@ for step in range(100_000):
         loss = model(batch).sum()  # forward
         if JOB == "frequent_evaluation" and step % (80 if IS_MENDED else 10) == 9:
             evaluate(model, batch)  # evaluates
+    if "BCE" in os.environ:
+        loss = functional.binary_cross_entropy(loss.sigmoid(), ones())
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
