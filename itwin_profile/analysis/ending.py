@@ -154,7 +154,9 @@ class _LastAttempt:
         is_named = is_rank and self._has_peers and (is_cause or stop.evidence == Evidence.PEERS_ERROR)
         who = f"rank {stop.call.rank}" if is_named else "it" if is_rank else "its command"
         steps = stop.call.progress.steps if is_rank else self.last_step
-        when = f"After {format_duration(max(stop.at - self._start, 0))}" + (f" and {steps:,} steps" if steps else "")
+        when = f"After {format_duration(max(stop.at - self._start, 0))}"
+        if steps:
+            when += " and 1 step" if steps == 1 else f" and {steps:,} steps"
         what, advice = words.explain(stop, kind, signal, list(self.ranks.values()))
         location, source = stop.line if is_rank or stop.failure else (None, None)
         return Ending(
