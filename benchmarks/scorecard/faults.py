@@ -32,13 +32,14 @@ _log.propagate = False
 _log.addHandler(logging.StreamHandler(planting.SlowFile({s})))
 """
 _HEAP = "import gc\n_heap = planting.heap({s})"
+_FREEZE = "if not planting.steps:\n    gc.freeze()"  # as advised: once the data and the model are built
 FAULTS = {
     "slow dataset": Fault(("input_bound",), "planting.read_s = {s}", needs_loader=True),
     "python loop": Fault(("host_bound",), "_n = planting.turns({s})", "sum(i * i for i in range(_n))  # planted"),
     "checkpoint": Fault(("checkpoint_bound",), "", _SAVE),
     "slow log": Fault(("host_bound",), _LOGGER, "_log.warning('step')  # planted"),
     "collections": Fault(
-        ("gc_pauses",), _HEAP, "gc.collect()  # planted", Fault((), _HEAP + "\ngc.freeze()", "gc.collect()")
+        ("gc_pauses",), _HEAP, "gc.collect()  # planted", Fault((), _HEAP, _FREEZE + "\ngc.collect()")
     ),
     "pageable copy": Fault(
         ("copy_bound",),
@@ -51,5 +52,4 @@ FAULTS = {
 }
 SLOWER = Fault((), "", "torch.cuda._sleep(planting.cycles({s}))")
 
-# With its cache, a weight would keep its first step's cast. The rig's convolutions lack bf16.
-AUTOCAST = Fault((), "torch.autocast('cuda', torch.float16, cache_enabled=False).__enter__()")
+AUTOCAST = Fault((), "planting.autocast()")

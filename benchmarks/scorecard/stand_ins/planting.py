@@ -61,6 +61,19 @@ def heap(seconds):
         objects += [[] for _ in range(400_000)]
 
 
+def autocast():
+    """As `full_precision` advises, with the binary cross entropy kept out."""
+    forward = torch.nn.BCELoss.forward
+
+    def outside_autocast(loss, output, target):
+        with torch.autocast("cuda", enabled=False):
+            return forward(loss, output.float(), target)
+
+    torch.nn.BCELoss.forward = outside_autocast
+    # With its cache, a weight would keep its first step's cast. The rig's convolutions lack bf16.
+    torch.autocast("cuda", torch.float16, cache_enabled=False).__enter__()
+
+
 def table():
     rows = np.random.default_rng(0).normal(size=(200_000, 9))
     return {"data": rows[:, 1:], "target": rows[:, 0]}
