@@ -85,7 +85,8 @@ def format_gain(found: Finding) -> str:
 
 
 def format_range(found: Opportunity) -> str:
-    return f"{format_speedup(found.min_speedup)} to {format_speedup(found.max_speedup)}"
+    most = f"over {MAX_SPEEDUP:.0f}" if found.max_speedup >= MAX_SPEEDUP else format_speedup(found.max_speedup)
+    return f"{format_speedup(found.min_speedup)} to {most}"
 
 
 def format_speedups(found: Opportunity) -> str:

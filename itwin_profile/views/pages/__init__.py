@@ -6,7 +6,7 @@ from importlib import resources
 from typing import Any
 
 from itwin_profile import __version__
-from itwin_profile.analysis.advice import format_gain, format_speedup
+from itwin_profile.analysis.advice import format_gain, format_range, format_speedup
 from itwin_profile.common.units import format_duration, format_energy, format_ranks
 from itwin_profile.errors import import_extra
 from itwin_profile.views import answer, tables
@@ -24,7 +24,7 @@ def templates() -> Any:
     environment.filters.update(
         duration=format_duration, energy=format_energy, gain=format_gain, speedup=format_speedup, code=_with_code
     )
-    environment.filters.update(ranks=format_ranks)
+    environment.filters.update(ranks=format_ranks, speedup_range=format_range)
     environment.globals.update(answer=answer, tables=tables, version=__version__)
     return environment
 
