@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import sys
+import time
 from contextlib import closing, suppress
 
 import psutil
@@ -15,6 +16,7 @@ from tests.support.cuda import torchrun
 from tests.support.lab import PROGRAMS
 from tests.support.programs import free_port
 from tests.support.prometheus import GPU, Exporter, Gateway, PrometheusServer
+from tests.support.recordings import write_call
 from tests.support.waiting import wait_until
 
 ODD_PHASE = "<img src=x> **epoch** :smile:"
@@ -123,6 +125,19 @@ def test_from_a_recording(lab, page):
     assert {requests.get(home + path, timeout=30).status_code for path in ("", "frame", "?token=wrong")} == {403}
     end(dashboard)
     wait_for_state(page, "Disconnected")
+
+
+def test_a_zoom_keeps_its_points_when_they_leave_the_newest_part(lab, page):
+    write_call(lab.savedir / "job", seconds=2000, start=time.time() - 2000, outcome=None)
+    dashboard = open_dashboard(lab, page)
+    page.wait_for_function("oldestRecentMs > 0")
+    first_ms = page.evaluate("oldestRecentMs")
+    page.evaluate("range => { Plotly.relayout(lines, {'xaxis.range': range}) }", [first_ms, first_ms + 60e3])
+    page.wait_for_function("ms => lines._fullData[0].x[0] < ms - 1000e3", arg=first_ms)
+    assert page.evaluate(
+        "lines._fullLayout.xaxis.range.map(each => lines._fullLayout.xaxis.r2l(each))"
+    ) == pytest.approx([first_ms, first_ms + 60e3], abs=1)
+    end(dashboard)
 
 
 @pytest.mark.long

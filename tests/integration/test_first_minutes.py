@@ -8,6 +8,7 @@ import sys
 
 import requests
 
+from itwin_profile.cli.ui import _tracker
 from tests.support.docs import PAGES
 from tests.support.lab import ROOT
 from tests.support.recordings import write_call
@@ -43,6 +44,14 @@ def test_ui_says_what_to_do_where_there_is_nothing_to_open(lab):
     assert "was only recorded" in lab.cli("ui", exit_code=1).stderr
     assert "no MLflow store at" in lab.cli("ui", "--tracking-uri", "sqlite:///typo.db", exit_code=1).stderr
     assert not list(lab.folder.rglob("*.db"))
+
+
+def test_ui_finds_a_store_that_moved_with_its_project(lab):
+    tracker = {"event": "tracker", "experiment_name": "x", "first_rank": 0, "owns_runs": True}
+    write_call(lab.savedir / "job", extra_events=[{**tracker, "tracking_uri": "sqlite:////before/mlflow.db"}])
+    assert "If it has moved, give --tracking-uri" in lab.cli("ui", exit_code=1).stderr
+    (store := lab.folder / "mlflow.db").touch()
+    assert _tracker(None, lab.recording()) == f"sqlite:///{store}"
 
 
 def test_the_tutorial(lab):

@@ -51,7 +51,7 @@ def test_an_unedited_script_under_torchrun_gets_its_run_tokens_and_idle_causes(l
     assert [len(store.values(run, "epoch_energy_per_token_J")) for run in workers] == [2, 2]
     assert all(store.values(run, "gpu_power_W") for run in workers)
     assert [(gpu.uuid, gpu.ranks) for gpu in summary.gpus] == [(nvidia_uuid(0), [0]), (nvidia_uuid(1), [1])]
-    assert summary.tokens == 2 * 24 * 8
+    assert summary.tokens == 2 * 24 * 6  # without the padding
     loading = [cause.location for cause in summary.idle if cause.cause == "data loading"]
     assert line_of("huggingface/tiny_gpt.py", "# LOAD") in loading
 
