@@ -71,13 +71,13 @@ def _full_precision(rank: RankData, model: StepModel, steady: Steady) -> Iterato
         evidence += f" Its tensor cores were active {steady.tensor_activity_percent:.0f}% of the time."
     has_bf16 = own.has_bf16 or peaks.tf32 is not None or "MI" in rank.gpus[0].device["name"]
     edit = f'with torch.autocast("cuda", dtype=torch.{"bfloat16" if has_bf16 else "float16"}):'
-    advice = f"Run the forward pass under `{edit}`" + ("" if has_bf16 else ", with a GradScaler") + "."
+    parts = "the forward pass" if own.fp32_only else "the forward pass and the loss"
+    advice = f"Put `{edit}` around {parts}" + ("" if has_bf16 else ", and use a GradScaler") + "."
     if own.fp32_only:
         advice += (
             f" Keep {' and '.join(own.fp32_only)} out of autocast, with `.float()` inputs, or the step will raise."
         )
     else:
-        advice += " Put the loss there too."
         advice += in_yaml(rank, f"set config.precision={'bf16' if has_bf16 else 'fp16'}")
     if precision == "fp32" and (peaks.tf32 or 0) > peaks.fp32:
         advice += ' `torch.set_float32_matmul_precision("high")` gains a part of that, with no other edit.'
