@@ -26,9 +26,18 @@ def test_train_is_one_job_with_a_total_and_a_recording_beside_the_script(lab, se
     assert check_one_job(lab, server, [0, 1]).complete
 
 
+@pytest.mark.parametrize("launch", ["monitor"], indirect=True)
 def test_trials_of_tune_are_jobs_of_their_own(lab, server, launch):
     launch("tune")
     summaries = [lab.summary(folder) for folder in lab.savedir.iterdir()]
     assert [(each.complete, each.gpus[0].shared) for each in summaries] == [(True, True)] * 2
     totals_J = [run.data.metrics["job_gpu_energy_J"] for run in server.runs() if "job_gpu_hours" in run.data.metrics]
     assert totals_J == pytest.approx([8 * WATTS[0]] * 2, rel=0.05)
+
+
+@pytest.mark.parametrize("launch", ["run"], indirect=True)
+def test_under_run_they_are_ranks_of_one_job_and_their_gpu_counts_once(lab, server, launch):
+    launch("tune")
+    summary = lab.summary()
+    assert (summary.complete, [gpu.ranks for gpu in summary.gpus]) == (True, [[0, 1]])
+    assert server.job().data.metrics["job_gpu_energy_J"] == pytest.approx(WATTS[0] * summary.duration_s, rel=0.02)
