@@ -9,6 +9,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from itwin_profile.common.ranks import is_ray_worker
 from itwin_profile.errors import ConfigError
@@ -53,14 +54,19 @@ def _raylet_folder() -> str:
     return os.path.expanduser("~")
 
 
-@functools.cache
-def is_on_network_file_system(path: str) -> bool:
+def mount_of(path: str) -> Any:
+    """psutil's entry for the file system that holds `path`, or None."""
     import psutil
 
     real = Path(os.path.realpath(path))
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
-    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return nearest is not None and bool(_NETWORK_FILE_SYSTEM.match(nearest.fstype))
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+
+
+@functools.cache
+def is_on_network_file_system(path: str) -> bool:
+    mount = mount_of(path)
+    return mount is not None and bool(_NETWORK_FILE_SYSTEM.match(mount.fstype))
 
 
 def own_command(*words: object) -> str:

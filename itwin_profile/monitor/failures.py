@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from itwin_profile.common.log import suppress_and_log
+from itwin_profile.common.paths import mount_of
 from itwin_profile.common.source_lines import is_users_file, source_of
 from itwin_profile.common.text import encodable
 from itwin_profile.monitor.frames import Frame, users_frame
@@ -95,12 +96,11 @@ def _kind(error: BaseException, texts: list[str]) -> str:
 def _full_disk(error: BaseException) -> str | None:
     """The mount point. An error names a file only if opening it failed, so the usual places are looked at too."""
     files = [name for each in _chain(error) if isinstance(name := getattr(each, "filename", None), str | Path)]
-    for place in [*files, ".", tempfile.gettempdir()]:
+    for folder in [*(str(Path(file).parent) for file in files), ".", tempfile.gettempdir()]:
         with suppress(OSError):
-            path = Path(place).resolve()
-            disk = next(folder for folder in (path, *path.parents) if os.path.ismount(folder))
-            if shutil.disk_usage(disk).free < _FULL_DISK_BYTES:
-                return encodable(str(disk))
+            if shutil.disk_usage(folder).free < _FULL_DISK_BYTES:  # A folder may have a quota of its own.
+                mount = mount_of(folder)
+                return encodable(mount.mountpoint) if mount else "/"
     return None
 
 

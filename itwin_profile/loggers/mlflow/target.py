@@ -227,7 +227,7 @@ def store_path(uri: str) -> str:
 def name_source(path: Path) -> None:
     """Say which file describes this process's jobs, where the program is only ours."""
     global _source
-    _source = os.path.abspath(path)
+    _source = absolute_path(path)
 
 
 def _script() -> str:
