@@ -7,6 +7,7 @@ import functools
 import weakref
 from copy import copy
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from itwin_profile.common.cores import cores_of_rank
@@ -24,7 +25,7 @@ from itwin_profile.recording.steps import Basis, LoaderFacts
 _MIN_FED_SHARE = 0.5  # of the steps. With fewer, the DataLoader is not what feeds them.
 _MAX_UPDATES_OF_A_BATCH = 16  # A critic gets 5. With many more, the loader is not what turns the loop.
 _MAX_FEEDS = 100  # between two steps
-_MAX_SEARCHED_GROUPS = 16
+_MAX_SEARCHED_WEIGHTS = 16
 _LOW_PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
 _FEED = "_itwin_profile_feed"
 
@@ -204,12 +205,12 @@ class TrainingLoop:
 
 def _first_updated_weight(optimizer: Any) -> Any:
     """DeepSpeed's ZeRO steps one optimiser once for each group of weights, which it puts in place in turn."""
+    firsts = (group["params"][0] for group in optimizer.param_groups if group["params"])
     first = None
-    for group in optimizer.param_groups[:_MAX_SEARCHED_GROUPS]:
-        for weight in group["params"][:1]:
-            if weight.grad is not None:
-                return weight
-            first = weight if first is None else first
+    for weight in islice(firsts, _MAX_SEARCHED_WEIGHTS):
+        if weight.grad is not None:
+            return weight
+        first = weight if first is None else first
     return first
 
 
