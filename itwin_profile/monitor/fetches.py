@@ -52,8 +52,9 @@ def _noting_sizes(draw: Function) -> Function:
     @functools.wraps(draw)
     def draw_and_note(iterator: Any) -> Any:
         indices = draw(iterator)
-        is_batch = iterator._dataset_kind != stream_kind and iterator._auto_collation and hasattr(indices, "__len__")
-        if is_batch and current_tracker() is not None:
+        if current_tracker() is None:
+            return indices
+        if iterator._dataset_kind != stream_kind and iterator._auto_collation and hasattr(indices, "__len__"):
             sizes = vars(iterator).setdefault(_SIZES, {})
             if len(sizes) < _MAX_SIZES:
                 sizes[getattr(iterator, "_send_idx", iterator._num_yielded)] = len(indices)
