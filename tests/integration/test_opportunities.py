@@ -50,7 +50,8 @@ def test_the_gain_lies_in_the_range(lab, kind):
     print(f"RANGE {kind}: {found.min_speedup:.2f} to {found.max_speedup:.2f}, and {gain:.2f} came")
     assert found.min_speedup <= gain
     # Four times the batch can reach its bound exactly, and the script's own timing is good to 2%.
-    assert gain <= 1.02 * found.max_speedup or " to over 20 times" in found.message
+    allowance = 1.02 if kind == "small_batch" else 1
+    assert gain <= allowance * found.max_speedup or " to over 20 times" in found.message
     if kind == "small_batch":  # The advice holds until the batch is large enough.
         mended = cuda.run("wasteful.py", kind, "tuned")
     assert kinds(mended) == []
